@@ -1,0 +1,35 @@
+"""A fast einsum for NumPy, CuPy, PyTorch and JAX arrays, on NVIDIA GPUs and the CPU."""
+
+from .api import contract, plan
+from .arrays import DeviceArray, to_device
+from .builder.cache import cache_clear, cache_info
+from .builder.operation import Operation
+from .builder.plans import Plan, Step
+from .builder.preference import PlanPreference
+from .cuda.device import device_count
+from .cuda.streams import Stream
+from .descriptor import TensorDescriptor
+from .errors import LibraryError, TensorOpsError
+from .verification import Verification, verify
+from .version import __version__
+
+__all__ = [
+    "DeviceArray",
+    "LibraryError",
+    "Operation",
+    "Plan",
+    "PlanPreference",
+    "Step",
+    "Stream",
+    "TensorDescriptor",
+    "TensorOpsError",
+    "Verification",
+    "__version__",
+    "cache_clear",
+    "cache_info",
+    "contract",
+    "device_count",
+    "plan",
+    "to_device",
+    "verify",
+]

@@ -1,0 +1,98 @@
+"""Reading and making the arrays of each framework."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..cuda import streams
+from ..cuda.device import current_index, get_device
+from ..errors import ArrayError, OptionError
+from . import transfer
+from .device_array import DEVICE_ARRAY, DeviceArray
+from .exchange import EXCHANGE, JaxKind
+from .frameworks import CuPyKind, TorchKind
+from .host import NUMPY
+from .kind import HOST, Key, Kind, Placed, host_viewer
+
+__all__ = ["DEVICE_ARRAY", "HOST", "NUMPY", "DeviceArray", "Key", "Kind", "Placed", "describe", "read_all", "to_device"]
+
+_FRAMEWORKS = (
+    ("torch", "Tensor", cache(TorchKind)),
+    ("cupy", "ndarray", cache(CuPyKind)),
+    ("jax", "Array", cache(JaxKind)),
+)
+_readers: dict[type, Callable[[Any], tuple[Any, int, Key]]] = {DeviceArray: DEVICE_ARRAY.read}
+
+
+def _find_reader(array: Any) -> Callable[[Any], tuple[Any, int, Key]]:
+    for module, class_name, kind in _FRAMEWORKS:
+        if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
+            return _readers.setdefault(type(array), kind().read)
+    if isinstance(array, np.ndarray):
+        return _readers.setdefault(type(array), NUMPY.read)
+    # These are not remembered by type: one class may hold host arrays and device arrays.
+    exchanges = hasattr(array, "__dlpack_device__") or hasattr(array, "__cuda_array_interface__")
+    return EXCHANGE.read if exchanges else NUMPY.read
+
+
+def read_all(arrays: Iterable[Any]) -> tuple[list[Any], list[int], tuple[Key, ...]]:
+    """For each array: what keeps its memory alive, its address, and its key."""
+    owners, pointers, keys = [], [], []
+    for array in arrays:
+        owner, pointer, key = (_readers.get(type(array)) or _find_reader(array))(array)
+        owners.append(owner)
+        pointers.append(pointer)
+        keys.append(key)
+    return owners, pointers, tuple(keys)
+
+
+def describe(key: Key) -> Placed:
+    return key[0].describe(key)
+
+
+def to_host(array: Any) -> np.ndarray:
+    """A NumPy copy of any array."""
+    (owner,), (pointer,), (key,) = read_all([array])
+    kind, layout, device, _ = describe(key)
+    if device != HOST:
+        with get_device(device).current():
+            _mirror, pointer = transfer.download_span(pointer, layout, kind.home_stream(owner, device))
+    values = host_viewer(layout)(pointer).astype(dtypes.to_numpy(layout.dtype))
+    if layout.conj:
+        np.conjugate(values, out=values)
+    return np.negative(values, out=values) if layout.negated else values
+
+
+def parse_device(device: Any) -> str:
+    """One of "auto", "cpu", "cuda" and "cuda:N"."""
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", str(device)):
+        raise OptionError(f"device must be 'auto', 'cpu', 'cuda' or such as 'cuda:1', not {device!r:.80}")
+    return str(device)
+
+
+def gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or current_index())
+
+
+def to_device(array: Any, device: str = "cuda", *, stream: Any = None) -> DeviceArray:
+    """Copy a host array to a GPU. The order of its axes in memory is kept."""
+    if not parse_device(device).startswith("cuda"):
+        raise OptionError(f"to_device copies to 'cuda' or such as 'cuda:1', not {device!r}")
+    gpu = get_device(gpu_index(str(device)))
+    (owner,), (pointer,), (key,) = read_all([array])
+    placed = describe(key)
+    if placed.device != HOST:
+        raise ArrayError(f"the array is already on cuda:{placed.device}; pass it as it is")
+    if placed.layout.conj or placed.layout.negated:
+        return to_device(owner.resolve_conj().resolve_neg(), device, stream=stream)
+    handle = streams.current_stream(gpu.index) if stream is None else streams.handle_of(stream)
+    with gpu.current():
+        result, _ = transfer.upload(pointer, placed.layout, gpu.index, handle, wait=True)
+        streams.synchronize(handle)
+        DEVICE_ARRAY.adopt(result, handle)
+    return result

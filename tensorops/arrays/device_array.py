@@ -1,0 +1,138 @@
+"""DeviceArray: enough of a GPU array to keep data there when NumPy is all that is installed."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..cuda import memory, streams
+from ..cuda.device import get_device
+from ..errors import ArrayError
+from ..layout import Layout
+from .kind import Key, Kind, Maker, Placed
+
+_DLPACK_CUDA = 2
+
+
+class DeviceArray:
+    """An array on a GPU, as `to_device` and `contract` return it.
+
+    It has no arithmetic. `to_numpy` brings it back; PyTorch, CuPy and JAX take it without a copy,
+    through DLPack or `__cuda_array_interface__`.
+    """
+
+    __slots__ = ("__weakref__", "_layout", "_memory")
+    _layout: Layout
+    _memory: memory.Allocation
+
+    def __init__(self) -> None:
+        raise ArrayError("make a DeviceArray with tensorops.to_device")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return self._layout.strides
+
+    @property
+    def dtype(self) -> np.dtype:
+        return dtypes.to_numpy(self._layout.dtype)
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self._memory.device.index}"
+
+    def to_numpy(self) -> np.ndarray:
+        """A copy on the host. Waits for the work that writes this array."""
+        copy = np.ndarray(self.shape, self.dtype, strides=self._layout.byte_strides)
+        with self._memory.device.current():
+            memory.download(copy.ctypes.data, self._memory.pointer, self.nbytes, self._memory.stream)
+        return copy
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ArrayError("a DeviceArray cannot reach the host without a copy")
+        return np.asarray(self.to_numpy(), dtype)
+
+    def __reduce__(self) -> Any:
+        raise ArrayError("a DeviceArray cannot be pickled or copied; use to_numpy and to_device")
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._layout.dtype == "bfloat16":
+            raise AttributeError("__cuda_array_interface__ has no bfloat16; use DLPack")
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self._layout.byte_strides,
+            "typestr": self.dtype.str,
+            "data": (self._memory.pointer if self.size else 0, False),
+            "stream": self._memory.stream or streams.LEGACY_STREAM,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self._memory.device.index
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        from cuda.core import Buffer
+        from cuda.core.utils import StridedMemoryView
+
+        allocation = self._memory
+        with allocation.device.current():
+            if stream != -1:
+                allocation.share_with(streams.handle_of(stream or streams.DEFAULT_STREAM))
+            buffer = Buffer.from_handle(allocation.pointer, allocation.nbytes, owner=allocation)
+            view = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=self.dtype)
+            return view.__dlpack__(**options)
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self.shape} {self._layout.dtype} on {self.device}>"
+
+
+class DeviceArrayKind(Kind):
+    name = "DeviceArray"
+    rank = 1
+
+    def read(self, array: Any) -> tuple[Any, int, Key]:
+        return array, array._memory.pointer, (self, array._layout, array._memory.device.index)
+
+    def describe(self, key: Key) -> Placed:
+        return Placed(*key)
+
+    def maker(self, layout: Layout, device: int) -> Maker:
+        gpu, nbytes = get_device(device), layout.nbytes
+
+        def make(stream: int) -> tuple[Any, int]:
+            array = object.__new__(DeviceArray)
+            array._layout, array._memory = layout, memory.Allocation(nbytes, gpu, stream)
+            return array, array._memory.pointer
+
+        return make
+
+    def home_stream(self, owner: Any, device: int) -> int:
+        return owner._memory.stream
+
+    def adopt(self, result: Any, stream: int) -> None:
+        result._memory.move_to(stream)
+
+    def note_written(self, out: Any, owner: Any, stream: int) -> None:
+        out._memory.move_to(stream)
+
+
+DEVICE_ARRAY = DeviceArrayKind()

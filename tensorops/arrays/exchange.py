@@ -1,0 +1,108 @@
+"""Arrays reached through DLPack or __cuda_array_interface__, JAX's among them."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..cuda import memory, streams
+from ..cuda.device import current_index, get_device
+from ..errors import ArrayError
+from ..layout import Layout
+from .device_array import DEVICE_ARRAY
+from .host import NUMPY
+from .kind import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
+
+_DLPACK_HOST = (1, 3)
+_DLPACK_GPU = (2, 13)
+
+
+class ExchangeKind(Kind):
+    """Reading one makes the default stream wait for its producer. Results are NumPy arrays or DeviceArrays."""
+
+    name = "DLPack"
+
+    def read(self, array: Any) -> tuple[Any, int, Key]:
+        if not hasattr(array, "__dlpack_device__"):
+            return self._read_interface(array)
+        device_type, index = array.__dlpack_device__()
+        if device_type in _DLPACK_HOST:
+            return self._read_host(array)
+        if device_type not in _DLPACK_GPU:
+            raise ArrayError(f"a {type(array).__name__} is on DLPack device type {device_type}, not the CPU or CUDA")
+        from cuda.core.utils import StridedMemoryView
+
+        with get_device(index).current():
+            view = StridedMemoryView.from_dlpack(array, stream_ptr=streams.LEGACY_STREAM)
+        layout = Layout.dense(view.shape, dtypes.name_of(view.dtype))
+        if view.strides is not None:
+            layout = layout._replace(byte_strides=tuple(stride * layout.itemsize for stride in view.strides))
+        return self._keyed((array, view), view.ptr, layout, index, not view.readonly)
+
+    def _read_host(self, array: Any) -> tuple[Any, int, Key]:
+        return NUMPY.read(np.from_dlpack(array))
+
+    def _read_interface(self, array: Any) -> tuple[Any, int, Key]:
+        interface = array.__cuda_array_interface__
+        if interface.get("mask") is not None:
+            raise ArrayError(f"a {type(array).__name__} would lose its mask")
+        (pointer, read_only), dtype = interface["data"], np.dtype(interface["typestr"])
+        layout = Layout.dense(interface["shape"], dtypes.name_of(dtype))._replace(swapped=not dtype.isnative)
+        if interface.get("strides") is not None:
+            layout = layout._replace(byte_strides=tuple(interface["strides"]))
+        index = get_device(current_index()).index
+        index = memory.device_of(pointer) if pointer else index
+        if interface.get("stream") is not None:
+            with get_device(index).current():
+                streams.wait_for(interface["stream"], streams.DEFAULT_STREAM)
+        return self._keyed(array, pointer, layout, index, not read_only)
+
+    def _keyed(self, owner: Any, pointer: int, layout: Layout, device: int, writable: bool) -> tuple[Any, int, Key]:
+        return owner, pointer, (self, layout._replace(alignment=ALIGNMENTS[pointer & LOW_BITS]), device, writable)
+
+    def describe(self, key: Key) -> Placed:
+        return Placed(*key)
+
+    def maker(self, layout: Layout, device: int) -> Maker:
+        return (NUMPY if device == HOST else DEVICE_ARRAY).maker(layout, device)
+
+    def home_stream(self, owner: Any, device: int) -> int:
+        return streams.DEFAULT_STREAM
+
+    def adopt(self, result: Any, stream: int) -> None:
+        DEVICE_ARRAY.adopt(result, stream)
+
+    def note_written(self, out: Any, owner: Any, stream: int) -> None:
+        # The protocols have no way to make the array's own stream wait, so the host must.
+        streams.synchronize(stream)
+
+
+class JaxKind(ExchangeKind):
+    name = "JAX"
+    rank = 2
+    c_order_only = True
+
+    def __init__(self) -> None:
+        import jax
+
+        self._jax = jax
+
+    def read(self, array: Any) -> tuple[Any, int, Key]:
+        if isinstance(array, self._jax.core.Tracer):
+            raise ArrayError("a JAX tracer has no data; call tensorops outside jit, grad and vmap")
+        if len(array.devices()) != 1:
+            raise ArrayError("a JAX array is spread over several devices; gather it with jax.device_put")
+        owner, pointer, (_, layout, device, _) = super().read(array)
+        return owner, pointer, (self, layout, device, False)
+
+    def _read_host(self, array: Any) -> tuple[Any, int, Key]:
+        owner, pointer, key = NUMPY.read(np.asarray(array))
+        return self._keyed(owner, pointer, NUMPY.describe(key).layout, HOST, False)
+
+    def finish(self, result: Any) -> Any:
+        if isinstance(result, np.ndarray):
+            return self._jax.device_put(result, self._jax.devices("cpu")[0])
+        return self._jax.dlpack.from_dlpack(result)
+
+
+EXCHANGE = ExchangeKind()

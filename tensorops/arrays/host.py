@@ -1,0 +1,55 @@
+"""NumPy arrays, and whatever NumPy can read: scalars, lists, buffers."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..errors import ArrayError, OutOfMemoryError
+from ..layout import Layout
+from ..units import format_bytes
+from .kind import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
+
+
+class NumPyKind(Kind):
+    name = "NumPy"
+
+    def read(self, array: Any) -> tuple[Any, int, Key]:
+        writable = isinstance(array, np.ndarray)
+        if type(array) is not np.ndarray:
+            array = _converted(array)
+        pointer = array.ctypes.data
+        key = self, array.shape, array.strides, array.dtype, pointer & LOW_BITS, writable and array.flags.writeable
+        return array, pointer, key
+
+    def describe(self, key: Key) -> Placed:
+        _, shape, strides, dtype, low_bits, writable = key
+        layout = Layout(shape, strides, dtypes.name_of(dtype), ALIGNMENTS[low_bits], swapped=not dtype.isnative)
+        return Placed(self, layout, HOST, writable)
+
+    def maker(self, layout: Layout, device: int) -> Maker:
+        shape, strides, dtype = layout.shape, layout.byte_strides, dtypes.to_numpy(layout.dtype)
+
+        def make(stream: int) -> tuple[Any, int]:
+            try:
+                array = np.ndarray(shape, dtype, strides=strides)
+            except MemoryError:
+                raise OutOfMemoryError(f"{format_bytes(layout.nbytes)} of host memory could not be had") from None
+            return array, array.ctypes.data
+
+        return make
+
+    def finish(self, result: Any) -> Any:
+        return result if result.ndim else result[()]
+
+
+def _converted(value: Any) -> np.ndarray:
+    if hasattr(value, "mask") and np.ma.is_masked(value):
+        raise ArrayError("a masked array would lose its mask; pass array.filled(0)")
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ArrayError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
+
+
+NUMPY = NumPyKind()

@@ -1,0 +1,84 @@
+"""What tensorops needs from each family of arrays."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import dtypes
+from ..cuda import streams
+from ..layout import FULL_ALIGNMENT, Layout
+
+HOST = -1
+# Indexed by the low bits of an address.
+ALIGNMENTS = tuple(low & -low or FULL_ALIGNMENT for low in range(FULL_ALIGNMENT))
+LOW_BITS = FULL_ALIGNMENT - 1
+
+# What a call compares, in the framework's own terms because that is quickest. It starts with the Kind.
+Key = tuple[Any, ...]
+# Given a stream, makes a fresh array and tells its address.
+Maker = Callable[[int], tuple[Any, int]]
+
+
+class Placed(NamedTuple):
+    """An array without its data."""
+
+    kind: "Kind"
+    layout: Layout
+    device: int
+    writable: bool = True
+
+
+class Kind:
+    name = ""
+    # Of several kinds on the device that decides, the result takes the one of highest rank.
+    rank = 0
+    # Whether arrays are always ready on the current stream, and freed in its order.
+    follows_current_stream = False
+    c_order_only = False
+
+    def read(self, array: Any) -> tuple[Any, int, Key]:
+        """An object that keeps the memory alive, the first element's address, and a key."""
+        raise NotImplementedError
+
+    def describe(self, key: Key) -> Placed:
+        raise NotImplementedError
+
+    def maker(self, layout: Layout, device: int) -> Maker:
+        raise NotImplementedError
+
+    def scratch_maker(self, nbytes: int, device: int) -> Maker:
+        return self.maker(Layout.dense((nbytes,), "uint8"), device)
+
+    def adopt(self, result: Any, stream: int) -> None:
+        """Called once the work that fills a fresh `result` is queued on `stream`."""
+
+    def finish(self, result: Any) -> Any:
+        """What the user receives, given what `maker` made."""
+        return result
+
+    def note_written(self, out: Any, owner: Any, stream: int) -> None:
+        """Called once the work that writes `out`, through what `read` gave, is queued on `stream`."""
+
+    def current_stream(self, device: int) -> int:
+        return streams.current_stream(device)
+
+    def home_stream(self, owner: Any, device: int) -> int:
+        """The stream on which the array is ready."""
+        return self.current_stream(device)
+
+    def allocating_on(self, stream: int, device: int) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+
+def host_viewer(layout: Layout) -> Callable[[int], np.ndarray]:
+    """A function that lays a NumPy array over host memory at an address. It does not keep the memory alive."""
+    dtype = dtypes.to_numpy(layout.dtype)
+    dtype = dtype.newbyteorder() if layout.swapped else dtype
+    shape, strides, (low, high) = layout.shape, layout.byte_strides, layout.reach
+    if 0 in shape:
+        return lambda pointer: np.empty(shape, dtype)
+    memory, array = (ctypes.c_char * (high - low)).from_address, np.ndarray
+    return lambda pointer: array(shape, dtype, memory(pointer + low), -low, strides)

@@ -1,0 +1,1 @@
+"""Operations, preferences, plans and the plan cache."""

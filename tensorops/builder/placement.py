@@ -1,0 +1,69 @@
+"""Which device runs a call, and what kind of array it returns."""
+
+from collections.abc import Sequence
+
+from .. import dtypes
+from ..arrays import DEVICE_ARRAY, HOST, NUMPY, Kind, Placed, gpu_index
+from ..cuda import libraries
+from ..cuda.device import current_index, device_count, get_device, is_started
+from ..descriptor import TensorDescriptor
+from ..errors import ArrayError
+from ..program.steps import Program
+from .preference import PlanPreference
+
+# Copies from pageable memory, a modest GPU's arithmetic, a call with transfers, and starting CUDA.
+_TRANSFER_BYTES_PER_SECOND = 8e9
+_GPU_FLOPS_PER_SECOND = 5e12
+_ROUND_TRIP_SECONDS = 5e-4
+_START_SECONDS = 2.0
+
+
+def home_of(arrays: Sequence[Placed]) -> int:
+    """The GPU that holds any of the arrays, else the host."""
+    gpus = sorted({array.device for array in arrays} - {HOST})
+    if len(gpus) > 1:
+        raise ArrayError(f"the arrays are on both cuda:{gpus[0]} and cuda:{gpus[1]}; move them to one GPU")
+    return gpus[0] if gpus else HOST
+
+
+def leading_kind(arrays: Sequence[Placed], device: int) -> Kind:
+    kinds = [array.kind for array in arrays if array.device == device]
+    return max(kinds, key=lambda kind: kind.rank, default=NUMPY if device == HOST else DEVICE_ARRAY)
+
+
+def required_device(preference: PlanPreference, home: int) -> int | None:
+    """Where the call must run; None leaves host operands to the cost model."""
+    device = str(preference.device)
+    if device == "cpu" or preference.engine == "cpu":
+        return HOST
+    if ":" in device and home not in (HOST, gpu_index(device)):
+        raise ArrayError(f"the arrays are on cuda:{home} but device is {device!r}")
+    if home != HOST:
+        return home
+    return gpu_index(device) if device != "auto" or preference.engine else None
+
+
+def gpu_that_wins(on_cpu: Program, arrays: Sequence[Placed], calls: int) -> int:
+    """The GPU, if it beats the CPU's program with transfers included; else HOST. Small problems never ask the driver."""
+    nbytes = sum(array.layout.nbytes for array in arrays) + on_cpu.result.nbytes
+    flops = sum(task.problem.flops for task in on_cpu.tasks)
+    gain = on_cpu.seconds - 1.5 * (_ROUND_TRIP_SECONDS + nbytes / _TRANSFER_BYTES_PER_SECOND + flops / _GPU_FLOPS_PER_SECOND)
+    if gain * calls <= (0 if is_started() else _START_SECONDS):
+        return HOST
+    if any(dtypes.part_size(t.dtype) > 8 for task in on_cpu.tasks for t in task.problem.tensors):
+        return HOST
+    if not device_count() or libraries.version("nvrtc") is None:
+        return HOST
+    gpu = get_device(current_index())
+    return gpu.index if 3 * (nbytes + on_cpu.arena_bytes) < gpu.free_bytes() else HOST
+
+
+def described(tensors: Sequence[TensorDescriptor | Placed], preference: PlanPreference) -> list[Placed]:
+    """Descriptors stand for arrays beside the real ones; with none of those, for arrays on the GPU if there is one."""
+    real = [tensor for tensor in tensors if isinstance(tensor, Placed)]
+    device = home_of(real)
+    if not real:
+        required = required_device(preference, HOST)
+        device = required if required is not None else current_index() if device_count() else HOST
+    kind = leading_kind(real, device)
+    return [tensor if isinstance(tensor, Placed) else Placed(kind, tensor._layout(), device) for tensor in tensors]

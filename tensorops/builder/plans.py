@@ -1,0 +1,156 @@
+"""Plan: an operation made ready to run."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..arrays import HOST, Placed, describe, read_all
+from ..errors import ArrayError, OptionError
+from ..planner.request import MANY_CALLS
+from ..program.steps import ARENA_ALIGNMENT, Program
+from . import explanation
+from .runners import Workspace
+from .variants import Blueprint, Variant, Workshop, scaling_of
+
+_MAX_VARIANTS = 64
+
+
+@dataclass(frozen=True)
+class Step:
+    """One engine call of a plan. `seconds` is the cost model's estimate."""
+
+    engine: str
+    subscripts: str
+    method: str
+    flops: int
+    bytes_moved: int
+    seconds: float
+
+
+class Plan:
+    """An operation, planned and compiled. `plan` and `Operation.plan` make one; call it with the operands.
+
+    It holds no arrays, and is safe to share between threads and streams.
+    """
+
+    def __init__(self, workshop: Workshop, primary: Variant) -> None:
+        self._workshop, self._primary = workshop, primary
+        self._variants: dict[Any, Variant] = {}
+        self._lock = threading.Lock()
+        workshop.keep(self._program.choices)
+
+    def __call__(
+        self,
+        *operands: Any,
+        out: Any = None,
+        alpha: Any = 1,
+        beta: Any = 0,
+        stream: Any = None,
+        workspace: Any = None,
+    ) -> Any:
+        """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
+        has_out = out is not None
+        owners, pointers, keys = read_all((*operands, out) if has_out else operands)
+        scaling, alpha, beta = scaling_of(alpha, beta, has_out)
+        variant = self._variants.get((keys, has_out, scaling))
+        if variant is None:
+            arrays = [describe(key) for key in keys]
+            variant = Variant(self._workshop, arrays[: len(operands)], arrays[-1] if has_out else None, scaling)
+            with self._lock:
+                self._variants[keys, has_out, scaling] = variant
+                if len(self._variants) > _MAX_VARIANTS:
+                    del self._variants[next(iter(self._variants))]
+        if workspace is not None:
+            workspace = self._borrow(workspace, pointers, keys)
+        return variant.run(owners, pointers, out, alpha, beta, stream, workspace)
+
+    def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> Workspace | None:
+        (owner,), (pointer,), (key,) = read_all([workspace])
+        placed, needed = describe(key), self.workspace_size
+        nbytes, device = placed.layout.nbytes, self._primary.runner.device
+        if nbytes < needed:
+            raise OptionError(f"workspace has {nbytes} bytes but the plan needs {needed}")
+        if not needed:
+            return None
+        if not placed.writable or placed.layout.reach != (0, nbytes) or placed.layout.may_self_overlap:
+            raise ArrayError("workspace must be a writable array with no gaps")
+        arrays = [describe(key) for key in keys]
+        if placed.device not in (device, *(array.device for array in arrays)):
+            raise ArrayError(f"workspace must be where the plan runs, on {self.device}")
+        alignment = 16 if placed.device == HOST else ARENA_ALIGNMENT
+        if pointer % alignment:
+            raise ArrayError(f"workspace must start at a multiple of {alignment} bytes, as a fresh array does")
+        for address, array in zip(pointers, arrays):
+            low, high = array.layout.reach
+            if array.device == placed.device and pointer < address + high and address + low < pointer + nbytes:
+                raise ArrayError("workspace overlaps an operand or out")
+        return Workspace(owner, pointer, placed)
+
+    @property
+    def _program(self) -> Program:
+        return self._primary.runner.executable.program
+
+    def _least_workspace(self) -> int:
+        device = self._primary.runner.device
+        return self._workshop.executable(self._primary.request_for(device), device, MANY_CALLS, True).workspace_bytes
+
+    @property
+    def subscripts(self) -> str:
+        return self._workshop.specification.subscripts
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The result's."""
+        return self._workshop.specification.output.extents
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The result's."""
+        return self._workshop.specification.output.dtype
+
+    @property
+    def device(self) -> str:
+        """Where the plan runs for arrays like those that it was made for."""
+        index = self._primary.runner.device
+        return "cpu" if index == HOST else f"cuda:{index}"
+
+    @property
+    def path(self) -> list[tuple[int, ...]]:
+        """The order of contraction, in the form that `optimize` takes."""
+        return list(self._program.choices.path) or [(0,)]
+
+    @property
+    def workspace_size(self) -> int:
+        """Bytes that a call needs besides operands and result."""
+        return self._primary.runner.executable.workspace_bytes
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(
+            Step(t.candidate.engine, t.subscripts, t.candidate.name, t.problem.flops, t.problem.bytes_moved, t.candidate.seconds)
+            for t in self._program.tasks
+        )
+
+    @property
+    def flops(self) -> int:
+        """Two for each multiply-add."""
+        return sum(step.flops for step in self.steps)
+
+    @property
+    def bytes_moved(self) -> int:
+        """With each step reading its inputs and writing its result once."""
+        return sum(step.bytes_moved for step in self.steps)
+
+    def explain(self) -> str:
+        """The steps with their estimates, and why the other engines did not get them."""
+        return explanation.explain(f"{self.subscripts} on {self.device}", self._primary.runner.executable)
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.subscripts} on {self.device}, {len(self.steps)} step(s)>"
+
+
+def make_plan(blueprint: Blueprint, inputs: tuple[Placed, ...], out: Placed | None) -> Plan:
+    workshop = Workshop(blueprint)
+    return Plan(workshop, Variant(workshop, inputs, out))

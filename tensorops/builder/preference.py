@@ -1,0 +1,47 @@
+"""PlanPreference: how to plan, apart from what."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ..arrays import parse_device
+from ..engines import ENGINES
+from ..errors import OptionError
+from ..planner import paths
+
+PRECISIONS = ("full", "tf32", "bf16", "fp16")
+DEVICE_VARIABLE = "TENSOROPS_DEVICE"
+
+
+def check_choice(option: str, value: Any, allowed: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | bool | None) or value not in allowed:
+        raise OptionError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r:.80}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanPreference:
+    """The options of `contract` that do not change the operation. `device=None` means TENSOROPS_DEVICE, or "auto"."""
+
+    optimize: Any = "auto"
+    precision: str = "full"
+    device: str | None = None
+    engine: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("precision", self.precision, PRECISIONS)
+        check_choice("engine", self.engine, (None, *ENGINES))
+        vars(self).update(optimize=paths.frozen(self.optimize), device=self._device())
+
+    def _device(self) -> str:
+        def fits(device: str) -> bool:
+            return self.engine is None or device == "auto" or (device == "cpu") == (self.engine == "cpu")
+
+        if self.device is not None:
+            if not fits(device := parse_device(self.device)):
+                raise OptionError(f"engine={self.engine!r} cannot run on device={device!r}")
+            return device
+        try:
+            device = parse_device(os.environ.get(DEVICE_VARIABLE) or "auto")
+        except OptionError as error:
+            raise OptionError(f"{DEVICE_VARIABLE}: {error}") from None
+        return device if fits(device) else "auto"

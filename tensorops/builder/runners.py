@@ -1,0 +1,203 @@
+"""The end of a call: streams, memory for the result and the workspace, transfers, and the launch."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import DEVICE_ARRAY, HOST, NUMPY, Placed, transfer
+from ..cuda import memory, streams
+from ..cuda.device import get_device
+from ..problem import Scaling
+from ..program.binding import Executable
+from .placement import home_of, leading_kind
+
+
+class Workspace(NamedTuple):
+    """A buffer that the caller lends."""
+
+    owner: Any
+    pointer: int
+    placed: Placed
+
+
+class Runner:
+    """`owners` and `pointers` cover the operands, and then `out` if there is one."""
+
+    def __init__(
+        self, executable: Executable, inputs: Sequence[Placed], out: Placed | None, scaling: Scaling, device: int
+    ) -> None:
+        self.executable, self.device = executable, device
+        self._arrays = [*inputs, out] if out else list(inputs)
+        self._out, self._reads_out, self._result = out, scaling == Scaling.BETA, executable.program.result
+        self._home = home_of(self._arrays)
+        self._kind = out.kind if out else leading_kind(inputs, self._home)
+        self._make_result = self._kind.maker(self._result, self._home) if out is None else None
+        self._lead = leading_kind(self._arrays, device)
+        size = executable.workspace_bytes
+        self._make_scratch = (NUMPY if device == HOST else self._lead).scratch_maker(size, device) if size else None
+
+    def run(
+        self, owners: list[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, stream: Any, lent: Workspace | None
+    ) -> Any:
+        raise NotImplementedError
+
+    def is_capturing(self, stream: Any) -> bool:
+        return False
+
+    def _usable(self, lent: Workspace | None) -> bool:
+        """A variant may run elsewhere, or need more, than the plan that the buffer was sized for."""
+        size = self.executable.workspace_bytes
+        return lent is not None and lent.placed.device == self.device and lent.placed.layout.nbytes >= size
+
+
+class CpuRunner(Runner):
+    def run(
+        self, owners: list[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, stream: Any, lent: Workspace | None
+    ) -> Any:
+        if stream is not None:
+            stream = streams.handle_of(stream)
+        if self._home != HOST:
+            with get_device(self._home).current():
+                return self._run_on_mirrors(owners, pointers, out, alpha, beta, stream, lent)
+        if self._make_result is None:
+            self._compute(pointers, alpha, beta, lent)
+            self._kind.note_written(out, owners[-1], 0)
+            return out
+        result, address = self._make_result(0)
+        self._compute([*pointers, address], alpha, beta, lent)
+        return self._kind.finish(result)
+
+    @np.errstate(all="ignore")  # As in numpy.einsum.
+    def _compute(self, pointers: list[int], alpha: Any, beta: Any, lent: Workspace | None) -> None:
+        address = 0
+        if self._make_scratch is not None:
+            _scratch, address = lent[:2] if lent and self._usable(lent) else self._make_scratch(0)
+        self.executable.run(pointers, address, 0, alpha, beta)
+
+    def _run_on_mirrors(
+        self, owners: list[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, named: int | None, lent: Any
+    ) -> Any:
+        """The CPU was asked for, and some arrays are on a GPU."""
+        stream = leading_kind(self._arrays, self._home).current_stream(self._home)
+        if named is not None:
+            streams.synchronize(named)
+        mirrors, addresses = [], list(pointers)
+        for position, (kind, layout, device, _) in enumerate(self._arrays):
+            if device != HOST:
+                streams.wait_for(kind.home_stream(owners[position], device), stream)
+                mirror, addresses[position] = transfer.download_span(pointers[position], layout, stream)
+                mirrors.append(mirror)
+        if self._make_result is not None:
+            mirror, address = NUMPY.maker(self._result, HOST)(0)
+            addresses.append(address)
+        self._compute(addresses, alpha, beta, lent)
+        result, destination = (out, pointers[-1]) if self._make_result is None else self._make_result(stream)
+        if self._out is None or self._out.device != HOST:
+            low, high = self._result.reach
+            memory.upload(destination + low, addresses[-1] + low, high - low, stream)
+            streams.synchronize(stream)
+        if self._out is None:
+            return self._kind.finish(result)
+        self._kind.note_written(out, owners[-1], stream)
+        return out
+
+
+class GpuRunner(Runner):
+    def __init__(
+        self, executable: Executable, inputs: Sequence[Placed], out: Placed | None, scaling: Scaling, device: int
+    ) -> None:
+        super().__init__(executable, inputs, out, scaling, device)
+        self._gpu = get_device(device)
+        self._ends_on_host = (out.device if out else self._home) == HOST
+        self._all_follow = self._lead.follows_current_stream and all(
+            array.kind is self._lead and array.device == device for array in self._arrays
+        )
+
+    def is_capturing(self, stream: Any) -> bool:
+        with self._gpu.current():
+            return streams.is_capturing(self._lead.current_stream(self.device) if stream is None else streams.handle_of(stream))
+
+    def run(
+        self, owners: list[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, stream: Any, lent: Workspace | None
+    ) -> Any:
+        entered = self._gpu.enter()
+        try:
+            current = self._lead.current_stream(self.device)
+            named = current if stream is None else streams.handle_of(stream)
+            if not self._all_follow or named != current or lent is not None:
+                with nullcontext() if named == current else self._lead.allocating_on(named, self.device):
+                    return self._run_across_streams(owners, pointers, out, alpha, beta, named, current, lent)
+            # The common case: one framework's arrays on its current stream, where it reuses memory safely.
+            _scratch, address = self._make_scratch(current) if self._make_scratch else (None, 0)
+            if self._make_result is None:
+                self.executable.run(pointers, address, current, alpha, beta)
+                self._kind.note_written(out, out, current)
+                return out
+            result, destination = self._make_result(current)
+            pointers.append(destination)
+            self.executable.run(pointers, address, current, alpha, beta)
+            return result
+        finally:
+            if entered:
+                self._gpu.leave()
+
+    def _order_after_producers(self, owners: Sequence[Any], arrays: Sequence[Placed], stream: int, current: int) -> bool:
+        """Returns whether some array's memory could be reused while `stream` still needs it."""
+        homes, at_risk = set(), False
+        for owner, (kind, _, device, _) in zip(owners, arrays):
+            if device != HOST:
+                homes.add(current if kind is self._lead and kind.follows_current_stream else kind.home_stream(owner, device))
+                at_risk = at_risk or not (kind.follows_current_stream or kind is DEVICE_ARRAY)
+        homes.discard(stream)
+        if not (homes or at_risk) or streams.is_capturing(stream):
+            return False
+        for home in homes:
+            # Our own streams follow the default stream as it is, and an event there would serialise them all.
+            if home != streams.DEFAULT_STREAM or not streams.is_permanent(stream):
+                streams.wait_for(home, stream)
+        return True
+
+    def _run_across_streams(
+        self,
+        owners: list[Any],
+        pointers: list[int],
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        stream: int,
+        current: int,
+        lent: Workspace | None,
+    ) -> Any:
+        if lent and self._usable(lent):
+            used, arrays, scratch = [*owners, lent.owner], [*self._arrays, lent.placed], lent[:2]
+        else:
+            used, arrays, scratch = owners, self._arrays, self._make_scratch(stream) if self._make_scratch else (None, 0)
+        at_risk = self._order_after_producers(used, arrays, stream, current)
+        copies, addresses = [], list(pointers)
+        for position, array in enumerate(self._arrays):
+            if array.device == HOST:
+                if out is not None and position == len(pointers) - 1 and not self._reads_out:
+                    copy = DEVICE_ARRAY.maker(self._result, self.device)(stream)
+                else:
+                    copy = transfer.upload(pointers[position], array.layout, self.device, stream, wait=self._ends_on_host)
+                copies.append(copy)
+                addresses[position] = copy[1]
+        result, destination = self._make_result(stream) if self._make_result else (out, pointers[-1])
+        if out is None:
+            copies.append(DEVICE_ARRAY.maker(self._result, self.device)(stream) if self._ends_on_host else (result, destination))
+            addresses.append(copies[-1][1])
+        self.executable.run(addresses, scratch[1], stream, alpha, beta)
+        if self._ends_on_host:
+            transfer.download_into(destination, self._out.layout if self._out else self._result, addresses[-1], stream)
+        elif at_risk:
+            streams.hold(used, stream)
+        if lent and lent.placed.kind is DEVICE_ARRAY and self._usable(lent):
+            DEVICE_ARRAY.adopt(lent.owner, stream)
+        if out is not None:
+            self._kind.note_written(out, owners[-1], stream)
+            return out
+        if not self._ends_on_host:
+            self._kind.adopt(result, stream)
+        return self._kind.finish(result)

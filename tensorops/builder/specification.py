@@ -1,0 +1,96 @@
+"""What an operation computes, checked once and frozen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from .. import dtypes, notation
+from ..descriptor import TensorDescriptor
+from ..errors import DTypeError, OptionError, ShapeError, SubscriptError
+from ..layout import Layout
+from ..notation import Mode
+from ..planner.request import Request
+from ..problem import Scaling
+
+
+def arithmetic_type(inputs: Sequence[str], out: str | None, dtype: Any, casting: str) -> str:
+    """The type that the operands are cast to, by NumPy's rules."""
+    name = dtypes.promote([*inputs, out] if out else inputs) if dtype is None else dtypes.name_of(dtype)
+    for position, source in enumerate(inputs):
+        if not dtypes.can_cast(source, name, casting):
+            raise DTypeError(f"operand {position} is {source}, which casting={casting!r} does not turn into {name}")
+    if out:
+        _check_out_type(name, out, casting)
+    return name
+
+
+def _check_out_type(dtype: str, out: str, casting: str) -> None:
+    if not dtypes.can_cast(dtype, out, casting):
+        raise DTypeError(f"the result is {dtype}, which casting={casting!r} does not write to an out of type {out}")
+
+
+@dataclass(frozen=True)
+class Specification:
+    inputs: tuple[TensorDescriptor, ...]
+    output: TensorDescriptor
+    dtype: str
+    casting: str = "safe"
+    reduce: str = "add"
+    combine: str = "mul"
+    any_order: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.inputs:
+            raise SubscriptError("an operation needs at least one operand")
+        if self.output.conjugated:
+            raise OptionError("out cannot be conjugated; conjugate the operands")
+        if dtypes.is_complex(self.dtype) and {self.reduce, self.combine} & {"max", "min"}:
+            raise DTypeError(f"max and min need an order, which {self.dtype} lacks")
+        notation.check_output([tensor.modes for tensor in self.inputs], self.output.modes)
+        self.check_out(self.output._layout())
+
+    @cached_property
+    def extents(self) -> dict[Mode, int]:
+        return notation.extents_of([t.modes for t in self.inputs], [t.extents for t in self.inputs])
+
+    @property
+    def subscripts(self) -> str:
+        return notation.show_subscripts([tensor.modes for tensor in self.inputs], self.output.modes)
+
+    def check_inputs(self, layouts: Sequence[Layout]) -> None:
+        if len(layouts) != len(self.inputs):
+            raise SubscriptError(f"the plan takes {len(self.inputs)} operand(s) but {len(layouts)} were passed")
+        for position, (planned, layout) in enumerate(zip(self.inputs, layouts)):
+            where = f"operand {position} ({notation.show(planned.modes)!r})"
+            if layout.shape != planned.extents:
+                raise ShapeError(f"{where} has shape {layout.shape} but the plan is for {planned.extents}")
+            if layout.dtype != planned._dtype:
+                raise DTypeError(f"{where} is {layout.dtype} but the plan is for {planned._dtype}")
+
+    def check_out(self, layout: Layout) -> None:
+        shape = tuple(self.extents[mode] for mode in self.output.modes)
+        if layout.shape != shape:
+            raise ShapeError(f"out has shape {layout.shape} but the result {notation.show(self.output.modes)!r} has {shape}")
+        if layout.may_self_overlap:
+            raise ShapeError(f"out has strides {layout.strides} for shape {shape}, so its elements may overlap")
+        _check_out_type(self.dtype, layout.dtype, self.casting)
+
+    def request(
+        self, inputs: Sequence[Layout], result: Layout, any_order: bool, scaling: Scaling, overlaps: bool
+    ) -> Request:
+        number = {mode: index for index, mode in enumerate(self.extents)}
+        return Request(
+            terms=tuple(tuple(number[mode] for mode in tensor.modes) for tensor in self.inputs),
+            output=tuple(number[mode] for mode in self.output.modes),
+            extents=tuple(self.extents.values()),
+            names=tuple(self.extents),
+            inputs=tuple(layout._replace(conj=layout.conj != t.conjugated) for t, layout in zip(self.inputs, inputs)),
+            result=result,
+            dtype=self.dtype,
+            reduce=self.reduce,
+            combine=self.combine,
+            scaling=scaling,
+            any_order=any_order,
+            overlaps=overlaps,
+        )

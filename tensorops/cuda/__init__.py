@@ -1,0 +1,1 @@
+"""The CUDA driver, NVRTC and the libraries, each imported when first needed."""

@@ -1,0 +1,153 @@
+"""Finding GPUs, and working in a GPU's primary context, which the frameworks share."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from ..errors import DeviceError, LibraryError, OutOfMemoryError
+from ..target import Target
+from ..units import format_bytes
+
+INSTALL_HINT = "install tensorops with its cu13 extra (cu12 for a CUDA 12 driver)"
+_AFTER_FORK = "CUDA cannot be used in a process forked after CUDA started; start processes with the 'spawn' method"
+# A large copy reaches this share of the data sheet's bandwidth on an H100 and an H200.
+_COPY_EFFICIENCY = 0.89
+
+_devices: dict[int, "Device"] = {}
+_lock = threading.Lock()
+_forked = False
+
+
+@cache
+def driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def check(reply: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which answers (status, value)."""
+    if reply[0]:
+        raise LibraryError("the CUDA driver", reply[0].name)
+    return reply[-1]
+
+
+@cache
+def survey() -> tuple[int, str]:
+    """The number of GPUs, and why there are none if so."""
+    if _forked:
+        return 0, _AFTER_FORK
+    try:
+        (status,) = driver().cuInit(0)
+    except ImportError:
+        return 0, f"cuda-bindings is not installed; {INSTALL_HINT}"
+    except RuntimeError:
+        return 0, "no NVIDIA driver was found"
+    if status:
+        return 0, _AFTER_FORK if status.name == "CUDA_ERROR_NOT_INITIALIZED" else f"the driver reports {status.name}"
+    return check(driver().cuDeviceGetCount()), "the driver lists no device"
+
+
+def device_count() -> int:
+    """The number of GPUs that tensorops can use; 0 without a driver."""
+    return survey()[0]
+
+
+def is_started() -> bool:
+    return bool(_devices)
+
+
+def get_device(index: int) -> "Device":
+    if index not in _devices:
+        count, reason = survey()
+        if not count:
+            raise DeviceError(f"no GPU can be used: {reason}")
+        if index >= count:
+            raise DeviceError(f"there is no cuda:{index}: this machine has {count} GPU(s)")
+        with _lock:
+            if index not in _devices:
+                _devices[index] = Device(index)
+    return _devices[index]
+
+
+def current_index() -> int:
+    """The GPU that this thread last selected, through any framework."""
+    if not device_count():
+        return 0
+    status, device = driver().cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+def _forget_devices() -> None:
+    global _forked
+    _forked = _forked or bool(_devices)
+    for device in _devices.values():
+        device.usable = False
+    _devices.clear()
+    survey.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_devices)
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        api = driver()
+        self.index, self.usable = index, True
+        self.handle = check(api.cuDeviceGet(index))
+        self._context = check(api.cuDevicePrimaryCtxRetain(self.handle))
+        self._context_address, self._current_context = int(self._context), api.cuCtxGetCurrent
+        self.total_bytes: int = check(api.cuDeviceTotalMem(self.handle))
+        self.target = self._describe()
+
+    def _describe(self) -> Target:
+        def attribute(name: str) -> int:
+            code = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return check(driver().cuDeviceGetAttribute(code, self.handle))
+
+        peak_bytes_per_second = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        return Target(
+            name=check(driver().cuDeviceGetName(128, self.handle)).split(b"\0")[0].decode(),
+            architecture=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+            processors=attribute("MULTIPROCESSOR_COUNT"),
+            clock_hz=1e3 * attribute("CLOCK_RATE"),
+            bytes_per_second=_COPY_EFFICIENCY * peak_bytes_per_second,
+            cache_bytes=attribute("L2_CACHE_SIZE"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            fast_float64=attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") <= 4,
+        )
+
+    def enter(self) -> bool:
+        """Make this GPU current. If the answer is true, `leave` must follow."""
+        if not self.usable:
+            raise DeviceError(_AFTER_FORK)
+        if int(self._current_context()[1]) == self._context_address:
+            return False
+        check(driver().cuCtxPushCurrent(self._context))
+        return True
+
+    def leave(self) -> None:
+        check(driver().cuCtxPopCurrent())
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        entered = self.enter()
+        try:
+            yield
+        finally:
+            if entered:
+                self.leave()
+
+    def free_bytes(self) -> int:
+        with self.current():
+            return driver().cuMemGetInfo()[1]
+
+    def out_of_memory(self, needed_bytes: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{format_bytes(needed_bytes)} are needed on cuda:{self.index} but {format_bytes(self.free_bytes())} "
+            "are free; release other arrays, or pass memory_limit"
+        )

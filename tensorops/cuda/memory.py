@@ -1,0 +1,85 @@
+"""Device memory from a stream-ordered pool, and copies to and from it."""
+
+import sys
+from functools import cache
+from typing import Any
+
+from . import streams
+from .device import Device, check, driver
+
+
+@cache
+def _pool(device: Device) -> Any:
+    api = driver()
+    properties = api.CUmemPoolProps()
+    properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = device.index
+    pool = check(api.cuMemPoolCreate(properties))
+    # By default every synchronisation would give the memory back, and a loop would map it anew each time.
+    threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    check(api.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(device.total_bytes // 8)))
+    return pool
+
+
+class Allocation:
+    """Memory that may be used on `stream` at once, and is freed in that stream's order."""
+
+    __slots__ = ("__weakref__", "device", "nbytes", "pointer", "shared", "stream")
+
+    def __init__(self, nbytes: int, device: Device, stream: int) -> None:
+        self.pointer, self.nbytes, self.device, self.stream = 0, max(nbytes, 1), device, stream
+        self.shared = False
+        if nbytes > device.total_bytes:
+            raise device.out_of_memory(nbytes)
+        entered = device.enter()
+        try:
+            reply = driver().cuMemAllocFromPoolAsync(self.nbytes, _pool(device), stream)
+        finally:
+            if entered:
+                device.leave()
+        if reply[0] and reply[0].name == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise device.out_of_memory(nbytes)
+        self.pointer = int(check(reply))
+
+    def move_to(self, stream: int) -> None:
+        """Follow the stream that last wrote the memory, unless its owner might destroy that stream."""
+        if streams.is_permanent(stream):
+            self.stream = stream
+        elif not streams.is_capturing(stream):
+            streams.wait_for(stream, streams.DEFAULT_STREAM)
+            self.stream = streams.DEFAULT_STREAM
+
+    def share_with(self, stream: int) -> None:
+        """Let a consumer use the memory on its own stream."""
+        streams.wait_for(self.stream, stream)
+        self.shared = self.shared or stream != self.stream
+
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        if not self.pointer or not self.device.usable or exiting():
+            return
+        if self.shared:  # A consumer may let go while its own stream still reads.
+            streams.when_idle(self.device, driver().cuMemFreeAsync, self.pointer, self.stream)
+        else:
+            entered = self.device.enter()
+            driver().cuMemFreeAsync(self.pointer, self.stream)
+            if entered:
+                self.device.leave()
+
+
+def upload(device_pointer: int, host_pointer: int, nbytes: int, stream: int) -> None:
+    """Returns once pageable host memory has been read."""
+    if nbytes:
+        check(driver().cuMemcpyHtoDAsync(device_pointer, host_pointer, nbytes, stream))
+
+
+def download(host_pointer: int, device_pointer: int, nbytes: int, stream: int) -> None:
+    """Returns once the host memory has been written."""
+    if nbytes:
+        check(driver().cuMemcpyDtoHAsync(host_pointer, device_pointer, nbytes, stream))
+        check(driver().cuStreamSynchronize(stream))
+
+
+def device_of(pointer: int) -> int:
+    attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(check(driver().cuPointerGetAttribute(attribute, pointer)))

@@ -1,0 +1,78 @@
+"""What an engine offers the planner, and what it compiles an offer to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .. import dtypes
+from ..problem import Problem
+from ..target import Target
+
+# (the inputs' addresses and then the output's, workspace address, stream, alpha, beta)
+Run = Callable[[Sequence[int], int, int, Any, Any], None]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    engine: str
+    name: str  # tells it from the engine's other candidates for the same problem
+    seconds: float
+    recipe: Any  # plain data for the engine's `compile`; None if `seconds` is a bound that awaits a search
+    workspace_bytes: int = 0
+    setup_seconds: float = 0.0  # paid once, when compiling
+    tuning_only: bool = False
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+    always: bool = False  # for every problem: the library is missing
+
+
+class Compiled(NamedTuple):
+    run: Run
+    workspace_bytes: int = 0
+
+
+class Engine(Protocol):
+    def propose(self, problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
+        """A pure function. Without `search` it must be quick, and may give bounds in place of recipes."""
+
+    def compile(self, problem: Problem, recipe: Any, device: Any, workspace_limit: int | None) -> Compiled | Declined:
+        """Called with `device` current."""
+
+
+def host_scalars(dtype: str) -> Callable[..., tuple[np.ndarray, int]]:
+    """A function that lays numbers side by side in host memory; it returns their owner and the first's address."""
+    numpy_type = dtypes.to_numpy(dtype)
+
+    def place(*values: Any) -> tuple[np.ndarray, int]:
+        array = np.array(values, numpy_type)
+        return array, array.ctypes.data
+
+    return place
+
+
+def soft_max(*seconds: float, sharpness: float = 3.0) -> float:
+    """Limits overlap, but not perfectly: near a tie the time exceeds each of them."""
+    return sum(time**sharpness for time in seconds) ** (1 / sharpness)
+
+
+def multiply_adds(problem: Problem) -> float:
+    """Real ones."""
+    return problem.flops / 2 * (4 if dtypes.is_complex(problem.dtype) else 1)
+
+
+def matrix_type(problem: Problem) -> str:
+    """The type in which a library's matrix units would multiply."""
+    if problem.dtype in ("float32", "complex64"):
+        stored = problem.inputs[0].dtype
+        cheaper = {"tf32": "tf32", "bf16": "bfloat16", "fp16": "float16"}
+        return stored if stored in (*dtypes.HALVES, "int8") else cheaper.get(problem.precision, problem.dtype)
+    return problem.inputs[0].dtype
+
+
+# cudaDataType, which cuTENSOR and cuBLAS share.
+CUDA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}

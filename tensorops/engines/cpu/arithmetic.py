@@ -1,0 +1,98 @@
+"""Sums and products on the CPU: BLAS through numpy.matmul, and NumPy's loops for the rest."""
+
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import dtypes
+from ...arrays.kind import host_viewer
+from ...layout import Layout
+from ...problem import Access, Problem, Scaling
+from ...target import Target
+from ..base import Candidate, Declined, Run, multiply_adds
+from ..matrices import Product, as_product
+from .views import viewer
+
+_BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_Viewers = list[Callable[[int], np.ndarray]]
+
+
+def propose(problem: Problem, target: Target) -> list[Candidate] | Declined:
+    if problem.stages:
+        return Declined("the CPU engine does not fuse steps")
+    if problem.scaling == Scaling.BETA or problem.output.dtype != problem.dtype:
+        return Declined(f"NumPy's loops overwrite a result of type {problem.dtype}")
+    if any(tensor.conj for tensor in problem.inputs):
+        return Declined("NumPy's loops do not conjugate")
+    candidates = [Candidate("cpu", "loops", _loop_seconds(problem, target), "loops")]
+    product = as_product(problem)
+    is_blas_type = problem.dtype in _BLAS_TYPES and all(tensor.dtype == problem.dtype for tensor in problem.inputs)
+    if is_blas_type and isinstance(product, Product) and product.k > 1:
+        candidates.append(Candidate("cpu", "matmul", _blas_seconds(problem, product, target), product))
+    return candidates
+
+
+def _loop_seconds(problem: Problem, target: Target) -> float:
+    largest = max(problem.tensors, key=problem.size)
+    inner = problem.extents[largest.modes[0]] if largest.modes else 1
+    per_term = (0.5e-9 if problem.summed else 0.2e-9) * (3 if dtypes.is_complex(problem.dtype) else 1)
+    terms = problem.volume(range(len(problem.extents)))
+    return 4e-6 + terms * (per_term + 8e-9 / max(inner, 1)) + problem.bytes_moved / target.bytes_per_second
+
+
+def _blas_seconds(problem: Problem, product: Product, target: Target) -> float:
+    m, n, k, count = product.m, product.n, product.k, problem.volume(product.batch)
+    threads = target.processors if m * n * k > 2**20 else 1
+    arithmetic = multiply_adds(problem) / target.lanes(problem.dtype) / target.clock_hz / threads
+    packing = count * (m * k + k * n + m * n) * problem.output.itemsize / target.bytes_per_second
+    return 3e-6 + count * 1e-7 + arithmetic + packing
+
+
+def _matmul(problem: Problem, product: Product) -> tuple[_Viewers, Callable[..., Any]]:
+    """Row-major, as NumPy likes it: the transpose of the column-major product."""
+
+    def stack(tensor: Access, rows: int, columns: int, leading: int, flipped: bool) -> Callable[[int], np.ndarray]:
+        batch = product.batch[::-1]
+        shape = (*(problem.extents[m] for m in batch), columns, rows)
+        strides = (*(tensor.strides[m] for m in batch), *((1, leading) if flipped else (leading, 1)))
+        return host_viewer(Layout(shape, tuple(stride * tensor.itemsize for stride in strides), tensor.dtype))
+
+    m, n, k, a, b, c_leading, _ = product
+    right = stack(problem.inputs[a.position], m, k, a.leading, a.operation != "N")
+    left = stack(problem.inputs[b.position], k, n, b.leading, b.operation != "N")
+    result = stack(problem.output, m, n, c_leading, False)
+    if b.position == 0:
+        return [left, right, result], np.matmul
+    return [right, left, result], lambda first, second, out: np.matmul(second, first, out)
+
+
+def _loops(problem: Problem) -> tuple[_Viewers, Callable[..., Any]]:
+    kept, every = problem.kept[::-1], problem.kept[::-1] + problem.summed[::-1]
+    viewers = [*(viewer(problem, tensor, every) for tensor in problem.inputs), viewer(problem, problem.output, kept)]
+    options: dict[str, Any] = {"dtype": dtypes.to_numpy(problem.dtype), "casting": "unsafe"}
+    if 0 in problem.extents:
+        return viewers, lambda *views: views[-1].fill(dtypes.identity(problem.reduce, problem.dtype))
+    if not problem.summed:
+        return viewers, lambda a, b, out: _UFUNCS[problem.combine](a, b, out=out, **options)
+    if problem.is_sum_product:
+        letters = string.ascii_letters[: len(every)]
+        subscripts = ",".join([letters] * len(problem.inputs)) + "->" + letters[: len(kept)]
+        return viewers, lambda *views: np.einsum(subscripts, *views[:-1], out=views[-1], **options)
+    axes = tuple(range(len(kept), len(every)))
+    return viewers, lambda a, out: _UFUNCS[problem.reduce].reduce(a, axes, options["dtype"], out)
+
+
+def prepare(problem: Problem, recipe: Product | str) -> Run:
+    viewers, operate = _matmul(problem, recipe) if isinstance(recipe, Product) else _loops(problem)
+    scale = dtypes.to_numpy(problem.dtype).type if problem.scaling == Scaling.ALPHA else None
+
+    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        views = [view(pointer) for view, pointer in zip(viewers, pointers)]
+        operate(*views)
+        if scale:
+            views[-1] *= scale(alpha)
+
+    return run

@@ -1,0 +1,97 @@
+"""Permutations on the CPU, in blocks that stay in cache, shared among threads."""
+
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import dtypes
+from ...problem import Problem, Scaling
+from ...target import Target
+from ...units import ceil_div
+from ..base import Candidate, Run
+from .views import viewer
+
+# Set on a two-core EPYC, on the HPTT permutations.
+_BLOCK_ELEMENTS = 2**16
+_READ_RUN, _WRITE_RUN = 64, 256
+_BYTES_PER_THREAD = 2**21
+_MAX_THREADS = 16
+# NumPy's inner loop follows the output; it is quicker to step over a mode this short ourselves.
+_SHORT_LOOP = 4
+
+
+class Blocks(NamedTuple):
+    box: tuple[int, ...]
+    threads: int
+
+
+def _box(problem: Problem) -> tuple[int, ...]:
+    extents = problem.extents
+    if problem.volume(problem.kept) <= _BLOCK_ELEMENTS:
+        return extents
+    box = [1] * len(extents)
+    skipped = [0] if extents[0] <= _SHORT_LOOP else []
+
+    def grow(modes: list[int], wanted: int) -> None:
+        run = 1
+        for mode in modes:
+            room = _BLOCK_ELEMENTS * box[mode] // int(np.prod(box))
+            if mode not in skipped:
+                size = max(box[mode], min(ceil_div(wanted, run), room, extents[mode]))
+                box[mode] = ceil_div(extents[mode], max(1, extents[mode] // size))
+            run *= box[mode]
+
+    grow(problem.kept, _WRITE_RUN)
+    grow(problem.inputs[0].modes, _READ_RUN)
+    grow(problem.kept, _BLOCK_ELEMENTS)
+    return tuple(box)
+
+
+def propose(problem: Problem, target: Target) -> Candidate:
+    threads = max(1, min(target.processors, _MAX_THREADS, problem.bytes_moved // _BYTES_PER_THREAD))
+    in_order = not problem.kept or (problem.inputs[0].strides[0] == 1 and problem.extents[0] >= 16)
+    per_element = (0.1e-9 if in_order else 0.8e-9) + 0.5e-9 * (problem.scaling != Scaling.NONE)
+    work = problem.bytes_moved / target.bytes_per_second + problem.volume(problem.kept) * per_element
+    return Candidate("cpu", "copy", 2e-6 + work / threads**0.7, Blocks(_box(problem), threads))
+
+
+def prepare(problem: Problem, recipe: Blocks) -> Run:
+    source, modes = problem.inputs[0], problem.kept[::-1]
+    read, write = viewer(problem, source, modes), viewer(problem, problem.output, modes)
+    dtype = dtypes.to_numpy(problem.dtype)
+    cuts = [[slice(i, i + recipe.box[m]) for i in range(0, problem.extents[m], recipe.box[m])] for m in modes]
+    drops_imaginary = dtypes.is_complex(source.dtype) and dtypes.KIND[problem.output.dtype] not in "cb"
+
+    def copy(values: Any, target: np.ndarray, alpha: Any, beta: Any) -> None:
+        if source.conj:
+            values = np.conjugate(values)
+        if source.negated:
+            values = np.negative(values)
+        if problem.scaling != Scaling.NONE:
+            values = np.multiply(values, dtype.type(alpha), dtype=dtype)
+        if problem.scaling == Scaling.BETA:
+            values = values + np.multiply(target, dtype.type(beta), dtype=dtype)
+        target[...] = values.real if drops_imaginary else values
+
+    def run_whole(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        copy(read(pointers[0]), write(pointers[1]), alpha, beta)
+
+    def run_in_blocks(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        values, target, blocks = read(pointers[0]), write(pointers[1]), list(itertools.product(*cuts))
+        share = ceil_div(len(blocks), recipe.threads)
+
+        def copy_share(first: int) -> None:
+            with np.errstate(all="ignore"):
+                for block in blocks[first : first + share]:
+                    copy(values[block], target[block], alpha, beta)
+
+        # A pool of the call's own survives a fork, and leaves no thread writing after an interrupt.
+        with ThreadPoolExecutor(recipe.threads) as pool:
+            others = pool.map(copy_share, range(share, len(blocks), share))
+            copy_share(0)
+            list(others)
+
+    return run_whole if recipe.box == problem.extents else run_in_blocks

@@ -1,0 +1,125 @@
+"""cuBLAS: plain and strided-batched matrix products, matrix-vector products and dot products."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .. import dtypes
+from ..cuda import libraries
+from ..cuda.device import Device
+from ..cuda.streams import when_idle
+from ..errors import LibraryError
+from ..problem import Problem, Scaling
+from ..target import Target
+from .base import CUDA_TYPES, Candidate, Compiled, Declined, host_scalars
+from .library_costs import cublas_seconds
+from .matrices import Product, as_product
+
+_OPERATIONS = {"N": 0, "T": 1, "C": 2}
+_CHEAPER = {"tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF", "fp16": "32F_FAST_16F"}
+# NVIDIA's advice for Hopper, and the least that never fails.
+_AMPLE_WORKSPACE, _LEAST_WORKSPACE = 32 * 2**20, 16 * 2**10
+_INT32_LIMIT = 2**31
+
+
+class Gemm(NamedTuple):
+    product: Product
+    batch_count: int
+    batch_strides: tuple[int, int, int]
+    compute: str
+    workspace_bytes: int
+
+
+def _compute_type(problem: Problem) -> str | Declined:
+    a, b, c = (tensor.dtype for tensor in problem.tensors)
+    if a != b or a not in CUDA_TYPES or dtypes.arithmetic(a) != problem.dtype or c not in (a, problem.dtype):
+        return Declined(f"cuBLAS has no product of {a} and {b} into {c}")
+    if dtypes.part_size(a) == 8:
+        return "64F"
+    return "32F" if a in dtypes.HALVES else _CHEAPER.get(problem.precision, "32F")
+
+
+def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
+    product = as_product(problem)
+    if isinstance(product, Declined):
+        return product
+    compute = _compute_type(problem)
+    if isinstance(compute, Declined):
+        return compute
+    if len(product.batch) > 1:
+        return Declined("the kept modes do not merge into rows, columns and one batch")
+    count = problem.volume(product.batch)
+    # cuBLAS 13.1 gives wrong results past 2**31 bytes in a leading dimension, or elements in a strided vector.
+    leading_bytes = max(product.a.leading, product.b.leading, product.c_leading) * problem.output.itemsize
+    vector_reach = product.c_leading * product.n if product.m == 1 else 0
+    if max(product.m, product.n, product.k, count, leading_bytes, vector_reach) >= _INT32_LIMIT:
+        return Declined("a size or leading dimension does not fit 32 bits")
+    tensors = problem.inputs[product.a.position], problem.inputs[product.b.position], problem.output
+    a, b, c = (tensor.strides[product.batch[0]] if product.batch else 0 for tensor in tensors)
+    gemm = Gemm(product, count, (a, b, c), compute, _AMPLE_WORKSPACE)
+    seconds = cublas_seconds(problem, product, target)
+    frugal = gemm._replace(workspace_bytes=_LEAST_WORKSPACE)
+    is_small = problem.bytes_moved < 2**16
+    return [
+        Candidate("cublas", "gemm", seconds, gemm, _AMPLE_WORKSPACE),
+        Candidate("cublas", "gemm, least workspace", seconds * (0.99 if is_small else 1.2), frugal, _LEAST_WORKSPACE),
+    ]
+
+
+class _Handles(threading.local):
+    """A handle carries its stream and workspace, so each thread has its own for each device."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[Device, _Handle] = {}
+
+
+class _Handle:
+    def __init__(self, device: Device) -> None:
+        from nvmath.bindings import cublas
+
+        self.value = cublas.create()
+        weakref.finalize(self, when_idle, device, cublas.destroy, self.value).atexit = False
+        # Otherwise partial sums may be added in float16.
+        cublas.set_math_mode(self.value, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+
+
+_handles = _Handles()
+
+
+def _handle(device: Device) -> int:
+    if device not in _handles.by_device:
+        _handles.by_device[device] = _Handle(device)
+    return _handles.by_device[device].value
+
+
+def compile(problem: Problem, recipe: Gemm, device: Device, workspace_limit: int | None) -> Compiled | Declined:
+    if libraries.version("cublas") is None:
+        return Declined(libraries.missing("cublas"), always=True)
+    from nvmath.bindings import cublas
+
+    (m, n, k, a, b, ldc, _), count, (stride_a, stride_b, stride_c), _, workspace_bytes = recipe
+    sizes = _OPERATIONS[a.operation], _OPERATIONS[b.operation], m, n, k
+    input_type, output_type = CUDA_TYPES[problem.inputs[0].dtype], CUDA_TYPES[problem.output.dtype]
+    how = int(getattr(cublas.ComputeType, f"COMPUTE_{recipe.compute}")), int(cublas.GemmAlgo.DEFAULT)
+    place, scalar_bytes = host_scalars(problem.dtype), dtypes.ITEMSIZE[problem.dtype]
+    unscaled = place(1, 0) if problem.scaling == Scaling.NONE else None
+
+    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        _scalars, address = unscaled or place(alpha, beta)
+        left, right = (pointers[a.position], input_type, a.leading), (pointers[b.position], input_type, b.leading)
+        result = address + scalar_bytes, pointers[2], output_type, ldc
+        try:
+            handle = _handle(device)
+            cublas.set_stream(handle, stream)
+            cublas.set_workspace(handle, workspace, workspace_bytes)
+            if count == 1:
+                cublas.gemm_ex(handle, *sizes, address, *left, *right, *result, *how)
+            else:
+                cublas.gemm_strided_batched_ex(
+                    handle, *sizes, address, *left, stride_a, *right, stride_b, *result, stride_c, count, *how
+                )
+        except cublas.cuBLASError as error:
+            raise LibraryError("cuBLAS", f"CUBLAS_STATUS_{cublas.Status(error.status).name}") from None
+
+    return Compiled(run, workspace_bytes)

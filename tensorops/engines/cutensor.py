@@ -1,0 +1,211 @@
+"""cuTENSOR: permutations, contractions, reductions and elementwise operations."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import dtypes
+from ..cuda import libraries
+from ..cuda.device import Device
+from ..cuda.streams import when_idle
+from ..errors import LibraryError
+from ..problem import Access, Problem, Scaling
+from ..target import Target
+from .base import CUDA_TYPES, Candidate, Compiled, Declined, Run, host_scalars
+from .library_costs import cutensor_seconds
+
+_CHEAPER = {"float32": {"tf32": "TF32", "bf16": "16BF", "fp16": "16F"}}
+_CHEAPER["complex64"] = dict.fromkeys(_CHEAPER["float32"], "TF32")
+_REFUSALS = ("NOT_SUPPORTED", "INVALID_VALUE", "INSUFFICIENT_WORKSPACE", "ARCH_MISMATCH")
+# Planning takes 1-60 ms on an H200, and compiling a kernel 1-8 s.
+_PLAN_SECONDS, _JIT_SECONDS = 2e-3, 4.0
+_planning = threading.Lock()
+
+
+class Tensor(NamedTuple):
+    modes: tuple[int, ...]
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    alignment: int
+    conj: bool
+
+
+class Call(NamedTuple):
+    function: str  # "permutation", "elementwise_binary", "elementwise_trinary", "reduction" or "contraction"
+    tensors: tuple[Tensor, ...]  # the inputs, then the output
+    compute: str
+    algorithm: str = "DEFAULT"
+    kernel_rank: int = 0
+    jit: bool = False
+
+
+def _tensor(problem: Problem, access: Access) -> Tensor:
+    modes = tuple(access.modes)
+    extents, strides = (tuple(values[m] for m in modes) for values in (problem.extents, access.strides))
+    return Tensor(modes, extents, strides, access.dtype, access.alignment, access.conj)
+
+
+def lower(problem: Problem) -> Call | Declined:
+    types = {tensor.dtype for tensor in problem.tensors}
+    if problem.stages:
+        return Declined("cuTENSOR does not fuse steps")
+    if len(types) > 1 or not types <= CUDA_TYPES.keys() or dtypes.arithmetic(problem.output.dtype) != problem.dtype:
+        return Declined(f"cuTENSOR has no {problem.dtype} arithmetic on {' and '.join(sorted(types))}")
+    if {problem.reduce, problem.combine} & {"max", "min"}:
+        return Declined("cuTENSOR's max and min do not promise to pass NaN on")
+    if any(tensor.negated or min(tensor.strides, default=0) < 0 for tensor in problem.tensors):
+        return Declined("a stride is negative, or an operand is negated")
+    if 0 in problem.extents:
+        return Declined("the sum is empty")
+    if problem.summed and not all(any(column) for column in zip(*(tensor.strides for tensor in problem.inputs))):
+        return Declined("a mode is broadcast in every operand")
+    compute = "64F" if dtypes.part_size(problem.dtype) == 8 else "32F"
+    if len(problem.inputs) == 1:
+        copy = "elementwise_binary" if problem.scaling == Scaling.BETA else "permutation"
+        function = "reduction" if problem.summed else copy
+    elif not problem.summed:
+        function = "elementwise_trinary"
+    else:
+        function, compute = "contraction", _CHEAPER.get(problem.output.dtype, {}).get(problem.precision, compute)
+    return Call(function, tuple(_tensor(problem, tensor) for tensor in problem.tensors), compute)
+
+
+def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
+    call = lower(problem)
+    if isinstance(call, Declined):
+        return call
+    seconds = cutensor_seconds(problem, target)
+    candidates = [Candidate("cutensor", call.function, seconds, call, setup_seconds=_PLAN_SECONDS)]
+    if search and call.function == "contraction":
+        others = {name: call._replace(algorithm=name) for name in ("DEFAULT_PATIENT", "TTGT", "TGETT")}
+        others |= {f"GETT rank {rank}": call._replace(algorithm="GETT", kernel_rank=rank) for rank in range(4)}
+        others["JIT"] = call._replace(jit=True)
+        for name, other in others.items():
+            setup = _JIT_SECONDS if other.jit else _PLAN_SECONDS
+            candidates.append(Candidate("cutensor", f"contraction, {name}", seconds, other, 0, setup, tuning_only=True))
+    return candidates
+
+
+@cache
+def _handle(device: Device) -> int:
+    from nvmath.bindings import cutensor as ct
+
+    handle = ct.create()
+    ct.handle_resize_plan_cache(handle, 0)  # Our own cache keeps whole plans.
+    return handle
+
+
+def _destroy(owned: list[tuple[Any, int]]) -> None:
+    for destroy, handle in reversed(owned):
+        destroy(handle)
+
+
+class _Plan:
+    """A cuTENSOR plan with its descriptors, which are freed together."""
+
+    def __init__(self, problem: Problem, call: Call, device: Device, workspace_limit: int | None) -> None:
+        from nvmath.bindings import cutensor as ct
+
+        self._owned: list[tuple[Any, int]] = []
+        weakref.finalize(self, when_idle, device, _destroy, self._owned).atexit = False
+        self.handle = handle = _handle(device)
+        operation = self._own(ct.destroy_operation_descriptor, self._describe(ct, problem, call))
+        jit = ct.JitMode.DEFAULT if call.jit else ct.JitMode.NONE
+        preference = ct.create_plan_preference(handle, getattr(ct.Algo, call.algorithm), jit)
+        self._own(ct.destroy_plan_preference, preference)
+        if call.kernel_rank:
+            rank = np.array(call.kernel_rank, np.int32)
+            attribute = ct.PlanPreferenceAttribute.KERNEL_RANK
+            ct.plan_preference_set_attribute(handle, preference, attribute, rank.ctypes.data, rank.nbytes)
+        budget = 0
+        if call.function in ("contraction", "reduction"):
+            sizes = ct.WorksizePreference
+            wish = sizes.WORKSPACE_DEFAULT if workspace_limit is None else sizes.WORKSPACE_MAX
+            budget = ct.estimate_workspace_size(handle, operation, preference, wish)
+            budget = budget if workspace_limit is None else min(budget, workspace_limit)
+        self.plan = self._own(ct.destroy_plan, ct.create_plan(handle, operation, preference, budget))
+        required = np.zeros((), np.uint64)
+        attribute = ct.PlanAttribute.REQUIRED_WORKSPACE
+        ct.plan_get_attribute(handle, self.plan, attribute, required.ctypes.data, required.nbytes)
+        self.workspace_bytes = int(required)
+
+    def _own(self, destroy: Any, handle: int) -> int:
+        self._owned.append((destroy, handle))
+        return handle
+
+    def _describe(self, ct: Any, problem: Problem, call: Call) -> int:
+        def labelled(tensor: Tensor) -> tuple[int, Sequence[int], int]:
+            descriptor = ct.create_tensor_descriptor(
+                self.handle, len(tensor.modes), tensor.extents, tensor.strides, CUDA_TYPES[tensor.dtype], tensor.alignment
+            )
+            operator = ct.Operator.OP_CONJ if tensor.conj else ct.Operator.OP_IDENTITY
+            return self._own(ct.destroy_tensor_descriptor, descriptor), tensor.modes, operator
+
+        *inputs, output = map(labelled, call.tensors)
+        operators = {
+            "elementwise_binary": ["add"],
+            "elementwise_trinary": [problem.combine, "add"],
+            "reduction": [problem.reduce],
+        }.get(call.function, [])
+        return getattr(ct, f"create_{call.function}")(
+            self.handle,
+            *(part for tensor in inputs for part in tensor),
+            *(() if call.function == "permutation" else output),
+            *output[:2],
+            *(getattr(ct.Operator, f"OP_{name.upper()}") for name in operators),
+            getattr(ct.ComputeDesc, f"COMPUTE_{call.compute}")(),
+        )
+
+
+def _failure(ct: Any, error: Any) -> LibraryError:
+    return LibraryError("cuTENSOR", f"CUTENSOR_STATUS_{ct.Status(error.status).name}")
+
+
+def _runner(ct: Any, problem: Problem, function: str, plan: _Plan) -> Run:
+    place, size = host_scalars(problem.dtype), dtypes.ITEMSIZE[problem.dtype]
+    unscaled = place(1, 0, 1) if problem.scaling == Scaling.NONE else None
+    # alpha * (a + b) scales both operands, alpha * (a * b) one.
+    second_scale = 0 if problem.combine == "add" else 2 * size
+    workspace_bytes = plan.workspace_bytes
+
+    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        _scalars, address = unscaled or place(alpha, beta, 1)
+        start, out = (plan.handle, plan.plan, address, pointers[0]), pointers[-1]
+        workspace = workspace if workspace_bytes else 0
+        try:
+            if function == "contraction":
+                ct.contract(*start, pointers[1], address + size, out, out, workspace, workspace_bytes, stream)
+            elif function == "permutation":
+                ct.permute(*start, out, stream)
+            elif function == "reduction":
+                ct.reduce(*start, address + size, out, out, workspace, workspace_bytes, stream)
+            elif function == "elementwise_binary":
+                ct.elementwise_binary_execute(*start, address + size, out, out, stream)
+            else:
+                second = address + second_scale, pointers[1]
+                ct.elementwise_trinary_execute(*start, *second, address + size, out, out, stream)
+        except ct.cuTENSORError as error:
+            raise _failure(ct, error) from None
+
+    return run
+
+
+def compile(problem: Problem, recipe: Call, device: Device, workspace_limit: int | None) -> Compiled | Declined:
+    if libraries.version("cutensor") is None:
+        return Declined(libraries.missing("cutensor"), always=True)
+    from nvmath.bindings import cutensor as ct
+
+    try:
+        with _planning:
+            plan = _Plan(problem, recipe, device, workspace_limit)
+    except ct.cuTENSORError as error:
+        failure = _failure(ct, error)
+        if failure.status.endswith(_REFUSALS):
+            return Declined(f"cuTENSOR answers {failure.status}")
+        raise failure from None
+    return Compiled(_runner(ct, problem, recipe.function, plan), plan.workspace_bytes)

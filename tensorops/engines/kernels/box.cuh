@@ -1,0 +1,107 @@
+// Moving a box of a tensor between device memory and shared memory.
+//
+// A mover M shares the box among LANES threads, each moving VECTOR neighbours in each of PASSES passes:
+//   near_lane, near_pass   where that is in the tensor, from the box's origin
+//   far                    where it is on the other side
+//   in_box, in_tensor      whether it exists: lanes may outnumber the box, and the box overhang the tensor
+// Needs: Sum, Index, Box, TENSORS, SCALING, nothing().
+struct Arguments { Scalars<Sum> scalars; void* tensors[TENSORS]; };
+
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector { T at[N]; };
+
+// Whole words, since the compiler moves a struct of 8- or 16-bit members piece by piece.
+template <int BYTES> struct Words { using Type = Vector<unsigned, BYTES / 4>; };
+template <> struct Words<2> { using Type = unsigned short; };
+template <> struct Words<1> { using Type = unsigned char; };
+
+template <int N, class T> INLINE Vector<T, N> read_vector(const T* from) {
+    if constexpr (sizeof(T) >= 4) {
+        return *reinterpret_cast<const Vector<T, N>*>(from);
+    } else {
+        const auto words = *reinterpret_cast<const typename Words<N * sizeof(T)>::Type*>(from);
+        Vector<T, N> values;
+        memcpy(&values, &words, sizeof values);
+        return values;
+    }
+}
+
+template <int N, class T> INLINE void write_vector(T* to, const Vector<T, N>& values) {
+    if constexpr (sizeof(T) >= 4) {
+        *reinterpret_cast<Vector<T, N>*>(to) = values;
+    } else {
+        typename Words<N * sizeof(T)>::Type words;
+        memcpy(&words, &values, sizeof values);
+        *reinterpret_cast<decltype(words)*>(to) = words;
+    }
+}
+
+template <class M> INLINE typename M::T* lane_start(const Arguments& arguments, const Box& box) {
+    return static_cast<typename M::T*>(arguments.tensors[M::TENSOR]) + box.origin[M::TENSOR] + M::near_lane(threadIdx.x);
+}
+
+// Starts the copy of a box to shared memory. If M::FILLS, what overhangs becomes nothing(), for sums to pass over.
+template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& box, typename M::T* shared) {
+    using T = typename M::T;
+    constexpr int BYTES = M::VECTOR * sizeof(T), GROUP = M::PASSES < 16 ? M::PASSES : 16;
+    const unsigned lane = threadIdx.x;
+    if (lane >= M::LANES) return;
+    const T* const from = lane_start<M>(arguments, box);
+    Vector<T, M::VECTOR> filler;
+#pragma unroll
+    for (int j = 0; j < M::VECTOR; j++) filler.at[j] = convert<T>(nothing());
+    if constexpr (BYTES >= 4) {
+#pragma unroll(M::PASSES <= 64 ? 64 : 16)
+        for (unsigned pass = 0; pass < M::PASSES; pass++) {
+            const bool in_box = M::in_box(lane, pass), in_tensor = M::in_tensor(lane, pass, box);
+            copy_async<BYTES>(shared, M::far(lane, pass, 0), from + M::near_pass(pass), in_box & in_tensor);
+            if (M::FILLS && in_box && !in_tensor) write_vector(shared + M::far(lane, pass, 0), filler);
+        }
+    } else {
+        // Anything narrower must pass through registers, a group at a time so that the loads overlap.
+#pragma unroll(M::PASSES <= 64 ? 4 : 1)
+        for (unsigned first = 0; first < M::PASSES; first += GROUP) {
+            Vector<T, M::VECTOR> held[GROUP];
+            const auto in_box = [&](unsigned i) { return first + i < M::PASSES && M::in_box(lane, first + i); };
+#pragma unroll
+            for (unsigned i = 0; i < GROUP; i++)
+                held[i] = in_box(i) && M::in_tensor(lane, first + i, box) ? read_vector<M::VECTOR>(from + M::near_pass(first + i)) : filler;
+#pragma unroll
+            for (unsigned i = 0; i < GROUP; i++)
+                if (in_box(i)) write_vector(shared + M::far(lane, first + i, 0), held[i]);
+        }
+    }
+}
+
+// Writes a box of the result. `values(pass)` gives this thread's vector; GROUP of them are read before any is written.
+template <class M, int GROUP, class Values> INLINE void store_box(const Arguments& arguments, const Box& box, Values values) {
+    using Out = typename M::T;
+    const unsigned lane = threadIdx.x;
+    if (lane >= M::LANES) return;
+    Out* const to = lane_start<M>(arguments, box);
+    const auto exists = [&](unsigned pass) { return pass < M::PASSES && M::in_box(lane, pass) && M::in_tensor(lane, pass, box); };
+#pragma unroll(M::PASSES <= 32 ? 32 : GROUP > 4 ? 1 : 4)
+    for (unsigned first = 0; first < M::PASSES; first += GROUP) {
+        decltype(values(0)) held[GROUP] = {};
+#pragma unroll
+        for (unsigned i = 0; i < GROUP; i++)
+            if (exists(first + i)) held[i] = values(first + i);
+#pragma unroll
+        for (unsigned i = 0; i < GROUP; i++) {
+            if (!exists(first + i)) continue;
+            Vector<Out, M::VECTOR> result;
+            if constexpr (SCALING == ALPHA_AND_BETA) result = read_vector<M::VECTOR>(to + M::near_pass(first + i));
+#pragma unroll
+            for (int j = 0; j < M::VECTOR; j++) {
+                if constexpr (M::KEEPS_BITS) result.at[j] = convert<Out>(held[i].at[j]);
+                else result.at[j] = arguments.scalars.finish(SCALING, M::prepared(convert<Sum>(held[i].at[j])), result.at[j]);
+            }
+            if constexpr (sizeof result == 16) {
+                unsigned words[4];
+                memcpy(words, &result, sizeof words);
+                store_16_bytes(to + M::near_pass(first + i), words);
+            } else {
+                write_vector(to + M::near_pass(first + i), result);
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+// Element types, conversions and operators, as NumPy defines them.
+struct Bool { unsigned char byte; };
+template <class R> struct alignas(2 * sizeof(R)) Complex { R re, im; };
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+template <class T> constexpr bool is_complex = same<T, Complex<float>> || same<T, Complex<double>>;
+template <class T> constexpr bool is_float = same<T, float> || same<T, double>;
+
+template <class To, class From> INLINE To convert(From x) {
+    if constexpr (same<To, From>) return x;
+    else if constexpr (same<From, Half> || same<From, BFloat>) return convert<To>(widen(x));
+    else if constexpr (same<From, Bool>) return convert<To>((int)(x.byte != 0));
+    else if constexpr (is_complex<From> && is_complex<To>) return {(decltype(To::re))x.re, (decltype(To::re))x.im};
+    else if constexpr (is_complex<From> && same<To, Bool>) return {x.re != 0 || x.im != 0};
+    else if constexpr (is_complex<From>) return convert<To>(x.re);
+    else if constexpr (is_complex<To>) return {(decltype(To::re))x, 0};
+    else if constexpr (same<To, Bool>) return {x != 0};
+    else if constexpr (same<To, Half> && same<From, double>) return to_half(x);
+    else if constexpr (same<To, Half>) return to_half((float)x);
+    else if constexpr (same<To, BFloat>) return to_bfloat((float)x);
+    else if constexpr (same<To, Tf32>) return to_tf32((float)x);
+    else if constexpr (is_float<From> && !is_float<To> && sizeof(To) < 8) return (To)(long long)x;
+    else return (To)x;
+}
+
+enum Operator { ADD, MUL, MAX, MIN };
+
+template <Operator OP, class T> INLINE T apply(T a, T b) {
+    if constexpr (same<T, Bool>) return {OP == ADD || OP == MAX ? a.byte || b.byte : a.byte && b.byte};
+    else if constexpr (is_complex<T> && OP == ADD) return {a.re + b.re, a.im + b.im};
+    else if constexpr (is_complex<T>) return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+    else if constexpr (OP == MAX) return a > b || a != a ? a : b;
+    else if constexpr (OP == MIN) return a < b || a != a ? a : b;
+    else if constexpr (is_float<T>) return OP == ADD ? a + b : a * b;
+    // Unsigned, because only that is defined to wrap.
+    else if constexpr (sizeof(T) == 8) return OP == ADD ? (unsigned long long)a + b : (unsigned long long)a * b;
+    else return (T)(OP == ADD ? (unsigned)a + (unsigned)b : (unsigned)a * (unsigned)b);
+}
+
+template <Operator REDUCE, Operator COMBINE, class T> INLINE void accumulate(T& sum, T a, T b) {
+    if constexpr (is_complex<T> && REDUCE == ADD && COMBINE == MUL) {
+        sum.re = sum.re + a.re * b.re - a.im * b.im;  // four fused multiply-adds
+        sum.im = sum.im + a.re * b.im + a.im * b.re;
+    } else {
+        sum = apply<REDUCE>(sum, apply<COMBINE>(a, b));
+    }
+}
+
+template <class T> INLINE T conjugated(T x, bool conjugate) {
+    if constexpr (is_complex<T>) return {x.re, conjugate ? -x.im : x.im};
+    else return x;
+}
+
+template <class T> INLINE T negated(T x, bool negate) {
+    if constexpr (same<T, Bool>) return x;
+    else if constexpr (is_complex<T>) return negate ? T{-x.re, -x.im} : x;
+    else return negate ? (T)-x : x;
+}
+
+enum Scaling { UNSCALED, ALPHA, ALPHA_AND_BETA };
+
+template <class T> struct alignas(16) Scalars {
+    T alpha, beta;
+    unsigned char unused[48 - 2 * sizeof(T)];
+
+    // `old` is read only if beta is in use.
+    template <class Out> INLINE Out finish(Scaling scaling, T value, const Out& old) const {
+        if (scaling != UNSCALED) value = apply<MUL>(alpha, value);
+        if (scaling == ALPHA_AND_BETA) value = apply<ADD>(value, apply<MUL>(beta, convert<T>(old)));
+        return convert<Out>(value);
+    }
+};

@@ -1,0 +1,61 @@
+"""Tiled contractions. One kernel template covers every family, by its choice of box and stages:
+
+a long batch of tiny products (a box of the batch, each thread one product in registers), a small
+operand on a huge one (the small one resident), a long sum (parts and splits), outer and elementwise
+products (no sum), the middle ground (register tiles or matrix units), and fused steps (several stages).
+"""
+
+from ....problem import Problem
+from ....target import Target
+from ...base import Candidate, multiply_adds
+from . import box_search
+from .choosing import BoxPlan, Priced
+from .values import Structure
+
+COMPILE_SECONDS = 0.5
+_BOXES, _FINALISTS = 10, 6
+_OFFERS_PER_FINALIST = 2
+
+
+def _bound(structure: Structure) -> float:
+    """What a good tiling might reach."""
+    problem, target = structure.problem, structure.target
+    rate = min(
+        max(target.lanes(problem.dtype), target.matrix_lanes(structure.factor_type(stage) or problem.dtype) / 3)
+        if structure.factor_type(stage) != "float64"
+        else target.matrix_lanes("float64")
+        for stage in structure.stages[-1:]
+    )
+    arithmetic = multiply_adds(problem) / (0.6 * rate * target.clocks_per_second)
+    return 3e-6 + max(1.1 * problem.bytes_moved / target.bytes_per_second, arithmetic) + 0.1 * arithmetic
+
+
+def search(structure: Structure, boxes: int = _BOXES, finalists: int = _FINALISTS) -> list[list[Priced]]:
+    """For each finalist, its variants in depth and splits, best first."""
+    drafts = []
+    for box in box_search.promising_boxes(structure)[:boxes]:
+        plan = BoxPlan(structure, box)
+        for threads, stages in plan.stage_sets():
+            seconds = [priced.seconds for priced in plan.tilings(threads, stages, padded=False)]
+            if seconds:
+                drafts.append((min(seconds), plan, threads, stages))
+    # Near twins of a better draft give way to other boxes.
+    drafts.sort(key=lambda draft: draft[0])
+    twins = [sum(earlier[1] is draft[1] for earlier in drafts[:n]) for n, draft in enumerate(drafts)]
+    chosen = sorted(zip(drafts, twins), key=lambda pair: pair[0][0] * 1.05 ** pair[1])[:finalists]
+    found = [plan.tilings(threads, stages, padded=True) for (_, plan, threads, stages), _ in chosen]
+    return [sorted(variants, key=lambda priced: priced.seconds) for variants in found]
+
+
+def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]:
+    structure = Structure(problem, target)
+    if not structure.is_tileable or structure.footprint(box_search.least_box(structure), 1) > structure.max_shared_bytes:
+        return []
+    if not searches:
+        return [Candidate("kernels", "tile", _bound(structure), None, setup_seconds=COMPILE_SECONDS)]
+    offers = {
+        tiling.name: Candidate("kernels", tiling.name, seconds, tiling, tiling.workspace_bytes(problem), COMPILE_SECONDS)
+        for variants in search(structure)
+        for seconds, tiling, _ in variants[:_OFFERS_PER_FINALIST]
+    }
+    return list(offers.values())

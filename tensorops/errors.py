@@ -1,0 +1,52 @@
+"""Every error derives from TensorOpsError and from the built-in that NumPy would raise."""
+
+
+class TensorOpsError(Exception):
+    """The base of all errors that tensorops raises."""
+
+
+class SubscriptError(TensorOpsError, ValueError):
+    """The subscripts are malformed, or do not fit the operands."""
+
+
+class ShapeError(TensorOpsError, ValueError):
+    """Extents or strides disagree."""
+
+
+class OptionError(TensorOpsError, ValueError):
+    """An option has a value that cannot be used."""
+
+
+class DTypeError(TensorOpsError, TypeError):
+    """A type is not numeric, or a cast is not allowed."""
+
+
+class ArrayError(TensorOpsError, TypeError, ValueError):
+    """An array cannot be read or written where it lies."""
+
+
+class UnsupportedError(TensorOpsError, ValueError):
+    """Every permitted engine declined the problem."""
+
+
+class PlanFileError(TensorOpsError, ValueError):
+    """A saved plan is damaged, or is from a later release."""
+
+
+class OutOfMemoryError(TensorOpsError, MemoryError):
+    """The work does not fit the device, or memory_limit."""
+
+
+class DeviceError(TensorOpsError, RuntimeError):
+    """The GPU that was asked for cannot be used."""
+
+
+class LibraryError(TensorOpsError, RuntimeError):
+    """A CUDA library failed: `library` names it, and `status` is the name of its status code."""
+
+    def __init__(self, library: str, status: str, detail: str = "") -> None:
+        super().__init__(library, status, detail)
+        self.library, self.status, self.detail = library, status, detail
+
+    def __str__(self) -> str:
+        return f"{self.library} failed with {self.status}" + (f": {self.detail}" if self.detail else "")

@@ -1,0 +1,144 @@
+"""Einsum's notation: strings, the interleaved form, ellipses, and the extent of each mode."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any
+
+from .errors import ShapeError, SubscriptError
+
+Mode = str | int
+Term = tuple[Mode, ...]
+_Written = tuple[Mode | EllipsisType, ...]
+# A string, or the interleaved form's lists: one for each operand, then the output's or None.
+Subscripts = str | tuple[tuple[_Written, ...], _Written | None]
+
+_TOKEN = re.compile(r"\.\.\.|[^ ]", re.DOTALL)
+
+
+def split_arguments(first: Any, rest: tuple[Any, ...]) -> tuple[Subscripts, tuple[Any, ...]]:
+    """Separate the subscripts from the operands, in either of einsum's forms."""
+    if isinstance(first, bytes):
+        first = first.decode(errors="replace")
+    if isinstance(first, str):
+        return first, rest
+    if not rest:
+        raise SubscriptError("pass subscripts and operands, or each operand followed by the list of its modes")
+    arguments = (first, *rest)
+    paired = len(arguments) // 2 * 2
+    output = _read_list(arguments[-1]) if paired < len(arguments) else None
+    return (tuple(map(_read_list, arguments[1:paired:2])), output), arguments[0:paired:2]
+
+
+def as_mode(label: Any) -> Mode:
+    if isinstance(label, str):
+        return label
+    try:
+        return operator.index(label)
+    except TypeError:
+        raise SubscriptError(f"a mode is a string or an integer, not {label!r:.80}") from None
+
+
+def _read_list(labels: Any) -> _Written:
+    try:
+        modes = tuple(... if label is ... else as_mode(label) for label in labels)
+    except TypeError:
+        raise SubscriptError(f"expected a list of modes after each operand, not {labels!r:.80}") from None
+    for mode in modes:
+        if (isinstance(mode, int) and mode < 0) or (isinstance(mode, str) and mode.startswith("...")):
+            raise SubscriptError(f"{mode!r} cannot label a mode: use a name or an integer from 0 up")
+    return modes
+
+
+def _read_term(text: str) -> _Written:
+    tokens = _TOKEN.findall(text)
+    for token in tokens:
+        if token == ".":
+            raise SubscriptError(f"{text!r:.80} has a '.' that is not part of an ellipsis ('...')")
+        if token != "..." and token.isascii() and not token.isalpha():
+            raise SubscriptError(f"{token!r} in {text!r:.80} cannot label a mode: use letters")
+    return tuple(... if token == "..." else token for token in tokens)
+
+
+def _read_string(text: str) -> tuple[tuple[_Written, ...], _Written | None]:
+    inputs, arrow, output = text.partition("->")
+    if "->" in output:
+        raise SubscriptError(f"{text!r:.80} has more than one '->'")
+    return tuple(map(_read_term, inputs.split(","))), _read_term(output) if arrow else None
+
+
+def _expand(term: _Written, hidden: int) -> Term:
+    """Name the axes under an ellipsis by their place from the right, which is how they broadcast."""
+    if term.count(...) > 1:
+        raise SubscriptError(f"{show(term)!r} has more than one ellipsis")
+    under = [f"...{place}" for place in range(hidden, 0, -1)]
+    return tuple(mode for label in term for mode in (under if label is ... else [label]))
+
+
+def parse(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> tuple[tuple[Term, ...], Term]:
+    """The modes of every axis of every operand, and of the result."""
+    written, written_output = _read_string(subscripts) if isinstance(subscripts, str) else subscripts
+    if len(written) != len(shapes):
+        raise SubscriptError(f"the subscripts name {len(written)} operand(s) but {len(shapes)} were passed")
+    terms, most_hidden = [], 0
+    for position, (term, shape) in enumerate(zip(written, shapes)):
+        named = len(term) - term.count(...)
+        hidden = len(shape) - named
+        terms.append(_expand(term, hidden))
+        if hidden < 0 or (hidden > 0 and ... not in term):
+            raise SubscriptError(f"{show(term)!r} names {named} mode(s) but operand {position} has shape {tuple(shape)}")
+        most_hidden = max(most_hidden, hidden)
+    if written_output is None:
+        counts = Counter(label for term in written for label in term)
+        once = [label for label, count in counts.items() if count == 1 and label is not ...]
+        written_output = (..., *sorted(once, key=lambda mode: (isinstance(mode, str), mode)))
+    elif most_hidden and ... not in written_output:
+        raise SubscriptError(f"the operands have {most_hidden} mode(s) under '...', so the output needs '...' too")
+    output = _expand(written_output, most_hidden)
+    check_output(terms, output)
+    return tuple(terms), output
+
+
+def check_output(terms: Sequence[Term], output: Term) -> None:
+    known = {mode for term in terms for mode in term}
+    for mode, count in Counter(output).items():
+        if count > 1:
+            raise SubscriptError(f"mode {mode!r} appears {count} times in the output {show(output)!r}")
+        if mode not in known:
+            raise SubscriptError(f"mode {mode!r} of the output {show(output)!r} is in no operand")
+
+
+def extents_of(terms: Sequence[Term], shapes: Sequence[Sequence[int]]) -> dict[Mode, int]:
+    """Each mode's extent. Between operands, but not within one, an extent of 1 broadcasts."""
+
+    def where(position: int) -> str:
+        return f"operand {position} ({show(terms[position])!r}, shape {tuple(shapes[position])})"
+
+    extents: dict[Mode, int] = {}
+    source: dict[Mode, int] = {}
+    for position, (term, shape) in enumerate(zip(terms, shapes)):
+        own: dict[Mode, int] = {}
+        for mode, extent in zip(term, shape):
+            if own.setdefault(mode, extent) != extent:
+                raise ShapeError(f"mode {mode!r} has both extent {own[mode]} and {extent} in {where(position)}")
+            if extents.get(mode, 1) == 1:
+                extents[mode], source[mode] = extent, position
+            elif extent not in (1, extents[mode]):
+                raise ShapeError(
+                    f"mode {mode!r} has extent {extents[mode]} in {where(source[mode])} "
+                    f"but {extent} in {where(position)}"
+                )
+    return extents
+
+
+def show(term: Sequence[Mode | EllipsisType]) -> str:
+    """Letters run together; names and integers stand in brackets."""
+    return "".join(
+        "..." if mode is ... else mode if isinstance(mode, str) and len(mode) == 1 else f"[{mode}]" for mode in term
+    )
+
+
+def show_subscripts(terms: Sequence[Sequence[Mode]], output: Sequence[Mode]) -> str:
+    return ",".join(map(show, terms)) + "->" + show(output)

@@ -1,0 +1,88 @@
+"""The copies around a computation: operands that no engine reads as they lie, and results that none writes."""
+
+from .. import dtypes
+from ..layout import Layout
+from ..notation import show_subscripts
+from ..problem import Access, Scaling, normalised
+from ..program.steps import Buffer, Reference, Task
+from .routes import Router
+from .tensors import Tensor, laid_over, temporary
+
+
+class Boundary:
+    """The computation reads `inputs` and writes `output`, between the tasks `before` and `after`."""
+
+    def __init__(self, router: Router) -> None:
+        self._router, self._request = router, router.request
+        self.before: list[Task] = []
+        self.after: list[Task] = []
+        request = router.request
+        self.is_empty_sum = 0 in request.extents
+        self.inputs = [] if self.is_empty_sum else [self._input(position) for position in range(len(request.inputs))]
+        self._restore_broadcast_sums()
+        self.output = self._output()
+
+    def _bytewise(self, term: tuple[int, ...], source: tuple[Buffer, Layout], target: tuple[Buffer, Layout]) -> Task:
+        """A copy of raw bytes, which needs no alignment and can reverse each number's."""
+        part, itemsize = dtypes.part_size(source[1].dtype), source[1].itemsize
+        accesses, references = [], []
+        for buffer, layout in (source, target):
+            accesses.append(Access((*layout.byte_strides, part, -1 if layout.swapped else 1), "uint8", 1))
+            references.append(Reference(buffer, part - 1 if layout.swapped else 0))
+        problem = normalised((*source[1].shape, itemsize // part, part), accesses[:1], accesses[1], "uint8")
+        names = [self._request.names[mode] for mode in term]
+        return self._router.helper(problem, references, show_subscripts([names], names))
+
+    def _input(self, position: int) -> Tensor:
+        request = self._request
+        buffer, term, layout = Buffer(position), request.terms[position], request.inputs[position]
+        if not layout.is_regular:
+            regular = Buffer(nbytes=layout.nbytes), layout.compacted()
+            self.before.append(self._bytewise(term, (buffer, layout), regular))
+            buffer, layout = regular
+        tensor = laid_over(buffer, term, layout)
+        # A cast that loses something must happen before the arithmetic, as in NumPy.
+        if tensor.negated or not dtypes.can_cast(tensor.dtype, request.dtype):
+            plain = temporary(request.extents, tensor.modes, request.dtype)
+            self.before.append(self._router.copy(tensor, plain))
+            return plain
+        return tensor
+
+    def _restore_broadcast_sums(self) -> None:
+        """A summed mode counts even if every operand only broadcasts along it."""
+        request = self._request
+        present = {mode for tensor in self.inputs for mode in tensor.strides}.union(request.output)
+        for tensor, term in zip(self.inputs, request.terms):
+            lost = [mode for mode in term if mode not in present and request.extents[mode] > 1]
+            tensor.strides.update(dict.fromkeys(lost, 0))
+            present.update(lost)
+
+    def _output(self) -> Tensor:
+        request, router = self._request, self._router
+        given = buffer, layout = Buffer(len(request.inputs)), request.result
+        if not layout.is_regular:
+            buffer, layout = Buffer(nbytes=layout.nbytes), layout.compacted()
+            if request.scaling == Scaling.BETA:
+                self.before.append(self._bytewise(request.output, given, (buffer, layout)))
+            self.after.append(self._bytewise(request.output, (buffer, layout), given))
+        output = laid_over(buffer, request.output, layout)
+        if output.conj or output.negated:
+            plain = temporary(request.extents, output.modes, output.dtype)
+            if request.scaling == Scaling.BETA:
+                self.before.append(router.copy(output, plain))
+            marked = plain._replace(conj=output.conj, negated=output.negated)
+            self.after.insert(0, router.copy(marked, output._replace(conj=False, negated=False)))
+            output = plain
+        router.scaled = output.buffer
+        overlaps = request.overlaps and output.buffer.position is not None
+        if overlaps or self.is_empty_sum or output.dtype not in (request.dtype, router.arithmetic):
+            unscaled = temporary(request.extents, [] if self.is_empty_sum else output.modes, router.arithmetic)
+            self.after.insert(0, router.copy(unscaled, output))
+            return unscaled
+        return output
+
+    def empty_sum(self) -> Task:
+        """Writes the one value that a sum of nothing has."""
+        nothing = Access((0,), self._router.arithmetic)
+        problem = normalised([0], [nothing], nothing, nothing.dtype, reduce=self._request.reduce)
+        return self._router.helper(problem, [Reference(self.output.buffer)] * 2, "->")

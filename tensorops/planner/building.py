@@ -1,0 +1,83 @@
+"""Planning and compiling together: an engine may still refuse once it sees the device."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ..cuda.device import Device
+from ..engines.base import Compiled, Declined
+from ..errors import OutOfMemoryError
+from ..program.binding import Executable, compile_offers, link
+from ..program.steps import Choices, Path, Program, assemble
+from ..target import CPU, Target
+from ..units import format_bytes
+from .planning import Planning
+from .request import Options, Request
+from .routes import Refusals
+
+# About what it takes to plan one step along a second path.
+_STEP_PLANNING_SECONDS = 0.05
+# For each device: the engines whose library proved to be missing, and what to install.
+_missing: dict[Device | None, dict[Any, str]] = defaultdict(dict)
+
+
+def plan_program(
+    request: Request,
+    target: Target,
+    options: Options,
+    paths: Sequence[Path],
+    refusals: Refusals,
+    choices: Choices | None = None,
+    frugal: bool = False,
+) -> Program:
+    """The quickest program that fits the memory limit, or, if `frugal`, the one that needs least. A pure function."""
+    if 0 in request.result.shape:
+        return assemble([], request.result, Choices(paths[0]))
+    limit = math.inf if options.memory_limit is None else options.memory_limit
+    programs: list[Program] = []
+    for path in [choices.path] if choices else paths:
+        fitting = [program.seconds for program in programs if program.workspace_bytes <= limit]
+        if fitting and not frugal and fitting[0] * options.calls < _STEP_PLANNING_SECONDS * len(path):
+            break
+        planning = Planning(request, target, options, refusals, path)
+        for allowance in [0] if frugal else [math.inf, limit, limit / 2, limit / 4, 0]:
+            program = planning.program(planning.choose(allowance, dict(choices.routes) if choices else None)[0])
+            if program.workspace_bytes <= limit:
+                break
+        programs.append(program)
+    least = min(programs, key=lambda program: program.workspace_bytes)
+    if least.workspace_bytes > limit:
+        raise OutOfMemoryError(
+            f"the plan needs {format_bytes(least.workspace_bytes)} ({least.workspace_bytes} bytes) but memory_limit "
+            f"is {format_bytes(limit)}; raise the limit, or pass a path with smaller intermediates"
+        )
+    return least if frugal else min((p for p in programs if p.workspace_bytes <= limit), key=lambda p: p.seconds)
+
+
+def known_refusals(device: Device | None) -> dict[Any, str]:
+    return dict(_missing[device])
+
+
+def build(
+    request: Request,
+    device: Device | None,
+    options: Options,
+    paths: Sequence[Path],
+    choices: Choices | None = None,
+    frugal: bool = False,
+) -> Executable:
+    refusals = known_refusals(device)
+    while True:
+        program = plan_program(request, device.target if device else CPU, options, paths, refusals, choices, frugal)
+        limit = program.workspace_bytes if frugal else options.memory_limit
+        offers = [(task.problem, task.candidate) for task in program.tasks]
+        compiled = compile_offers(offers, device, None if limit is None else limit - program.arena_bytes)
+        for (problem, candidate), answer in compiled.items():
+            if isinstance(answer, Declined) and answer.always:
+                refusals[candidate.engine] = _missing[device][candidate.engine] = answer.reason
+            elif isinstance(answer, Declined):
+                refusals[candidate.engine, problem, candidate.name] = answer.reason
+        accepted = [answer for offer in offers if isinstance(answer := compiled[offer], Compiled)]
+        if len(accepted) == len(offers):
+            return link(program, accepted, len(request.inputs))

@@ -1,0 +1,117 @@
+"""The order in which operands are contracted. A path lists pairs of positions, as opt_einsum's does."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import opt_einsum
+from opt_einsum import paths as searches
+
+from ..errors import OptionError
+from ..program.steps import Path
+
+Modes = frozenset[int]
+# Dynamic programming finds the best path in milliseconds up to here.
+_EXACT_OPERANDS = {"auto": 8, "hq": 11}
+_RANDOM_TRIALS = {"auto": 8, "hq": 128}
+# A multiply-add on the GPU costs about this fraction of writing and reading back an element.
+_WRITE_COST = 64
+
+
+def frozen(optimize: Any) -> Any:
+    """The `optimize` option as a hashable value: a name, False, a path, or an optimiser."""
+    if optimize is True or optimize is None:
+        return "auto"
+    if isinstance(optimize, str):
+        if optimize not in _EXACT_OPERANDS:
+            try:
+                searches.get_path_fn(optimize)
+            except KeyError:
+                raise OptionError(f"optimize={optimize!r} is unknown: use 'auto', 'hq', False or a path") from None
+        return optimize
+    if hasattr(optimize, "get_path"):  # cotengra's tree
+        optimize = optimize.get_path()
+    if optimize is False or callable(optimize):
+        return optimize
+    try:
+        steps = list(optimize)
+        if steps and isinstance(steps[0], str):
+            if steps[0] != "einsum_path":  # NumPy's (name, size limit)
+                return frozen(steps[0])
+            del steps[0]
+        return tuple(tuple(map(operator.index, step)) for step in steps)
+    except TypeError:
+        raise OptionError(f"optimize must be a name, False, a path or an optimiser, not {optimize!r:.80}") from None
+
+
+def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], optimize: Any) -> list[Path]:
+    """Paths worth planning, the likeliest first."""
+    count = len(terms)
+    if isinstance(optimize, tuple):
+        found: list[Any] = [optimize]
+    elif count <= 2 or optimize is False:
+        return [tuple((0, left - 1) if left < count else (0, 1) for left in range(count, 1, -1))]
+    elif optimize in ("auto", "hq"):
+        found = _search(terms, output, dict(enumerate(extents)), optimize)
+    else:
+        written = ["".join(map(opt_einsum.get_symbol, sorted(term))) for term in (*terms, output)]
+        shapes = [tuple(extents[mode] for mode in sorted(term)) for term in terms]
+        subscripts = ",".join(written[:-1]) + "->" + written[-1]
+        found = [opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=optimize)[0]]
+    distinct = {_tree_of(path, count): path for path in (_in_pairs(p, terms, output, extents) for p in found[::-1])}
+    return list(distinct.values())[::-1]
+
+
+def _search(terms: Sequence[Any], output: Any, sizes: dict[Any, int], quality: str) -> list[Any]:
+    inputs = list(terms)
+    if len(terms) <= _EXACT_OPERANDS[quality]:
+        goals = (f"combo-{_WRITE_COST}", "flops")
+        return [searches.DynamicProgramming(goal, search_outer=True)(inputs, output, sizes) for goal in goals]
+    # The first trial is plain greedy, and trial n is seeded with n.
+    trials = max(1, min(_RANDOM_TRIALS[quality], _RANDOM_TRIALS[quality] * 500 // len(terms)))
+    return [opt_einsum.RandomGreedy(max_repeats=trials)(inputs, output, sizes)]
+
+
+def _tree_of(path: Path, count: int) -> frozenset[int]:
+    """The sets of operands that the path joins, as bit masks; paths that differ only in order share them."""
+    live, joined = [1 << position for position in range(count)], []
+    for step in path:
+        live.append(sum(live.pop(position) for position in sorted(step, reverse=True)))
+        joined.append(live[-1])
+    return frozenset(joined)
+
+
+def _in_pairs(path: Sequence[Sequence[int]], terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Path:
+    """Check a path, and rewrite its steps of one operand or many as steps of two."""
+    modes = list(terms)
+    uses = Counter(mode for term in (*terms, output) for mode in term)
+    theirs, ours, pairs = list(range(len(terms))), list(range(len(terms))), []
+
+    def join(group: list[int]) -> int:
+        if len(group) == 1:
+            return group[0]
+        uses.subtract(mode for value in group for mode in modes[value])
+        modes.append(frozenset(mode for value in group for mode in modes[value] if uses[mode]))
+        uses.update(modes[-1])
+        pairs.append(tuple(sorted(map(ours.index, group))))
+        for position in reversed(pairs[-1]):
+            del ours[position]
+        ours.append(len(modes) - 1)
+        return ours[-1]
+
+    for step in path:
+        if not step or len(set(step)) < len(step) or min(step) < 0 or max(step) >= len(theirs):
+            raise OptionError(f"the path's step {tuple(step)} does not pick from the {len(theirs)} operand(s) left")
+        group = [theirs.pop(position) for position in sorted(step, reverse=True)][::-1]
+        if len(group) > 2:
+            inside = Counter(mode for value in group for mode in modes[value])
+            needed: Any = frozenset(mode for mode in inside if uses[mode] > inside[mode])
+            sizes: Any = {mode: extents[mode] for mode in inside}
+            members: Any = [modes[value] for value in group]
+            for inner in searches.greedy(members, needed, sizes):
+                group.append(join([group.pop(position) for position in sorted(inner, reverse=True)]))
+        theirs.append(join(group))
+    if len(theirs) > 1:
+        raise OptionError(f"the path leaves {len(theirs)} of the {len(terms)} operands uncontracted")
+    return tuple(pairs)

@@ -1,0 +1,145 @@
+"""Choosing a route for every node of the tree, fusing neighbours where that is quicker."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..errors import ShapeError
+from ..layout import Layout
+from ..program.steps import Choices, Path, Program, Task, assemble
+from ..target import Target
+from . import paths
+from .boundary import Boundary
+from .request import Options, Request
+from .routes import Refusals, Route, Router
+from .tree import Node, grow, lay_out
+
+MAX_FUSED_STEPS = 6
+# Beyond this a step would run for years, and its indices would not fit 64 bits with room to spare.
+MAX_TERMS = 2**52
+
+
+class Pick(NamedTuple):
+    """A route that computes a node from `sources`: its children, or earlier nodes if it is fused."""
+
+    route: Route
+    sources: tuple[Node, ...]
+
+
+class Planning:
+    """One request along one path."""
+
+    def __init__(self, request: Request, target: Target, options: Options, refusals: Refusals, path: Path) -> None:
+        self.router = Router(request, target, options, refusals)
+        self.path, self._request = path, request
+        self._boundary = boundary = Boundary(self.router)
+        self._result = request.result
+        self.steps = [] if boundary.is_empty_sum else grow(boundary.inputs, boundary.output, path)
+        self._position = {node: position for position, node in enumerate(self.steps)}
+        self._routes: dict[Node, list[Pick]] = {}
+        for node in self.steps:
+            terms = math.prod(request.extents[m] for m in node.modes.union(*(c.modes for c in node.children)))
+            if terms > MAX_TERMS:
+                raise ShapeError(f"a step has 2**{math.log2(terms):.0f} terms, past the limit of 2**52; try another path")
+        frees_result = request.any_order and self.steps and boundary.output.buffer.position is not None
+        if frees_result:
+            self.steps[-1].laid_out = None
+        lay_out(self.steps, self.router)
+        if frees_result:
+            self._adopt_root_layout()
+
+    def _adopt_root_layout(self) -> None:
+        root, given, output = self.steps[-1], self._boundary.output, self._request.output
+        root.laid_out = given._replace(strides=root.tensor.strides)
+        order = sorted(range(len(output)), key=lambda axis: root.tensor.strides.get(output[axis], 0))
+        self._result = Layout.dense(self._result.shape, self._result.dtype, order)
+
+    def _groups(self, root: Node) -> Iterator[tuple[tuple[Node, ...], tuple[tuple[int, ...], ...]]]:
+        """Ever larger runs of steps that end in `root`, taking in the largest intermediate first."""
+        members, sources = [root], list(root.children)
+        while len(members) < MAX_FUSED_STEPS and (inner := [node for node in sources if node.children]):
+            taken = max(inner, key=lambda node: node.tensor.buffer.nbytes)
+            members = sorted([*members, taken], key=self._position.__getitem__)
+            sources = [node for node in sources if node is not taken] + list(taken.children)
+            values = [*sources, *members]
+            yield tuple(sources), tuple(tuple(map(values.index, node.children)) for node in members)
+
+    def _picks(self, node: Node) -> list[Pick]:
+        if node not in self._routes:
+            router = self.router
+            routes = router.routes([child.tensor for child in node.children], node.tensor)
+            picks = [Pick(route, node.children) for route in routes]
+            for sources, stages in self._groups(node) if router.target.is_gpu else ():
+                picks += [Pick(r, sources) for r in router.fused([s.tensor for s in sources], node.tensor, stages)]
+            self._routes[node] = picks
+        return self._routes[node]
+
+    def _settle(self, pick: Pick, everything: bool) -> list[Pick]:
+        """The pick with recipes in place of bounds, once for each offer that a search finds."""
+        route, router = pick.route, self.router
+        main = route.tasks[route.main]
+        before, after = (tuple(map(router.settled, part)) for part in (route.tasks[: route.main], route.tasks[route.main + 1 :]))
+        mains = router.searched(main) if everything or main.candidate.recipe is None else [main]
+        return [pick._replace(route=route._replace(tasks=(*before, task, *after))) for task in mains]
+
+    def _ranked(self, node: Node, totals: dict[Node, float], allowance: float, slack: float) -> list[tuple[float, Pick]]:
+        """Picks by the time to compute the node from the operands. Only those within `slack` of the best are searched."""
+
+        def total(pick: Pick) -> float:
+            return self.router.cost(pick.route.tasks) + sum(totals.get(source, 0.0) for source in pick.sources)
+
+        found: dict[str, tuple[float, Pick]] = {}
+        best = math.inf
+        for rough in sorted(self._picks(node), key=total):
+            if total(rough) > best * slack:
+                break
+            for pick in self._settle(rough, everything=slack > 1):
+                found[pick.route.name] = total(pick), pick
+                if self._is_plain(pick) and pick.route.extra_bytes <= allowance:
+                    best = min(best, total(pick))
+        return sorted(found.values(), key=lambda entry: entry[0])
+
+    def every_pick(self, node: Node) -> list[Pick]:
+        return [pick for _, pick in self._ranked(node, {}, math.inf, math.inf)]
+
+    @staticmethod
+    def _is_plain(pick: Pick) -> bool:
+        return not pick.route.tasks[pick.route.main].candidate.tuning_only
+
+    def _pinned(self, node: Node, name: str) -> Pick | None:
+        alike = (pick for pick in self._picks(node) if name.startswith(pick.route.family))
+        return next((pick for rough in alike for pick in self._settle(rough, True) if pick.route.name == name), None)
+
+    def choose(self, allowance: float = math.inf, pins: dict[int, str] | None = None) -> tuple[dict[Node, Pick], dict[Node, float]]:
+        """A pick for each node: the pinned one, else the quickest whose copies and workspace fit `allowance`."""
+        chosen: dict[Node, Pick] = {}
+        totals: dict[Node, float] = {}
+        for position, node in enumerate(self.steps):
+            pick = self._pinned(node, pins[position]) if pins and position in pins else None
+            if pick is None or pick.route.extra_bytes > allowance:
+                ranked = [pick for _, pick in self._ranked(node, totals, allowance, 1.0) if self._is_plain(pick)]
+                pick = min(ranked, key=lambda pick: max(pick.route.extra_bytes, allowance))
+            chosen[node] = pick
+            totals[node] = self.router.cost(pick.route.tasks) + sum(totals.get(s, 0.0) for s in pick.sources)
+        return chosen, totals
+
+    def program(self, chosen: dict[Node, Pick]) -> Program:
+        needed = set(self.steps[-1:])
+        for node in reversed(self.steps):
+            if node in needed:
+                needed.update(chosen[node].sources)
+        used = [node for node in self.steps if node in needed]
+        boundary = self._boundary
+        middle: Sequence[Task] = [task for node in used for task in chosen[node].route.tasks] or [boundary.empty_sum()]
+        tasks = [*map(self.router.settled, boundary.before), *middle, *map(self.router.settled, boundary.after)]
+        routes = tuple((self._position[node], chosen[node].route.name) for node in used)
+        return assemble(tasks, self._result, Choices(self.path, routes))
+
+
+def find_paths(request: Request, optimize: object) -> list[Path]:
+    def modes(term: Sequence[int], shape: Sequence[int]) -> frozenset[int]:
+        return frozenset(mode for mode, extent in zip(term, shape) if extent > 1)
+
+    terms = [modes(term, layout.shape) for term, layout in zip(request.terms, request.inputs)]
+    output = modes(request.output, request.result.shape)
+    return paths.candidates(terms, output, [max(extent, 1) for extent in request.extents], optimize)

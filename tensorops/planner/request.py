@@ -1,0 +1,44 @@
+"""What the planner is asked."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import dtypes
+from ..layout import Layout
+from ..notation import Mode
+from ..problem import Scaling
+
+# A plan is taken to run this often, so a kernel is compiled for it unless the gain is well under a microsecond.
+MANY_CALLS = 10**6
+
+
+@dataclass(frozen=True)
+class Request:
+    """An operation on particular layouts. Modes are numbered; `names` has the user's labels."""
+
+    terms: tuple[tuple[int, ...], ...]
+    output: tuple[int, ...]
+    extents: tuple[int, ...]
+    names: tuple[Mode, ...]
+    inputs: tuple[Layout, ...]
+    result: Layout
+    dtype: str
+    reduce: str = "add"
+    combine: str = "mul"
+    scaling: Scaling = Scaling.NONE
+    any_order: bool = False  # the planner may lay the result out as it likes
+    overlaps: bool = False  # the result shares memory with an input
+
+    @property
+    def scalar_type(self) -> str:
+        """The type in which alpha and beta are applied."""
+        return dtypes.arithmetic(dtypes.promote([self.dtype, self.result.dtype]))
+
+
+@dataclass(frozen=True)
+class Options:
+    optimize: Any = "auto"
+    precision: str = "full"
+    engine: str | None = None
+    memory_limit: int | None = None
+    calls: int = MANY_CALLS  # over which the time to plan and compile is spread

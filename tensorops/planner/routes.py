@@ -1,0 +1,206 @@
+"""The ways to compute one node: straight on an engine, or on copies laid out as a library needs them."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from .. import dtypes
+from ..engines import ENGINES, GPU_ENGINES
+from ..engines.base import Candidate, Declined
+from ..errors import UnsupportedError
+from ..notation import show_subscripts
+from ..problem import Problem, Scaling, normalised
+from ..program.steps import Buffer, Reference, Task
+from ..target import Target
+from .request import Options, Request
+from .tensors import Tensor, padded, temporary
+
+# What compiling has refused: an engine's name, or that with a problem and a candidate's name.
+Refusals = Mapping[str | tuple[str, Problem, str], str]
+# About what it takes to price a node's staged routes.
+STAGING_SECONDS = 2e-3
+
+
+class Route(NamedTuple):
+    form: str
+    tasks: tuple[Task, ...]
+    main: int = 0  # the task that does the arithmetic; the others are copies
+
+    @property
+    def family(self) -> str:
+        return f"{self.form}: {self.tasks[self.main].candidate.engine} "
+
+    @property
+    def name(self) -> str:
+        return self.family + self.tasks[self.main].candidate.name
+
+    @property
+    def extra_bytes(self) -> int:
+        copies = sum(task.references[-1].buffer.nbytes for task in self.tasks[:-1])
+        return copies + max(task.candidate.workspace_bytes for task in self.tasks)
+
+
+@lru_cache(maxsize=4096)
+def _propose(engine: str, problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
+    return ENGINES[engine].propose(problem, target, search)
+
+
+class Router:
+    def __init__(self, request: Request, target: Target, options: Options, refusals: Refusals) -> None:
+        self.request, self.target, self.options, self._refusals = request, target, options, refusals
+        self.arithmetic = dtypes.arithmetic(request.dtype)
+        # Between steps float16 would overflow; bfloat16 has float32's range.
+        self.held = "float32" if request.dtype == "float16" and options.precision != "fp16" else request.dtype
+        self.scaled: Buffer | None = None  # whichever task writes this applies alpha and beta
+        self._all_engines = GPU_ENGINES if target.is_gpu else ("cpu",)
+        self._engines = (options.engine,) if options.engine else self._all_engines
+
+    def cost(self, tasks: Sequence[Task]) -> float:
+        return sum(task.candidate.seconds + task.candidate.setup_seconds / self.options.calls for task in tasks)
+
+    def repays(self, gain_seconds: float, effort_seconds: float) -> bool:
+        return gain_seconds * self.options.calls > effort_seconds
+
+    def problem(self, inputs: Sequence[Tensor], output: Tensor, stages: tuple[tuple[int, ...], ...] = ()) -> Problem:
+        request = self.request
+        modes = list(dict.fromkeys(mode for tensor in (*inputs, output) for mode in tensor.strides))
+        scaling = request.scaling if output.buffer is self.scaled else Scaling.NONE
+        dtype = self.arithmetic
+        if len(inputs) == 1 and inputs[0].strides.keys() <= output.strides.keys():
+            own = dtypes.arithmetic(dtypes.promote([inputs[0].dtype, output.dtype]))
+            dtype = request.scalar_type if scaling else own
+        return normalised(
+            [request.extents[mode] for mode in modes],
+            [tensor.access(modes) for tensor in inputs],
+            output.access(modes),
+            dtype,
+            scaling=scaling,
+            precision=self.options.precision,
+            reduce=request.reduce,
+            combine=request.combine,
+            stages=stages,
+            held=self.held if stages else "",
+        )
+
+    def _offers(self, problem: Problem, engine: str, search: bool) -> list[Candidate] | Declined:
+        if engine in self._refusals:
+            return Declined(self._refusals[engine])
+        offered = _propose(engine, problem, self.target, search)
+        if isinstance(offered, Declined) or not self._refusals:
+            return offered
+        left = [candidate for candidate in offered if (engine, problem, candidate.name) not in self._refusals]
+        if any(not candidate.tuning_only for candidate in left):
+            return left
+        return Declined(self._refusals[engine, problem, offered[0].name])
+
+    def tasks(
+        self, problem: Problem, references: Sequence[Reference], subscripts: str, engines: Sequence[str]
+    ) -> tuple[list[Task], str]:
+        """A task for each offer of these engines, and the reasons of those that made none."""
+        answers = {engine: self._offers(problem, engine, False) for engine in engines}
+        summary = {
+            engine: answer.reason if isinstance(answer, Declined) else min(offer.seconds for offer in answer)
+            for engine, answer in answers.items()
+        }
+        tasks = [
+            Task(problem, offer, tuple(references), subscripts, tuple(s for s in summary.items() if s[0] != engine))
+            for engine, answer in answers.items()
+            if not isinstance(answer, Declined)
+            for offer in answer
+        ]
+        return tasks, "; ".join(f"{engine}: {why}" for engine, why in summary.items() if isinstance(why, str))
+
+    def _tasks_on(
+        self, inputs: Sequence[Tensor], output: Tensor, engines: Sequence[str], stages: tuple[tuple[int, ...], ...] = ()
+    ) -> tuple[list[Task], str]:
+        terms = [[self.request.names[mode] for mode in tensor.term] for tensor in (*inputs, output)]
+        references = [Reference(tensor.buffer) for tensor in (*inputs, output)]
+        subscripts = show_subscripts(terms[:-1], terms[-1])
+        return self.tasks(self.problem(inputs, output, stages), references, subscripts, engines)
+
+    def searched(self, task: Task) -> list[Task]:
+        """Every offer that the task's engine makes when it may take its time."""
+        offers = self._offers(task.problem, task.candidate.engine, True)
+        return [] if isinstance(offers, Declined) else [replace(task, candidate=offer) for offer in offers]
+
+    def _cheapest(self, tasks: Sequence[Task], reasons: str) -> Task:
+        usable = [task for task in tasks if not task.candidate.tuning_only]
+        if not usable:
+            raise UnsupportedError(f"no engine can make a copy that this operation needs ({reasons})")
+        return min(usable, key=lambda task: self.cost([task]))
+
+    def helper(self, problem: Problem, references: Sequence[Reference], subscripts: str) -> Task:
+        """A task that prepares data. Any engine may run it, whichever one the user forced."""
+        return self._cheapest(*self.tasks(problem, references, subscripts, self._all_engines))
+
+    def copy(self, source: Tensor, target: Tensor) -> Task:
+        return self._cheapest(*self._tasks_on([source], target, self._all_engines))
+
+    def settled(self, task: Task) -> Task:
+        """A helper with a recipe in place of a bound."""
+        if task.candidate.recipe is not None:
+            return task
+        others, reasons = self.tasks(task.problem, task.references, task.subscripts, self._all_engines)
+        return self._cheapest([t for t in (*self.searched(task), *others) if t.candidate.recipe is not None], reasons)
+
+    def fused(self, inputs: Sequence[Tensor], output: Tensor, stages: tuple[tuple[int, ...], ...]) -> list[Route]:
+        engines = [engine for engine in self._engines if engine == "kernels"]
+        return [Route(f"{len(stages)} fused", (task,)) for task in self._tasks_on(inputs, output, engines, stages)[0]]
+
+    def routes(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
+        tasks, reasons = self._tasks_on(inputs, output, self._engines)
+        routes = [Route("direct", (task,)) for task in tasks]
+        accepted = {task.candidate.engine for task in tasks}
+        # Copies help BLAS, which needs matrices. They help the others only past a refusal.
+        engines = [e for e in self._engines if e in ("cublas", "cpu") or (e == "cutensor" and e not in accepted)]
+        if tasks:
+            best = min(self.cost(route.tasks) for route in routes)
+            is_forced_library = self.options.engine in ("cublas", "cutensor")
+            if len(inputs) == 1 or is_forced_library or not self.repays(best - 1e-5, STAGING_SECONDS):
+                engines = []
+        for form, staged in self._stagings(inputs, output) if engines else ():
+            main, _ = self._tasks_on(staged[:-1], staged[-1], engines)
+            if main:
+                before = [self.copy(old, new) for old, new in zip(inputs, staged) if new is not old]
+                after = [self.copy(staged[-1], output)] if staged[-1] is not output else []
+                routes += [Route(form, (*before, task, *after), len(before)) for task in main]
+        if not routes:
+            who = f"engine={self.options.engine!r} declines" if self.options.engine else "every engine declines"
+            terms = [[self.request.names[mode] for mode in tensor.term] for tensor in (*inputs, output)]
+            raise UnsupportedError(f"{who} {show_subscripts(terms[:-1], terms[-1])!r} ({reasons})")
+        return routes
+
+    def _stagings(self, inputs: Sequence[Tensor], output: Tensor) -> Iterator[tuple[str, list[Tensor]]]:
+        """For each choice of tensors to copy: the tensors with those replaced by matrices of one type."""
+        tensors, extents = [*inputs, output], self.request.extents
+        narrow = {tensor.dtype for tensor in inputs}
+        keeps_narrow = self.target.is_gpu and len(narrow) == 1 and narrow <= set(dtypes.HALVES)
+        for dtype in [*narrow, self.arithmetic] if keeps_narrow else [self.arithmetic]:
+            for copied in itertools.product((False, True), repeat=len(tensors)):
+                misfit = any(tensor.dtype != dtype and not copy for tensor, copy in zip(inputs, copied))
+                if misfit or not any(copied):
+                    continue
+                # Within each group of modes, all follow one tensor's order: a large one's that stays as it is.
+                leaders = sorted(zip(copied, tensors), key=lambda pair: (pair[0], -pair[1].size(extents)))
+                order = list(dict.fromkeys(mode for _, tensor in leaders for mode in tensor.modes))
+                types = [dtype] * len(inputs) + [dtype if output.dtype == dtype else self.arithmetic]
+                staged = [
+                    self._as_matrices(tensor, tensors, order, kind) if copy else tensor
+                    for tensor, copy, kind in zip(tensors, copied, types)
+                ]
+                names = "".join(name for name, copy in zip("ab"[: len(inputs)] + "c", copied) if copy)
+                yield f"copies of {names} in {dtype}", staged
+
+    def _as_matrices(self, tensor: Tensor, tensors: Sequence[Tensor], order: Sequence[int], dtype: str) -> Tensor:
+        """A stack of matrices whose fastest group holds the tensor's fastest mode, which is the cheapest copy."""
+        groups: dict[tuple[bool, ...], list[int]] = {}
+        for mode in tensor.modes:
+            groups.setdefault(tuple(mode in other.strides for other in tensors), []).append(mode)
+        is_batch = {key: len(set(key[:-1])) == 1 and key[-1] for key in groups}
+        runs = [sorted(groups[key], key=order.index) for key in sorted(groups, key=is_batch.__getitem__)]
+        matrices = temporary(self.request.extents, [mode for run in runs for mode in run], dtype)
+        # Matrix units take 16-bit operands only on aligned rows.
+        is_narrow = self.target.is_gpu and dtypes.ITEMSIZE[dtype] < 4
+        return padded(matrices, self.request.extents, runs[0]) if is_narrow and runs else matrices

@@ -1,0 +1,48 @@
+"""What planning knows about the processor that will run the plan."""
+
+import os
+from dataclasses import dataclass
+
+from . import dtypes
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: int  # 90 for sm_90; 0 for the CPU
+    processors: int
+    clock_hz: float
+    bytes_per_second: float  # of a large copy, counting reads and writes
+    cache_bytes: int
+    shared_bytes: int = 0  # of one multiprocessor
+    fast_float64: bool = True
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture > 0
+
+    def lanes(self, dtype: str) -> float:
+        """Real multiply-adds that one processor does in a clock, without matrix units."""
+        wide = dtypes.part_size(dtype) >= 8
+        if not self.is_gpu:
+            return 8 if wide else 16
+        single = 64 if self.architecture <= 80 else 128
+        if dtypes.KIND[dtype] in "biu":
+            return 16 if wide else 64
+        return single if not wide else single / 2 if self.fast_float64 else 2
+
+    def matrix_lanes(self, dtype: str) -> float:
+        """The same on matrix units. `dtype` may also be "tf32"."""
+        half = 4096 if self.architecture in (90, 100, 103) else 1024 if self.fast_float64 else 256
+        if dtype in ("float64", "complex128"):
+            return self.lanes(dtype) * (2 if self.architecture in (80, 90) else 1)
+        rates = {"float16": half, "bfloat16": half, "tf32": half / 2, "int8": half * 2}
+        return rates[dtype] if self.is_gpu and dtype in rates else self.lanes(dtype)
+
+    @property
+    def clocks_per_second(self) -> float:
+        """Of all processors together."""
+        return self.processors * self.clock_hz
+
+
+CPU = Target("CPU", 0, os.cpu_count() or 1, 2.5e9, 12e9, 2**20)

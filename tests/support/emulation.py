@@ -1,0 +1,108 @@
+"""Each GPU engine's recipe, carried out on host memory: kernels through a C++ compiler, libraries through NumPy."""
+
+import ctypes
+import struct
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from tensorops import dtypes
+from tensorops.arrays.kind import host_viewer
+from tensorops.engines import kernels
+from tensorops.engines.base import Compiled
+from tensorops.engines.kernels.printing import header
+from tensorops.layout import Layout
+
+UFUNCS = {"add": np.add, "mul": np.multiply}
+ENTRY = """
+static Arguments given;
+extern "C" unsigned launch(const char* bytes, unsigned size, unsigned blocks, unsigned threads, unsigned shared) {
+    memcpy(&given, bytes, size < sizeof given ? size : sizeof given);
+    return (size > sizeof given) + run_grid([] { KERNEL(given); }, blocks, threads, shared);
+}
+"""
+
+
+@cache
+def host_kernel(source, name):
+    stand_in = Path(__file__).with_name("host_hardware.h").read_text()
+    text = source.replace(header("hardware"), stand_in) + ENTRY.replace("KERNEL", name)
+    flags = ["-std=c++17", "-w", "-fPIC", "-fsanitize=alignment", "-fno-gnu-unique", "-fno-strict-aliasing"]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["g++", *flags, "-c", "-x", "c++", "-", "-o", "k.o"], input=text.encode(), cwd=folder, check=True)
+        subprocess.run(["g++", "-shared", "-Wl,-Bsymbolic", "k.o", "-o", "k.so"], cwd=folder, check=True)
+        return ctypes.CDLL(f"{folder}/k.so").launch
+
+
+def view(pointer, shape, strides, dtype):
+    return host_viewer(Layout(tuple(shape), tuple(s * dtypes.ITEMSIZE[dtype] for s in strides), dtype))(pointer)
+
+
+def store(out, value, problem, alpha, beta):
+    if problem.scaling:
+        value = value * alpha
+    out[...] = value + beta * out.astype(problem.dtype) if problem.scaling == 2 else value
+
+
+def run_kernels(problem, recipe, pointers, workspace, alpha, beta):
+    scalars = np.array((alpha, beta), problem.dtype).tobytes() if problem.scaling else b""
+    for launch in kernels.launches(problem, recipe):
+        packed = struct.pack(launch.argument_format, scalars, *launch.pick((*pointers, workspace)), launch.shape)
+        run = host_kernel(launch.source, launch.name)
+        assert run(packed, len(packed), launch.blocks, launch.threads, launch.shared_bytes) == 0, "a bad access"
+
+
+def run_cublas(problem, recipe, pointers, workspace, alpha, beta):
+    """As cuBLAS's manual defines a strided-batched product of column-major matrices."""
+    m, n, k, a, b, ldc, _ = recipe.product
+
+    def matrices(position, rows, columns, leading, batch_stride):
+        assert leading >= rows and batch_stride >= 0
+        shape = recipe.batch_count, rows, columns
+        return view(pointers[position], shape, (batch_stride, 1, leading), problem.tensors[position].dtype)
+
+    def operand(factor, rows, columns, batch_stride):
+        if factor.operation == "N":
+            return matrices(factor.position, rows, columns, factor.leading, batch_stride).astype(problem.dtype)
+        stored = matrices(factor.position, columns, rows, factor.leading, batch_stride).astype(problem.dtype)
+        return (stored.conj() if factor.operation == "C" else stored).swapaxes(1, 2)
+
+    assert workspace % 256 == 0
+    value = operand(a, m, k, recipe.batch_strides[0]) @ operand(b, k, n, recipe.batch_strides[1])
+    store(matrices(2, m, n, ldc, recipe.batch_strides[2]), value, problem, alpha, beta)
+
+
+def run_cutensor(problem, recipe, pointers, workspace, alpha, beta):
+    """As cuTENSOR's header defines each operation, with the limits that it states."""
+    *inputs, output = recipe.tensors
+    for tensor, pointer in zip(recipe.tensors, pointers):
+        assert min((*tensor.extents, *tensor.strides), default=1) > 0 and len(set(tensor.modes)) == len(tensor.modes)
+        assert pointer % tensor.alignment == 0 and tensor.alignment % dtypes.ITEMSIZE[tensor.dtype] == 0
+    *arrays, out = (view(p, t.extents, t.strides, t.dtype) for t, p in zip(recipe.tensors, pointers))
+    arrays = [(x.conj() if t.conj else x).astype(problem.dtype) for x, t in zip(arrays, inputs)]
+    sums = {mode for tensor in inputs for mode in tensor.modes} - set(output.modes)
+    if recipe.function == "contraction":
+        value = np.einsum(arrays[0], inputs[0].modes, arrays[1], inputs[1].modes, output.modes)
+    elif recipe.function == "reduction":
+        value = UFUNCS[problem.reduce].reduce(
+            np.einsum(arrays[0], inputs[0].modes, [*output.modes, *sums]), tuple(range(-len(sums), 0))
+        )
+    else:
+        assert not sums and (recipe.function != "permutation" or problem.scaling < 2)
+        ones = np.ones(output.extents, problem.dtype)
+        spread = [np.einsum(x, t.modes, ones, output.modes, output.modes) for x, t in zip(arrays, inputs)]
+        value = UFUNCS[problem.combine](*spread) if len(spread) == 2 else spread[0]
+    store(out, value, problem, alpha, beta)
+
+
+def emulate(task):
+    runner = {"kernels": run_kernels, "cublas": run_cublas, "cutensor": run_cutensor}[task.candidate.engine]
+
+    def run(pointers, workspace, stream, alpha, beta):
+        with np.errstate(all="ignore"):
+            runner(task.problem, task.candidate.recipe, pointers, workspace, alpha, beta)
+
+    return Compiled(run, task.candidate.workspace_bytes)

@@ -1,0 +1,117 @@
+// Stands in for hardware.cuh. Each thread of a block is a fibre that runs until it must wait.
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define INLINE inline
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct Half { unsigned short bits; };
+struct BFloat { unsigned short bits; };
+struct Tf32 { unsigned bits; };
+static struct { unsigned x; } threadIdx, blockIdx, gridDim;
+
+constexpr int MAX_THREADS = 1024, MAX_SHARED = 256 * 1024, STACK = 64 * 1024, MAX_COPIES = 4096;
+alignas(16) static unsigned char shared_memory[MAX_SHARED];
+static ucontext_t scheduler, fibres[MAX_THREADS];
+static unsigned block_threads, faults;
+
+extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_type_mismatch_v1(void*, void*) { faults++; }
+
+struct Barrier {
+    unsigned waiting, generation;
+    void wait(unsigned members) {
+        const unsigned mine = generation;
+        if (++waiting == members) waiting = 0, generation++;
+        while (generation == mine) swapcontext(&fibres[threadIdx.x], &scheduler);
+    }
+};
+static Barrier block_barrier, warp_barriers[32];
+inline void __syncthreads() { block_barrier.wait(block_threads); }
+
+template <class To, class From> To bits_as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline float widen(Half x) { return bits_as<_Float16>(x); }
+inline float widen(BFloat x) { return bits_as<float>((unsigned)x.bits << 16); }
+inline float widen(Tf32 x) { return bits_as<float>(x); }
+inline double widen(double x) { return x; }
+inline Half to_half(double x) { return bits_as<Half>((_Float16)x); }
+inline Tf32 to_tf32(float x) { return {(bits_as<unsigned>(x) + 0x1000) & ~0x1fffu}; }
+inline BFloat to_bfloat(float x) {
+    const unsigned bits = bits_as<unsigned>(x);
+    return {(unsigned short)(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+// A copy spoils its destination at once and lands only when awaited, so a missing wait or barrier shows.
+struct Copy { void* to; const void* from; unsigned bytes, group; };
+static struct { Copy copies[MAX_COPIES]; unsigned first, end, group; } queues[MAX_THREADS];
+
+template <int BYTES, class T> void copy_async(T* shared, int offset, const T* global, bool wanted) {
+    if (!wanted) return;
+    shared += offset;
+    auto& queue = queues[threadIdx.x];
+    faults += ((size_t)shared | (size_t)global) % BYTES != 0 || queue.end - queue.first == MAX_COPIES;
+    memset(shared, 0xff, BYTES);
+    queue.copies[queue.end++ % MAX_COPIES] = {shared, global, BYTES, queue.group};
+}
+inline void store_16_bytes(void* global, const unsigned (&words)[4]) {
+    faults += (size_t)global % 16 != 0;
+    memcpy(global, words, 16);
+}
+inline void commit_copies() { queues[threadIdx.x].group++; }
+template <int PENDING> void await_copies() {
+    for (auto& queue = queues[threadIdx.x]; queue.first != queue.end; queue.first++) {
+        const Copy& copy = queue.copies[queue.first % MAX_COPIES];
+        if (copy.group + PENDING >= queue.group) break;
+        memcpy(copy.to, copy.from, copy.bytes);
+    }
+}
+
+template <class Total, class Factor, int WIDTH>
+void multiply_tile(Total (&c)[4], const Factor (&a)[2][WIDTH], const Factor (&b)[WIDTH]) {
+    static Total rows[32][16][16], columns[32][8][16];
+    const unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+    for (int w = 0; w < WIDTH; w++) {
+        for (int h = 0; h < 2; h++) rows[warp][group + 8 * h][quarter * WIDTH + w] = widen(a[h][w]);
+        columns[warp][group][quarter * WIDTH + w] = widen(b[w]);
+    }
+    warp_barriers[warp].wait(32);
+    for (int n = 0; n < 4; n++)
+        for (int k = 0; k < 4 * WIDTH; k++) c[n] += rows[warp][group + n / 2 * 8][k] * columns[warp][2 * quarter + n % 2][k];
+    warp_barriers[warp].wait(32);
+}
+
+static bool finished[MAX_THREADS];
+static void (*thread_body)();
+static void fibre_main() { thread_body(); finished[threadIdx.x] = true; }
+
+// Returns the number of misaligned accesses, and of bytes written past the block's shared memory.
+static unsigned run_grid(void (*body)(), unsigned blocks, unsigned threads, unsigned shared_bytes) {
+    char* const stacks = (char*)malloc((size_t)threads * STACK);
+    thread_body = body, gridDim.x = blocks, block_threads = threads, faults = 0;
+    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+        memset(shared_memory, 0xff, shared_bytes + 4096);
+        for (unsigned t = 0; t < threads; t++) {
+            getcontext(&fibres[t]);
+            fibres[t].uc_stack = {stacks + (size_t)t * STACK, 0, STACK};
+            fibres[t].uc_link = &scheduler;
+            makecontext(&fibres[t], fibre_main, 0);
+            finished[t] = false;
+            queues[t].first = queues[t].end = 0;
+        }
+        for (unsigned running = threads, turn = blockIdx.x; running; turn++) {
+            for (unsigned t = 0; t < threads; t++) {
+                threadIdx.x = turn % 2 ? threads - 1 - t : t;
+                if (finished[threadIdx.x]) continue;
+                swapcontext(&scheduler, &fibres[threadIdx.x]);
+                running -= finished[threadIdx.x];
+            }
+        }
+        for (unsigned i = 0; i < 4096; i++) faults += shared_memory[shared_bytes + i] != 0xff;
+    }
+    free(stacks);
+    return faults;
+}

@@ -1,0 +1,101 @@
+"""Planning a case for a GPU along a route of the test's choosing, and running it there or on the host."""
+
+from dataclasses import replace
+
+import numpy as np
+
+import tensorops as to
+from support.backends import root_of
+from support.emulation import emulate
+from tensorops import api, dtypes
+from tensorops.arrays import describe, read_all
+from tensorops.builder.variants import scaling_of
+from tensorops.cuda import memory
+from tensorops.cuda.device import get_device
+from tensorops.engines.base import Declined
+from tensorops.planner.planning import Planning, find_paths
+from tensorops.planner.request import Options
+from tensorops.program.binding import compile_offers, link
+from tensorops.target import Target
+
+H100 = Target("H100", 90, 132, 1.98e9, 3.0e12, 50 * 2**20, 228 * 1024)
+# Small problems then take many boxes, rounds and splits.
+TINY = replace(H100, processors=3, bytes_per_second=1e9, clock_hz=3e7, cache_bytes=2**14, shared_bytes=24 * 1024)
+GUARD_BYTES = 512
+
+
+def request_of(subscripts, tensors, has_out=False, scaling=0, conj=(), dtype=None):
+    """`tensors` are arrays or descriptors, `out` last."""
+    tensors = [t if isinstance(t, to.TensorDescriptor) else describe(read_all([t])[2][0]) for t in tensors]
+    settings = api._Settings(dtype=dtype, conj=conj)
+    specification = api._blueprint(subscripts, settings, tensors, has_out).specification
+    layouts = [t._layout() if isinstance(t, to.TensorDescriptor) else t.layout for t in tensors]
+    result = layouts.pop() if has_out else specification.output._layout()
+    return specification.request(layouts, result, False, scaling, False)
+
+
+def plan_case(case, rng, wanted="", target=TINY, **options):
+    """A program whose last step takes a random route with `wanted` in its name; None if there is none."""
+    scaling = scaling_of(case.options.get("alpha", 1), case.options.get("beta", 0), case.out is not None)[0]
+    arrays = case.operands if case.out is None else [*case.operands, case.out]
+    request = request_of(case.subscripts, arrays, case.out is not None, scaling, case.options.get("conj", ()))
+    planning = Planning(request, target, Options(**options), {}, find_paths(request, "auto")[0])
+    chosen, root = planning.choose()[0], planning.steps[-1]
+    picks = [
+        pick
+        for pick in planning.every_pick(root)
+        if wanted in pick.route.name and not pick.route.tasks[pick.route.main].candidate.tuning_only
+    ]
+    if not picks:
+        return None
+    chosen[root] = picks[rng.integers(len(picks))]
+    return planning.program(chosen)
+
+
+def run_program(program, case, on_gpu):
+    """Checks the result, and that nothing else near the arrays or the workspace has changed."""
+    expected = case.expected()
+    out = np.full(expected.shape, 55, expected.dtype) if case.out is None else case.out
+    if on_gpu:
+        offers = [(task.problem, task.candidate) for task in program.tasks]
+        answers = compile_offers(offers, get_device(0), None)
+        assert not any(isinstance(answer, Declined) for answer in answers.values()), answers.values()
+        executable = link(program, [answers[offer] for offer in offers], len(case.operands))
+    else:
+        executable = link(program, [emulate(task) for task in program.tasks], len(case.operands))
+
+    # One block holds every array with all that surrounds it, and the workspace, between guards.
+    roots = [root_of(array) for array in (*case.operands, out)]
+    sizes = [root.nbytes for root, _ in roots] + [executable.workspace_bytes]
+    starts = np.cumsum([GUARD_BYTES, *(-(-size // 256) * 256 + GUARD_BYTES for size in sizes)]).tolist()
+    block = np.full(starts[-1] + 256, 0xFF, np.uint8)
+    block = block[-block.ctypes.data % 256 :][: starts[-1]]
+    for (root, _), start in zip(roots, starts):
+        block[start : start + root.nbytes] = np.frombuffer(root.tobytes("A"), np.uint8)
+    before = block.copy()
+    scalar_type = dtypes.arithmetic(expected.dtype.name)
+    alpha, beta = (dtypes.scalar_for(case.options.get(k, v), scalar_type, k) for k, v in (("alpha", 1), ("beta", 0)))
+
+    def run(base):
+        pointers = [base + start + offset for start, (_, offset) in zip(starts, roots)]
+        executable.run(pointers, base + starts[-2], 0, alpha, beta)
+
+    if on_gpu:
+        with get_device(0).current():
+            allocation = memory.Allocation(block.nbytes, get_device(0), 0)
+            memory.upload(allocation.pointer, block.ctypes.data, block.nbytes, 0)
+            run(allocation.pointer)
+            memory.download(block.ctypes.data, allocation.pointer, block.nbytes, 0)
+    else:
+        run(block.ctypes.data)
+
+    def result_in(memory):
+        return np.ndarray(out.shape, out.dtype, memory, starts[-3] + roots[-1][1], out.strides)
+
+    case.check(result_in(block).copy(), expected)
+    result = result_in(block).copy()
+    for copy in (block, before):
+        result_in(copy)[...] = 0
+        copy[starts[-2] : starts[-2] + sizes[-1]] = 0
+    assert (block == before).all(), f"memory outside the result has changed: {case}"
+    return result

@@ -1,0 +1,116 @@
+"""Each kernel family, forced at ragged sizes: on the host through g++, and on the GPU."""
+
+import numpy as np
+import pytest
+from support.problems import FLOATS, INTEGERS, Case, make_case, random_case, random_permutation, scattered
+from support.programs import H100, TINY, plan_case, run_program
+
+from tensorops.dtypes import to_numpy
+
+# Each mode's extent is drawn from a range.
+FAMILIES = {
+    "long batch": ("nij,njk->nik", {"n": (200, 900), "i": (2, 5), "j": (2, 5), "k": (2, 5)}),
+    "small on huge": ("xq,aqb->bxa", {"x": (2, 9), "q": (2, 9), "a": (5, 40), "b": (30, 90)}),
+    "long sum": ("kip,kjp->ij", {"k": (300, 900), "i": (2, 7), "j": (2, 7), "p": (1, 6)}),
+    "dot": ("k,k->", {"k": (20000, 60000)}),
+    "reduction": ("akb->ba", {"a": (2, 20), "k": (100, 500), "b": (2, 9)}),
+    "outer": ("ab,cd->cadb", {"a": (3, 20), "b": (3, 20), "c": (3, 20), "d": (3, 20)}),
+    "elementwise": ("ab,ba->ab", {"a": (50, 200), "b": (50, 200)}),
+    "middle": ("akcb,bdkc->dab", {"a": (17, 70), "d": (9, 50), "k": (5, 23), "c": (2, 5), "b": (1, 4)}),
+}
+CHAINS = {
+    "plaquette": ("xab,xbc,xdc,xad->x", {"x": (100, 500), "a": (2, 4), "b": (2, 4), "c": (2, 4), "d": (2, 4)}),
+    "mode products": ("ai,bj,eij->eab", {"a": (9, 14), "b": (9, 14), "i": (5, 9), "j": (5, 9), "e": (30, 90)}),
+    "weighted sum": ("nq,nqi,nqj->ij", {"n": (100, 300), "q": (2, 5), "i": (3, 12), "j": (3, 12)}),
+    "lone sum": ("npk,nq->nqp", {"n": (100, 400), "p": (2, 5), "k": (2, 5), "q": (2, 5)}),
+}
+
+
+def draw(rng, family, dtype):
+    subscripts, ranges = family
+    extents = {mode: int(rng.integers(*bounds)) for mode, bounds in ranges.items()}
+    if rng.random() < 0.5:  # Multiples of four allow vectors.
+        extents = {mode: extent + -extent % 4 * (extent > 2) for mode, extent in extents.items()}
+    return make_case(rng, subscripts, extents, dtype, strided=rng.random() < 0.3, scaled=rng.random() < 0.4)
+
+
+def force(case, rng, wanted, on_gpu, **options):
+    program = plan_case(case, rng, wanted, **options)
+    assert program is not None, f"no route has {wanted!r}: {case}"
+    return run_program(program, case, on_gpu)
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
+def test_the_general_kernel_runs_anything(dtype, rng, on_gpu):
+    for _ in range(12):
+        force(random_case(rng, dtype), rng, "general", on_gpu, calls=1, engine="kernels")
+
+
+@pytest.mark.parametrize("family", ["long sum", "dot", "reduction"])
+def test_the_general_kernel_splits_long_sums(family, rng, on_gpu):
+    splits = []
+    for dtype in ("float32", "complex128", "int16") * 2:
+        case = draw(rng, FAMILIES[family], dtype)
+        program = plan_case(case, rng, "general", target=H100, calls=1)
+        run_program(program, case, on_gpu)
+        splits.append(program.tasks[-1].candidate.recipe.splits * program.tasks[-1].candidate.recipe.lanes)
+    assert max(splits) > 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
+def test_permutations_keep_every_bit(dtype, rng, on_gpu):
+    for max_rank in (3, 8, 30) * (3 if on_gpu else 1):
+        subscripts, extents = random_permutation(rng, max_rank, 2**20 if on_gpu else 2**15)
+        shape = [extents[mode] for mode in subscripts.split("->")[0]]
+        bits = rng.integers(0, 2 if dtype == "bool" else 256, np.prod(shape) * to_numpy(dtype).itemsize, np.uint8)
+        array = bits.view(to_numpy(dtype)).reshape(shape)
+        case = Case(subscripts, [scattered(rng, array) if rng.random() < 0.4 else array])
+        wanted = np.einsum(subscripts, array.view(f"V{array.itemsize}")).tobytes()
+        case.expected, case.check = lambda c=case: np.einsum(c.subscripts, *c.operands), lambda *_: None
+        assert force(case, rng, "threads", on_gpu).tobytes() == wanted, case
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex64", "int8"])
+def test_permutations_scale_and_conjugate(dtype, rng, on_gpu):
+    for _ in range(3):
+        force(make_case(rng, *random_permutation(rng, 4, 2**14), dtype, True, True), rng, "threads", on_gpu)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64", "int32", "bool"])
+def test_tiled_contractions(family, dtype, rng, on_gpu):
+    force(draw(rng, FAMILIES[family], dtype), rng, "tile", on_gpu)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [*((dtype, "full") for dtype in FLOATS), ("float32", "tf32")])
+def test_tiles_on_matrix_units(dtype, precision, rng, on_gpu):
+    cases = (draw(rng, FAMILIES["middle"], dtype) for _ in range(12))
+    programs = ((plan_case(case, rng, "matrices", precision=precision), case) for case in cases)
+    found = (pair for pair in programs if pair[0])
+    for _ in range(2):
+        run_program(*next(found), on_gpu)
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex128", "uint8"])
+def test_fused_steps(chain, dtype, rng, on_gpu):
+    force(draw(rng, CHAINS[chain], dtype), rng, "fused", on_gpu)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_tiles_on_random_expressions(dtype, rng, on_gpu):
+    ran = 0
+    for _ in range(40 if on_gpu else 10):
+        case = random_case(rng, dtype, sizes=(2, 3, 4, 7, 8, 12, 19), modes=5, operands=int(rng.integers(2, 4)))
+        if program := plan_case(case, rng, "tile", target=TINY):
+            run_program(program, case, on_gpu)
+            ran += 1
+    assert ran >= 3
+
+
+def test_an_infinity_stays_one_where_boxes_overhang(rng, on_gpu):
+    for family, wanted in ((FAMILIES["long sum"], "tile"), (CHAINS["weighted sum"], "fused")):
+        case = make_case(rng, family[0], {"k": 331, "n": 331, "p": 3, "q": 3, "i": 5, "j": 7}, "float32")
+        case.operands = [np.abs(x) + 1 for x in case.operands]
+        case.operands[0][-1] = np.inf
+        assert np.isposinf(force(case, rng, wanted, on_gpu)).all()
