@@ -40,7 +40,7 @@ def generated(problem: Problem, target: Target, rng: random.Random) -> list[Cand
     """The model's favourites, and some that it would pass over."""
     offers = sorted((c for c in kernels.propose(problem, target, True) if c.name[:7] != "general"), key=lambda c: c.seconds)
     if problem.is_copy:
-        wider = [r for box in permute.ranked_boxes(problem, target) for r in permute.recipes(problem, box, (128, 256, 512))]
+        wider = [r for box in permute.ranked_boxes(problem, target) for r in permute.recipes(problem, box, target, (128, 256, 512))]
     else:
         wider = [p.tiling for variants in tiling.search(tiling.Structure(problem, target), 20, 16) for p in variants]
     others = [Candidate("kernels", r.name, 0, r) for r in rng.sample(wider, min(len(wider), 8 if problem.is_copy else 4))]
@@ -99,7 +99,7 @@ class Bench:
 
         def timed(count: int) -> float:
             start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-            torch.cuda._sleep(40_000 * count)  # The launches queue up behind this, so the host's pace does not count.
+            torch.cuda._sleep(300_000 + 40_000 * count)  # The launches queue up behind this, so the host's pace does not count.
             start.record()
             for _ in range(count):
                 compiled.run([*pointers, self.out.data_ptr()], self.workspace.data_ptr(), 0, 1, 0)
@@ -108,13 +108,15 @@ class Bench:
             return start.elapsed_time(end) / 1e3 / count
 
         self.out[:nbytes].zero_()
+        timed(1)  # Kernels are loaded on first use.
         seconds = timed(1)
         result, first = (x[:nbytes].view(getattr(torch, problem.output.dtype)) for x in (self.out, self.first))
         if is_first:
             first.copy_(result)
         elif not (error := ((result - first).abs().max() / first.abs().max()).item()) < 0.03 ** min(2, dtypes.part_size(problem.held or problem.output.dtype) // 2):
             print(f"DISAGREES by {error:.1e}: {candidate.engine} {candidate.name}: {problem}", flush=True)
-        return timed(max(1, min(8, int(1.5e-3 / seconds) + 1)))
+        count = min(8, int(1e-3 / seconds) + 1)
+        return min(timed(count), timed(count))
 
 
 def main() -> None:
@@ -123,7 +125,7 @@ def main() -> None:
     parser.add_argument("cases", type=Path, nargs="*")
     parser.add_argument("--seconds", type=float, default=200, help="stop after this long")
     parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     deadline, target = time.monotonic() + arguments.seconds, get_device(0).target
     listed = [case for path in arguments.cases for case in read_cases(path)]
     cases = [*listed, *itertools.islice(random_cases(arguments.seed), max(len(listed) // 2, 100))]

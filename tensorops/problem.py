@@ -14,9 +14,16 @@ from .layout import FULL_ALIGNMENT
 class Scaling(IntEnum):
     """What a step does with its sum."""
 
+    __hash__ = int.__hash__  # An enum's own hash runs in Python, and this one is taken at every call.
+
     NONE = 0  # out = sum
     ALPHA = 1  # out = alpha * sum; out is not read
     BETA = 2  # out = alpha * sum + beta * out
+    DEVICE = 3  # the same, with either scalar in device memory; out is read unless beta proves to be zero
+
+    @property
+    def reads_out(self) -> bool:
+        return self >= Scaling.BETA
 
 
 class Access(NamedTuple):
@@ -56,6 +63,7 @@ class Problem:
     combine: str = "mul"
     stages: tuple[tuple[int, ...], ...] = ()
     held: str = ""
+    indirect: bool = False  # run many times over, on addresses from tables
 
     @property
     def tensors(self) -> tuple[Access, ...]:
@@ -86,7 +94,7 @@ class Problem:
     @cached_property
     def bytes_moved(self) -> int:
         """With every tensor read or written once."""
-        tensors = self.tensors + (self.output,) * (self.scaling == Scaling.BETA)
+        tensors = self.tensors + (self.output,) * self.scaling.reads_out
         return sum(self.size(tensor) * tensor.itemsize for tensor in tensors)
 
     @cached_property

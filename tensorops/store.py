@@ -6,8 +6,6 @@ import os
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 _LIMIT_BYTES = 256 * 2**20
 # Entries are spread over this many folders, so that a write need only scan one of them.
 _SHARDS = 16
@@ -15,7 +13,11 @@ _DIGEST_BYTES = 32
 
 
 def directory() -> Path:
-    return Path(os.environ.get("TENSOROPS_CACHE_DIR") or platformdirs.user_cache_dir("tensorops"))
+    if chosen := os.environ.get("TENSOROPS_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("tensorops")
 
 
 def _path(section: str, key: str) -> Path:

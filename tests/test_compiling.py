@@ -38,6 +38,8 @@ def test_every_family_compiles(architecture, rng):
         (make_case(rng, "ijk,k->j", extents, "complex64"), "general", "full"),
         *((make_case(rng, "ik,kj->ij", extents, t), "matrices", "full") for t in ("float16", "bfloat16", "complex128")),
         (make_case(rng, "ik,kj->ij", extents, "float32"), "tf32 matrices", "tf32"),
+        (replace(make_case(rng, "ik,kj->ij", extents, "int8"), options={"dtype": "int32"}), "int8 matrices", "full"),
+        (make_case(rng, "ij->ji", {"i": 301, "j": 203}, "float16"), "permute", "full"),
         (draw(rng, FAMILIES["long batch"], "int64"), "tile", "full"),
         (draw(rng, CHAINS["plaquette"], "float32"), "fused", "full"),
     ]

@@ -5,6 +5,7 @@ import pytest
 from support.backends import needs_gpu
 
 import tensorops as to
+from tensorops.arrays import dlpack
 
 
 @pytest.fixture
@@ -74,6 +75,16 @@ class OnlyInterface:
 def test_any_host_array_with_dlpack():
     a = np.arange(6.0).reshape(2, 3)
     np.testing.assert_array_equal(to.contract("ij->ji", OnlyDLPack(a[:, ::2])), a[:, ::2].T)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "bfloat16", "float16", "complex128"])
+@pytest.mark.parametrize("version", [None, (1, 0)])
+def test_dlpack_capsules_both_ways(dtype, version, torch):
+    tensor = torch.arange(24).reshape(4, 6).to(getattr(torch, dtype))[1:, ::2].T
+    capsule, pointer, layout, writable = dlpack.borrow(tensor, None)
+    assert (pointer, layout.shape, layout.strides, layout.dtype, writable) == (tensor.data_ptr(), (3, 3), (2, 6), dtype, True)
+    again = torch.from_dlpack(dlpack.lend(capsule, pointer, layout, (1, 0), version))
+    assert again.dtype == tensor.dtype and again.data_ptr() == pointer and torch.equal(again, tensor)
 
 
 @needs_gpu

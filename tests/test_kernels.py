@@ -91,6 +91,14 @@ def test_tiles_on_matrix_units(dtype, precision, rng, on_gpu):
         run_program(*next(found), on_gpu)
 
 
+@pytest.mark.parametrize("result", ["int32", "float32"])
+def test_int8_on_matrix_units(result, rng, on_gpu):
+    for engine, wanted in (("kernels", "int8 matrices"), ("cublas", "in int8")):
+        case = make_case(rng, "ik,kj->ij", {"i": 72, "j": 52, "k": 100}, "int8")
+        case.options["dtype"] = result
+        force(case, rng, wanted, on_gpu, engine=engine)
+
+
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex128", "uint8"])
 def test_fused_steps(chain, dtype, rng, on_gpu):

@@ -10,9 +10,9 @@ from ..cuda import memory, streams
 from ..cuda.device import get_device
 from ..errors import ArrayError
 from ..layout import Layout
+from . import dlpack
 from .kind import Key, Kind, Maker, Placed
 
-_DLPACK_CUDA = 2
 
 
 class DeviceArray:
@@ -87,19 +87,17 @@ class DeviceArray:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self._memory.device.index
+        return dlpack.GPU_DEVICES[0], self._memory.device.index
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        from cuda.core import Buffer
-        from cuda.core.utils import StridedMemoryView
-
-        allocation = self._memory
-        with allocation.device.current():
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is only lent where it lies; to_numpy copies it to the host")
+        with self._memory.device.current():
             if stream != -1:
-                allocation.share_with(streams.handle_of(stream or streams.DEFAULT_STREAM))
-            buffer = Buffer.from_handle(allocation.pointer, allocation.nbytes, owner=allocation)
-            view = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=self.dtype)
-            return view.__dlpack__(**options)
+                self._memory.share_with(streams.handle_of(stream or streams.DEFAULT_STREAM))
+        return dlpack.lend(self._memory, self._memory.pointer, self._layout, self.__dlpack_device__(), max_version)
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.shape} {self._layout.dtype} on {self.device}>"

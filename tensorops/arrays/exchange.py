@@ -9,12 +9,11 @@ from ..cuda import memory, streams
 from ..cuda.device import current_index, get_device
 from ..errors import ArrayError
 from ..layout import Layout
+from . import dlpack
 from .device_array import DEVICE_ARRAY
 from .host import NUMPY
 from .kind import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
 
-_DLPACK_HOST = (1, 3)
-_DLPACK_GPU = (2, 13)
 
 
 class ExchangeKind(Kind):
@@ -26,18 +25,13 @@ class ExchangeKind(Kind):
         if not hasattr(array, "__dlpack_device__"):
             return self._read_interface(array)
         device_type, index = array.__dlpack_device__()
-        if device_type in _DLPACK_HOST:
+        if device_type in dlpack.HOST_DEVICES:
             return self._read_host(array)
-        if device_type not in _DLPACK_GPU:
+        if device_type not in dlpack.GPU_DEVICES:
             raise ArrayError(f"a {type(array).__name__} is on DLPack device type {device_type}, not the CPU or CUDA")
-        from cuda.core.utils import StridedMemoryView
-
         with get_device(index).current():
-            view = StridedMemoryView.from_dlpack(array, stream_ptr=streams.LEGACY_STREAM)
-        layout = Layout.dense(view.shape, dtypes.name_of(view.dtype))
-        if view.strides is not None:
-            layout = layout._replace(byte_strides=tuple(stride * layout.itemsize for stride in view.strides))
-        return self._keyed((array, view), view.ptr, layout, index, not view.readonly)
+            capsule, pointer, layout, writable = dlpack.borrow(array, streams.LEGACY_STREAM)
+        return self._keyed((array, capsule), pointer, layout, index, writable)
 
     def _read_host(self, array: Any) -> tuple[Any, int, Key]:
         return NUMPY.read(np.from_dlpack(array))

@@ -18,7 +18,11 @@ class TorchKind(Kind):
     def __init__(self) -> None:
         import torch
 
-        self._torch = torch
+        self._torch, self._forward_mode = torch, torch.autograd.forward_ad
+        self._increment_version = torch.autograd.graph.increment_version
+        if torch.version.cuda:
+            # Forty times quicker than torch.cuda.current_stream().
+            vars(self)["current_stream"] = torch._C._cuda_getCurrentRawStream
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -28,28 +32,28 @@ class TorchKind(Kind):
             )
         try:
             pointer = array.data_ptr()
-            lazy = array.is_conj(), array.is_neg()
-            key = self, array.shape, array.stride(), array.dtype, array.device, pointer & LOW_BITS, lazy
+            device = array.get_device() if array.is_cuda else array.device
+            key = self, array.shape, array.stride(), array.dtype, device, pointer & LOW_BITS, array.is_conj(), array.is_neg()
         except RuntimeError as error:
             raise ArrayError(f"only dense tensors with memory of their own can be read: {error}") from None
         if not pointer and array.numel():
             raise ArrayError(f"a {type(array).__name__} on device '{array.device}' has no memory to read")
-        if self._torch.autograd.forward_ad._current_level >= 0:
+        if self._forward_mode._current_level >= 0:
             self._refuse_tangent(array)
         return array, pointer, key
 
     def _refuse_tangent(self, array: Any) -> None:
-        if self._torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
+        if self._forward_mode.unpack_dual(array).tangent is not None:
             raise ArrayError("a tensor carries a forward-mode gradient, which tensorops cannot compute")
 
     def describe(self, key: Key) -> Placed:
-        _, shape, strides, dtype, device, low_bits, (conj, negated) = key
-        if device.type not in ("cpu", "cuda"):
+        _, shape, strides, dtype, device, low_bits, conj, negated = key
+        if not isinstance(device, int) and device.type != "cpu":
             raise ArrayError(f"a tensor is on device '{device}'; tensorops reads 'cpu' and 'cuda'")
         name = dtypes.name_of(dtype)
         byte_strides = tuple(stride * dtypes.ITEMSIZE[name] for stride in strides)
         layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
-        return Placed(self, layout, HOST if device.type == "cpu" else device.index)
+        return Placed(self, layout, device if isinstance(device, int) else HOST)
 
     def maker(self, layout: Layout, device: int) -> Maker:
         torch, shape, strides = self._torch, layout.shape, layout.strides
@@ -68,13 +72,7 @@ class TorchKind(Kind):
         return make
 
     def note_written(self, out: Any, owner: Any, stream: int) -> None:
-        self._torch.autograd.graph.increment_version(out)
-
-    def current_stream(self, device: int) -> int:
-        if not self._torch.cuda.is_initialized():
-            return super().current_stream(device)
-        # Forty times quicker than torch.cuda.current_stream().
-        return self._torch._C._cuda_getCurrentRawStream(device)
+        self._increment_version(out)
 
     def allocating_on(self, stream: int, device: int) -> AbstractContextManager[Any]:
         cuda = self._torch.cuda

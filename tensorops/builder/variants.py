@@ -26,9 +26,12 @@ from .specification import Specification
 # `contract` thinks again once a variant has run for this long, and then each time its calls have grown by this factor.
 _FIRST_REVIEW_SECONDS = 0.05
 _REVIEW_GROWTH = 4
+_UNSCALED = _, _ONE, _ZERO = Scaling.NONE, 1, 0
 
 
 def scaling_of(alpha: Any, beta: Any, has_out: bool) -> tuple[Scaling, Any, Any]:
+    if alpha is _ONE and beta is _ZERO:  # The defaults; nearly every call.
+        return _UNSCALED
     alpha, beta = _number(alpha, "alpha"), _number(beta, "beta")
     if beta == 0:
         return Scaling.NONE if alpha == 1 else Scaling.ALPHA, alpha, beta

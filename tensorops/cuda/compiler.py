@@ -76,19 +76,36 @@ class Kernel:
             self.function, self.shared_bytes = check(api.cuModuleGetFunction(module, name.encode())), shared_bytes
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(api.cuFuncSetAttribute(self.function, limit, shared_bytes))
+        self._overlaps_predecessor = device.target.architecture >= 90
 
-    def launcher(self, blocks: int, threads: int, layout: struct.Struct) -> Callable[..., None]:
-        """A function of a stream and the struct's fields."""
-        fill, start, shared_bytes = layout.pack_into, driver().cuLaunchKernel, self.shared_bytes
+    def launcher(self, threads: int, layout: struct.Struct) -> Callable[..., None]:
+        """A function of the grid's two extents, a stream and the struct's fields."""
+        fill, start, function = layout.pack_into, driver().cuLaunchKernelEx, self.function
+        shared_bytes, overlaps = self.shared_bytes, self._overlaps_predecessor
 
-        def launch(stream: int, *fields: Any) -> None:
+        def launch(blocks: int, rows: int, stream: int, *fields: Any, _loaded: Kernel = self) -> None:
             block, addresses = _parameters.slot
             fill(block, 0, *fields)
-            reply = start(self.function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, 0)
+            reply = start(_configuration(blocks, rows, threads, shared_bytes, overlaps, stream), function, addresses, 0)
             if reply[0]:
                 check(reply)
 
         return launch
+
+
+@lru_cache(maxsize=4096)
+def _configuration(blocks: int, rows: int, threads: int, shared_bytes: int, overlaps: bool, stream: int) -> Any:
+    api = driver()
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, rows, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    if overlaps:  # See await_predecessor in hardware.cuh. It hides 1-2 microseconds on an H200.
+        attribute = api.CUlaunchAttribute()
+        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 @lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ from ..problem import Problem
 from ..target import Target
 
 # (the inputs' addresses and then the output's, workspace address, stream, alpha, beta)
+# For an indirect problem each address is that of a table on the device, and the tables' length comes last.
 Run = Callable[[Sequence[int], int, int, Any, Any], None]
 
 
@@ -31,12 +32,22 @@ class Declined:
     always: bool = False  # for every problem: the library is missing
 
 
+class DeviceScalar(NamedTuple):
+    """An alpha or beta that is read when the kernel runs."""
+
+    pointer: int
+    dtype: str
+
+
 class Compiled(NamedTuple):
     run: Run
     workspace_bytes: int = 0
 
 
 class Engine(Protocol):
+    # Of compiling any offer. An engine is not asked about a problem that could not repay this.
+    LEAST_SETUP_SECONDS: float
+
     def propose(self, problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
         """A pure function. Without `search` it must be quick, and may give bounds in place of recipes."""
 
@@ -63,6 +74,11 @@ def soft_max(*seconds: float, sharpness: float = 3.0) -> float:
 def multiply_adds(problem: Problem) -> float:
     """Real ones."""
     return problem.flops / 2 * (4 if dtypes.is_complex(problem.dtype) else 1)
+
+
+def sums_in_int32(problem: Problem) -> bool:
+    """Whether products of int8 may be summed as matrix units do: wrapping as the result does, or never overflowing."""
+    return problem.dtype == "int32" or (problem.dtype == "float32" and problem.volume(problem.summed) < 2**17)
 
 
 def matrix_type(problem: Problem) -> str:

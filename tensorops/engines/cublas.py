@@ -12,11 +12,14 @@ from ..cuda.streams import when_idle
 from ..errors import LibraryError
 from ..problem import Problem, Scaling
 from ..target import Target
-from .base import CUDA_TYPES, Candidate, Compiled, Declined, host_scalars
-from .library_costs import cublas_seconds
+from .base import CUDA_TYPES, Candidate, Compiled, Declined, host_scalars, sums_in_int32
+from .costs import predict
+from .library_costs import cublas_terms
 from .matrices import Product, as_product
 
+LEAST_SETUP_SECONDS = 0.0
 _OPERATIONS = {"N": 0, "T": 1, "C": 2}
+_TYPE_CODES = {**CUDA_TYPES, "int8": 3, "int32": 10}
 _CHEAPER = {"tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF", "fp16": "32F_FAST_16F"}
 # NVIDIA's advice for Hopper, and the least that never fails.
 _AMPLE_WORKSPACE, _LEAST_WORKSPACE = 32 * 2**20, 16 * 2**10
@@ -31,8 +34,22 @@ class Gemm(NamedTuple):
     workspace_bytes: int
 
 
-def _compute_type(problem: Problem) -> str | Declined:
+def _int8_compute_type(problem: Problem, product: Product) -> str | Declined:
+    """Only the form that reaches the matrix units; cuBLAS refuses many others, and only when it is called."""
+    sizes = product.m, product.a.leading // 4, product.b.leading // 4, product.c_leading, product.k
+    is_aligned = all(size % 4 == 0 for size in sizes) and all(tensor.alignment == 16 for tensor in problem.tensors)
+    is_aligned = is_aligned and product.a.leading % 16 == product.b.leading % 16 == 0
+    if (product.a.operation, product.b.operation) != ("T", "N") or not is_aligned:
+        return Declined("int8 needs the summed mode fastest in both operands, and aligned sizes")
+    if product.batch or problem.indirect or problem.scaling or max(product.m, product.n) > 2**16:
+        return Declined("int8 needs one unscaled product of at most 65,536 rows and columns")
+    return "32I" if problem.dtype == "int32" else "32F"
+
+
+def _compute_type(problem: Problem, product: Product) -> str | Declined:
     a, b, c = (tensor.dtype for tensor in problem.tensors)
+    if a == b == "int8" and c == problem.dtype and sums_in_int32(problem):
+        return _int8_compute_type(problem, product)
     if a != b or a not in CUDA_TYPES or dtypes.arithmetic(a) != problem.dtype or c not in (a, problem.dtype):
         return Declined(f"cuBLAS has no product of {a} and {b} into {c}")
     if dtypes.part_size(a) == 8:
@@ -44,10 +61,14 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     product = as_product(problem)
     if isinstance(product, Declined):
         return product
-    compute = _compute_type(problem)
+    compute = _compute_type(problem, product)
     if isinstance(compute, Declined):
         return compute
-    if len(product.batch) > 1:
+    if problem.scaling == Scaling.DEVICE:
+        return Declined("alpha or beta is on the device, where a copy applies it")
+    if problem.indirect and any(tensor.alignment < 16 for tensor in problem.tensors):
+        return Declined("a table of matrices needs each aligned to 16 bytes")
+    if len(product.batch) > (not problem.indirect):
         return Declined("the kept modes do not merge into rows, columns and one batch")
     count = problem.volume(product.batch)
     # cuBLAS 13.1 gives wrong results past 2**31 bytes in a leading dimension, or elements in a strided vector.
@@ -58,7 +79,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     tensors = problem.inputs[product.a.position], problem.inputs[product.b.position], problem.output
     a, b, c = (tensor.strides[product.batch[0]] if product.batch else 0 for tensor in tensors)
     gemm = Gemm(product, count, (a, b, c), compute, _AMPLE_WORKSPACE)
-    seconds = cublas_seconds(problem, product, target)
+    seconds = predict("cublas", cublas_terms(problem, product, target))
     frugal = gemm._replace(workspace_bytes=_LEAST_WORKSPACE)
     is_small = problem.bytes_moved < 2**16
     return [
@@ -100,7 +121,7 @@ def compile(problem: Problem, recipe: Gemm, device: Device, workspace_limit: int
 
     (m, n, k, a, b, ldc, _), count, (stride_a, stride_b, stride_c), _, workspace_bytes = recipe
     sizes = _OPERATIONS[a.operation], _OPERATIONS[b.operation], m, n, k
-    input_type, output_type = CUDA_TYPES[problem.inputs[0].dtype], CUDA_TYPES[problem.output.dtype]
+    input_type, output_type = _TYPE_CODES[problem.inputs[0].dtype], _TYPE_CODES[problem.output.dtype]
     how = int(getattr(cublas.ComputeType, f"COMPUTE_{recipe.compute}")), int(cublas.GemmAlgo.DEFAULT)
     place, scalar_bytes = host_scalars(problem.dtype), dtypes.ITEMSIZE[problem.dtype]
     unscaled = place(1, 0) if problem.scaling == Scaling.NONE else None
@@ -113,7 +134,9 @@ def compile(problem: Problem, recipe: Gemm, device: Device, workspace_limit: int
             handle = _handle(device)
             cublas.set_stream(handle, stream)
             cublas.set_workspace(handle, workspace, workspace_bytes)
-            if count == 1:
+            if problem.indirect:
+                cublas.gemm_batched_ex(handle, *sizes, address, *left, *right, *result, pointers[3], *how)
+            elif count == 1:
                 cublas.gemm_ex(handle, *sizes, address, *left, *right, *result, *how)
             else:
                 cublas.gemm_strided_batched_ex(

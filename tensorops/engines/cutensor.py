@@ -13,16 +13,18 @@ from ..cuda import libraries
 from ..cuda.device import Device
 from ..cuda.streams import when_idle
 from ..errors import LibraryError
+from ..layout import FULL_ALIGNMENT
 from ..problem import Access, Problem, Scaling
 from ..target import Target
 from .base import CUDA_TYPES, Candidate, Compiled, Declined, Run, host_scalars
-from .library_costs import cutensor_seconds
+from .costs import predict
+from .library_costs import cutensor_terms
 
 _CHEAPER = {"float32": {"tf32": "TF32", "bf16": "16BF", "fp16": "16F"}}
 _CHEAPER["complex64"] = dict.fromkeys(_CHEAPER["float32"], "TF32")
 _REFUSALS = ("NOT_SUPPORTED", "INVALID_VALUE", "INSUFFICIENT_WORKSPACE", "ARCH_MISMATCH")
 # Planning takes 1-60 ms on an H200, and compiling a kernel 1-8 s.
-_PLAN_SECONDS, _JIT_SECONDS = 2e-3, 4.0
+LEAST_SETUP_SECONDS, _JIT_SECONDS = 1e-3, 4.0
 _planning = threading.Lock()
 
 
@@ -54,6 +56,8 @@ def lower(problem: Problem) -> Call | Declined:
     types = {tensor.dtype for tensor in problem.tensors}
     if problem.stages:
         return Declined("cuTENSOR does not fuse steps")
+    if problem.indirect or problem.scaling == Scaling.DEVICE:
+        return Declined("cuTENSOR takes its addresses and scalars from the host")
     if len(types) > 1 or not types <= CUDA_TYPES.keys() or dtypes.arithmetic(problem.output.dtype) != problem.dtype:
         return Declined(f"cuTENSOR has no {problem.dtype} arithmetic on {' and '.join(sorted(types))}")
     if {problem.reduce, problem.combine} & {"max", "min"}:
@@ -64,6 +68,9 @@ def lower(problem: Problem) -> Call | Declined:
         return Declined("the sum is empty")
     if problem.summed and not all(any(column) for column in zip(*(tensor.strides for tensor in problem.inputs))):
         return Declined("a mode is broadcast in every operand")
+    # cuTENSOR 2.9's reductions load vectors whatever alignment they are told, and fault.
+    if len(problem.inputs) == 1 and problem.summed and any(t.alignment < FULL_ALIGNMENT for t in problem.tensors):
+        return Declined(f"a reduction needs arrays aligned to {FULL_ALIGNMENT} bytes")
     compute = "64F" if dtypes.part_size(problem.dtype) == 8 else "32F"
     if len(problem.inputs) == 1:
         copy = "elementwise_binary" if problem.scaling == Scaling.BETA else "permutation"
@@ -79,14 +86,14 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     call = lower(problem)
     if isinstance(call, Declined):
         return call
-    seconds = cutensor_seconds(problem, target)
-    candidates = [Candidate("cutensor", call.function, seconds, call, setup_seconds=_PLAN_SECONDS)]
+    seconds = predict("cutensor", cutensor_terms(problem, target))
+    candidates = [Candidate("cutensor", call.function, seconds, call, setup_seconds=LEAST_SETUP_SECONDS)]
     if search and call.function == "contraction":
         others = {name: call._replace(algorithm=name) for name in ("DEFAULT_PATIENT", "TTGT", "TGETT")}
         others |= {f"GETT rank {rank}": call._replace(algorithm="GETT", kernel_rank=rank) for rank in range(4)}
         others["JIT"] = call._replace(jit=True)
         for name, other in others.items():
-            setup = _JIT_SECONDS if other.jit else _PLAN_SECONDS
+            setup = _JIT_SECONDS if other.jit else LEAST_SETUP_SECONDS
             candidates.append(Candidate("cutensor", f"contraction, {name}", seconds, other, 0, setup, tuning_only=True))
     return candidates
 

@@ -1,24 +1,78 @@
-"""How long cuBLAS and cuTENSOR take."""
+"""The terms of the cost model for cuBLAS and cuTENSOR, whose insides we can only guess at."""
 
+import math
+
+from .. import dtypes
 from ..problem import Problem
 from ..target import Target
-from ..units import round_up
-from .base import matrix_type, multiply_adds, soft_max
+from ..units import ceil_div, round_up
+from .base import matrix_type
+from .costs import Terms
 from .matrices import Product
 
-
-def _seconds(problem: Problem, target: Target, m: int, n: int, k: int) -> float:
-    waste = round_up(m, 64) / m * round_up(n, 32) / n * round_up(k, 16) / k
-    arithmetic = multiply_adds(problem) * waste / target.matrix_lanes(matrix_type(problem)) / target.clocks_per_second
-    return soft_max(arithmetic / 0.78, problem.bytes_moved / target.bytes_per_second / 0.8)
+# Tiles of rows, columns and terms that a library's kernels might round a product up to.
+_TILES = ((1, 1, 1), (32, 16, 8), (64, 32, 16), (128, 64, 16), (128, 128, 32))
 
 
-def cublas_seconds(problem: Problem, product: Product, target: Target) -> float:
-    return 6e-6 + _seconds(problem, target, max(product.m, product.n), min(product.m, product.n), product.k)
+def _product_terms(problem: Problem, target: Target, batch: int, m: int, n: int, k: int, is_aligned: bool) -> Terms:
+    (n, m), unit = sorted((m, n)), matrix_type(problem)
+    is_complex = dtypes.is_complex(problem.dtype)
+    per_term = (4 if is_complex else 1) / target.matrix_lanes(unit) / target.clocks_per_second
+    kind = "narrow" if unit in (*dtypes.HALVES, "tf32", "int8") else unit
+    memory = problem.bytes_moved / target.bytes_per_second
+    terms = {"serial.launch": 4e-6, "serial.sum": 1e-6 * math.log2(k) / 10}
+    if n == 1 and k > 1:
+        terms["memory.vectors" if batch == 1 else "memory.batched_vectors"] = memory
+        terms["memory.short_vectors"] = memory * 16 / min(k, m if m > 1 else k)
+        terms["pipe.vectors"] = batch * ceil_div(m, 8) * 30 / target.clocks_per_second
+        terms["chain.vectors"] = (batch > 1) * k * 2e-10
+        return terms
+    terms["memory.bytes"] = memory
+    for rows, columns, depth in _TILES:
+        padded = batch * round_up(m, rows) * round_up(n, columns) * round_up(k, depth)
+        terms[f"pipe.{kind}_{rows}x{columns}"] = padded * per_term * (1 if rows == 1 else 0.1)
+    tiles = batch * ceil_div(m, 64) * ceil_div(n, 64)
+    terms["pipe.tiles"] = tiles * 100 / target.clocks_per_second
+    terms["pipe.tail"] = per_term * 128 * 64 * min(k, 1024) * target.processors * 0.3
+    terms["chain.sum"] = per_term * target.processors * 32 * 32 * k * (batch > 1) * 0.3
+    if not is_aligned:
+        terms[f"pipe.{kind}_unaligned"] = batch * round_up(m, 64) * round_up(n, 32) * round_up(k, 16) * per_term
+        terms["memory.unaligned"] = memory * (1 if kind == "narrow" else 0.2)
+    return terms
 
 
-def cutensor_seconds(problem: Problem, target: Target) -> float:
-    if len(problem.inputs) == 1 or not problem.summed:
-        return 5e-6 + problem.bytes_moved / target.bytes_per_second / 0.7
-    _, m, n, k = map(problem.volume, problem.groups)
-    return 1e-5 + 1.1 * _seconds(problem, target, max(m, n), min(m, n), k)
+def _is_aligned(problem: Problem) -> bool:
+    return all(
+        tensor.alignment == 16 and all(stride == 1 or stride * tensor.itemsize % 16 == 0 for stride in tensor.strides)
+        for tensor in problem.tensors
+    )
+
+
+def cublas_terms(problem: Problem, product: Product, target: Target) -> Terms:
+    batch = problem.volume(product.batch)
+    return _product_terms(problem, target, batch, product.m, product.n, product.k, _is_aligned(problem))
+
+
+def cutensor_terms(problem: Problem, target: Target) -> Terms:
+    is_contraction = len(problem.inputs) == 2 and bool(problem.summed)
+    memory = problem.bytes_moved / target.bytes_per_second
+    if is_contraction:
+        batch, m, n, k = map(problem.volume, problem.groups)
+        terms = _product_terms(problem, target, batch, m, n, k, _is_aligned(problem))
+        arithmetic = sum(seconds for name, seconds in terms.items() if name.endswith(("_1x1", ".vectors")))
+        terms["pipe.many_modes"] = arithmetic * 0.2 * any(len(group) > 1 for group in problem.groups)
+        terms["pipe.many_summed"] = arithmetic * 0.2 * (len(problem.summed) > 1)
+        kind = "contraction"
+    else:
+        kind = "copy" if problem.is_copy else "reduction" if problem.summed else "elementwise"
+        terms = {"serial.launch": 4e-6, f"memory.{kind}": memory}
+        terms["memory.scalar"] = memory * 4 / min(4, problem.output.itemsize) ** 2 * (not _is_aligned(problem))
+    for tensor in problem.tensors:
+        if modes := tensor.modes:
+            seconds = problem.size(tensor) * tensor.itemsize / target.bytes_per_second
+            side = "write" if tensor is problem.output else "read"
+            shortness = min(4.0, 32 / (problem.extents[modes[0]] * tensor.itemsize))
+            is_batch = is_contraction and modes[0] in problem.groups[0]
+            for name, share in ((f"{kind}_short_{side}s", shortness), (f"batch_first_{side}s", is_batch)):
+                terms[f"memory.{name}"] = terms.get(f"memory.{name}", 0.0) + seconds * share
+    return terms

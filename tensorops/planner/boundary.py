@@ -3,7 +3,7 @@
 from .. import dtypes
 from ..layout import Layout
 from ..notation import show_subscripts
-from ..problem import Access, Scaling, normalised
+from ..problem import Access, normalised
 from ..program.steps import Buffer, Reference, Task
 from .routes import Router
 from .tensors import Tensor, laid_over, temporary
@@ -62,13 +62,13 @@ class Boundary:
         given = buffer, layout = Buffer(len(request.inputs)), request.result
         if not layout.is_regular:
             buffer, layout = Buffer(nbytes=layout.nbytes), layout.compacted()
-            if request.scaling == Scaling.BETA:
+            if request.scaling.reads_out:
                 self.before.append(self._bytewise(request.output, given, (buffer, layout)))
             self.after.append(self._bytewise(request.output, (buffer, layout), given))
         output = laid_over(buffer, request.output, layout)
         if output.conj or output.negated:
             plain = temporary(request.extents, output.modes, output.dtype)
-            if request.scaling == Scaling.BETA:
+            if request.scaling.reads_out:
                 self.before.append(router.copy(output, plain))
             marked = plain._replace(conj=output.conj, negated=output.negated)
             self.after.insert(0, router.copy(marked, output._replace(conj=False, negated=False)))

@@ -28,6 +28,7 @@ class Request:
     scaling: Scaling = Scaling.NONE
     any_order: bool = False  # the planner may lay the result out as it likes
     overlaps: bool = False  # the result shares memory with an input
+    repeats: int = 0  # if not 0: about how many sets of operands each launch takes, through tables of addresses
 
     @property
     def scalar_type(self) -> str:

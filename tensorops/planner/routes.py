@@ -1,6 +1,7 @@
 """The ways to compute one node: straight on an engine, or on copies laid out as a library needs them."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -82,6 +83,7 @@ class Router:
             combine=request.combine,
             stages=stages,
             held=self.held if stages else "",
+            indirect=request.repeats > 0,
         )
 
     def _offers(self, problem: Problem, engine: str, search: bool) -> list[Candidate] | Declined:
@@ -99,11 +101,14 @@ class Router:
         self, problem: Problem, references: Sequence[Reference], subscripts: str, engines: Sequence[str]
     ) -> tuple[list[Task], str]:
         """A task for each offer of these engines, and the reasons of those that made none."""
-        answers = {engine: self._offers(problem, engine, False) for engine in engines}
-        summary = {
-            engine: answer.reason if isinstance(answer, Declined) else min(offer.seconds for offer in answer)
-            for engine, answer in answers.items()
-        }
+        answers: dict[str, list[Candidate] | Declined] = {}
+        summary: dict[str, str | float] = {}
+        best = math.inf
+        for engine in engines:
+            if self.repays(best, ENGINES[engine].LEAST_SETUP_SECONDS):
+                answer = answers[engine] = self._offers(problem, engine, False)
+                summary[engine] = answer.reason if isinstance(answer, Declined) else min(o.seconds for o in answer)
+                best = min(best, math.inf if isinstance(answer, Declined) else answer[0].seconds)
         tasks = [
             Task(problem, offer, tuple(references), subscripts, tuple(s for s in summary.items() if s[0] != engine))
             for engine, answer in answers.items()
@@ -176,8 +181,8 @@ class Router:
         """For each choice of tensors to copy: the tensors with those replaced by matrices of one type."""
         tensors, extents = [*inputs, output], self.request.extents
         narrow = {tensor.dtype for tensor in inputs}
-        keeps_narrow = self.target.is_gpu and len(narrow) == 1 and narrow <= set(dtypes.HALVES)
-        for dtype in [*narrow, self.arithmetic] if keeps_narrow else [self.arithmetic]:
+        keeps_narrow = self.target.is_gpu and len(narrow) == 1 and narrow <= {*dtypes.HALVES, "int8"}
+        for dtype in dict.fromkeys([*narrow, self.arithmetic]) if keeps_narrow else [self.arithmetic]:
             for copied in itertools.product((False, True), repeat=len(tensors)):
                 misfit = any(tensor.dtype != dtype and not copy for tensor, copy in zip(inputs, copied))
                 if misfit or not any(copied):
@@ -198,8 +203,9 @@ class Router:
         groups: dict[tuple[bool, ...], list[int]] = {}
         for mode in tensor.modes:
             groups.setdefault(tuple(mode in other.strides for other in tensors), []).append(mode)
-        is_batch = {key: len(set(key[:-1])) == 1 and key[-1] for key in groups}
-        runs = [sorted(groups[key], key=order.index) for key in sorted(groups, key=is_batch.__getitem__)]
+        # The batch is slowest. Matrix units want int8's summed modes fastest.
+        place = {key: 2 if all(key) else key[-1] and dtype == "int8" for key in groups}
+        runs = [sorted(groups[key], key=order.index) for key in sorted(groups, key=place.__getitem__)]
         matrices = temporary(self.request.extents, [mode for run in runs for mode in run], dtype)
         # Matrix units take 16-bit operands only on aligned rows.
         is_narrow = self.target.is_gpu and dtypes.ITEMSIZE[dtype] < 4

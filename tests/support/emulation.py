@@ -19,9 +19,9 @@ from tensorops.layout import Layout
 UFUNCS = {"add": np.add, "mul": np.multiply}
 ENTRY = """
 static Arguments given;
-extern "C" unsigned launch(const char* bytes, unsigned size, unsigned blocks, unsigned threads, unsigned shared) {
+extern "C" unsigned launch(const char* bytes, unsigned size, unsigned blocks, unsigned row, unsigned threads, unsigned shared) {
     memcpy(&given, bytes, size < sizeof given ? size : sizeof given);
-    return (size > sizeof given) + run_grid([] { KERNEL(given); }, blocks, threads, shared);
+    return (size > sizeof given) + run_grid([] { KERNEL(given); }, blocks, row, threads, shared);
 }
 """
 
@@ -48,11 +48,11 @@ def store(out, value, problem, alpha, beta):
 
 
 def run_kernels(problem, recipe, pointers, workspace, alpha, beta):
-    scalars = np.array((alpha, beta), problem.dtype).tobytes() if problem.scaling else b""
+    scalars = kernels.pack_scalars(problem.dtype, alpha, beta) if problem.scaling else b""
     for launch in kernels.launches(problem, recipe):
         packed = struct.pack(launch.argument_format, scalars, *launch.pick((*pointers, workspace)), launch.shape)
         run = host_kernel(launch.source, launch.name)
-        assert run(packed, len(packed), launch.blocks, launch.threads, launch.shared_bytes) == 0, "a bad access"
+        assert run(packed, len(packed), launch.blocks, 0, launch.threads, launch.shared_bytes) == 0, "a bad access"
 
 
 def run_cublas(problem, recipe, pointers, workspace, alpha, beta):
@@ -87,6 +87,7 @@ def run_cutensor(problem, recipe, pointers, workspace, alpha, beta):
     if recipe.function == "contraction":
         value = np.einsum(arrays[0], inputs[0].modes, arrays[1], inputs[1].modes, output.modes)
     elif recipe.function == "reduction":
+        assert pointers[0] % 16 == 0
         value = UFUNCS[problem.reduce].reduce(
             np.einsum(arrays[0], inputs[0].modes, [*output.modes, *sums]), tuple(range(-len(sums), 0))
         )

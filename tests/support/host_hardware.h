@@ -11,7 +11,7 @@
 struct Half { unsigned short bits; };
 struct BFloat { unsigned short bits; };
 struct Tf32 { unsigned bits; };
-static struct { unsigned x; } threadIdx, blockIdx, gridDim;
+static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
 
 constexpr int MAX_THREADS = 1024, MAX_SHARED = 256 * 1024, STACK = 64 * 1024, MAX_COPIES = 4096;
 alignas(16) static unsigned char shared_memory[MAX_SHARED];
@@ -38,6 +38,7 @@ inline float widen(Half x) { return bits_as<_Float16>(x); }
 inline float widen(BFloat x) { return bits_as<float>((unsigned)x.bits << 16); }
 inline float widen(Tf32 x) { return bits_as<float>(x); }
 inline double widen(double x) { return x; }
+inline int widen(signed char x) { return x; }
 inline Half to_half(double x) { return bits_as<Half>((_Float16)x); }
 inline Tf32 to_tf32(float x) { return {(bits_as<unsigned>(x) + 0x1000) & ~0x1fffu}; }
 inline BFloat to_bfloat(float x) {
@@ -49,7 +50,11 @@ inline BFloat to_bfloat(float x) {
 struct Copy { void* to; const void* from; unsigned bytes, group; };
 static struct { Copy copies[MAX_COPIES]; unsigned first, end, group; } queues[MAX_THREADS];
 
-template <int BYTES, class T> void copy_async(T* shared, int offset, const T* global, bool wanted) {
+template <bool> void await_predecessor() {}
+inline unsigned short load_2_bytes_ahead(const void* global, bool wanted, unsigned short otherwise) {
+    return wanted ? *(const unsigned short*)global : otherwise;
+}
+template <int BYTES, bool, bool, class T> void copy_async(T* shared, int offset, const T* global, bool wanted) {
     if (!wanted) return;
     shared += offset;
     auto& queue = queues[threadIdx.x];
@@ -72,7 +77,7 @@ template <int PENDING> void await_copies() {
 
 template <class Total, class Factor, int WIDTH>
 void multiply_tile(Total (&c)[4], const Factor (&a)[2][WIDTH], const Factor (&b)[WIDTH]) {
-    static Total rows[32][16][16], columns[32][8][16];
+    static Total rows[32][16][32], columns[32][8][32];
     const unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     for (int w = 0; w < WIDTH; w++) {
         for (int h = 0; h < 2; h++) rows[warp][group + 8 * h][quarter * WIDTH + w] = widen(a[h][w]);
@@ -89,9 +94,9 @@ static void (*thread_body)();
 static void fibre_main() { thread_body(); finished[threadIdx.x] = true; }
 
 // Returns the number of misaligned accesses, and of bytes written past the block's shared memory.
-static unsigned run_grid(void (*body)(), unsigned blocks, unsigned threads, unsigned shared_bytes) {
+static unsigned run_grid(void (*body)(), unsigned blocks, unsigned row, unsigned threads, unsigned shared_bytes) {
     char* const stacks = (char*)malloc((size_t)threads * STACK);
-    thread_body = body, gridDim.x = blocks, block_threads = threads, faults = 0;
+    thread_body = body, gridDim.x = blocks, blockIdx.y = row, block_threads = threads, faults = 0;
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
         memset(shared_memory, 0xff, shared_bytes + 4096);
         for (unsigned t = 0; t < threads; t++) {

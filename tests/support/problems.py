@@ -65,7 +65,7 @@ class Case:
         return f"{self.subscripts} {arrays} {self.options}"
 
     def expected(self):
-        dtype = self.operands[0].dtype
+        dtype = np.dtype(self.options.get("dtype", self.operands[0].dtype))
         wide = dtype if dtype.kind in "biu" else np.dtype(complex if dtype.kind == "c" else float)
         arrays = [x.astype(wide) for x in self.operands]
         arrays = [x.conj() if n in self.options.get("conj", ()) else x for n, x in enumerate(arrays)]

@@ -15,16 +15,17 @@ from tensorops.cuda.device import get_device
 from tensorops.engines.base import Declined
 from tensorops.planner.planning import Planning, find_paths
 from tensorops.planner.request import Options
+from tensorops.problem import Scaling
 from tensorops.program.binding import compile_offers, link
 from tensorops.target import Target
 
 H100 = Target("H100", 90, 132, 1.98e9, 3.0e12, 50 * 2**20, 228 * 1024)
 # Small problems then take many boxes, rounds and splits.
-TINY = replace(H100, processors=3, bytes_per_second=1e9, clock_hz=3e7, cache_bytes=2**14, shared_bytes=24 * 1024)
+TINY = replace(H100, processors=3, bytes_per_second=1e9, clock_hz=3e7, cache_bytes=2**14, shared_bytes=48 * 1024)
 GUARD_BYTES = 512
 
 
-def request_of(subscripts, tensors, has_out=False, scaling=0, conj=(), dtype=None):
+def request_of(subscripts, tensors, has_out=False, scaling=Scaling.NONE, conj=(), dtype=None):
     """`tensors` are arrays or descriptors, `out` last."""
     tensors = [t if isinstance(t, to.TensorDescriptor) else describe(read_all([t])[2][0]) for t in tensors]
     settings = api._Settings(dtype=dtype, conj=conj)
@@ -38,7 +39,7 @@ def plan_case(case, rng, wanted="", target=TINY, **options):
     """A program whose last step takes a random route with `wanted` in its name; None if there is none."""
     scaling = scaling_of(case.options.get("alpha", 1), case.options.get("beta", 0), case.out is not None)[0]
     arrays = case.operands if case.out is None else [*case.operands, case.out]
-    request = request_of(case.subscripts, arrays, case.out is not None, scaling, case.options.get("conj", ()))
+    request = request_of(case.subscripts, arrays, case.out is not None, scaling, case.options.get("conj", ()), case.options.get("dtype"))
     planning = Planning(request, target, Options(**options), {}, find_paths(request, "auto")[0])
     chosen, root = planning.choose()[0], planning.steps[-1]
     picks = [

@@ -7,6 +7,8 @@ from ...target import Target
 from ..base import Candidate, Compiled, Declined
 from . import arithmetic, copying
 
+LEAST_SETUP_SECONDS = 0.0
+
 
 def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
     return [copying.propose(problem, target)] if problem.is_copy else arithmetic.propose(problem, target)

@@ -1,6 +1,7 @@
 """Permutations on the CPU, in blocks that stay in cache, shared among threads."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ def _box(problem: Problem) -> tuple[int, ...]:
     def grow(modes: list[int], wanted: int) -> None:
         run = 1
         for mode in modes:
-            room = _BLOCK_ELEMENTS * box[mode] // int(np.prod(box))
+            room = _BLOCK_ELEMENTS * box[mode] // math.prod(box)
             if mode not in skipped:
                 size = max(box[mode], min(ceil_div(wanted, run), room, extents[mode]))
                 box[mode] = ceil_div(extents[mode], max(1, extents[mode] // size))
@@ -62,7 +63,6 @@ def prepare(problem: Problem, recipe: Blocks) -> Run:
     source, modes = problem.inputs[0], problem.kept[::-1]
     read, write = viewer(problem, source, modes), viewer(problem, problem.output, modes)
     dtype = dtypes.to_numpy(problem.dtype)
-    cuts = [[slice(i, i + recipe.box[m]) for i in range(0, problem.extents[m], recipe.box[m])] for m in modes]
     drops_imaginary = dtypes.is_complex(source.dtype) and dtypes.KIND[problem.output.dtype] not in "cb"
 
     def copy(values: Any, target: np.ndarray, alpha: Any, beta: Any) -> None:
@@ -80,6 +80,7 @@ def prepare(problem: Problem, recipe: Blocks) -> Run:
         copy(read(pointers[0]), write(pointers[1]), alpha, beta)
 
     def run_in_blocks(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        cuts = [[slice(i, i + recipe.box[m]) for i in range(0, problem.extents[m], recipe.box[m])] for m in modes]
         values, target, blocks = read(pointers[0]), write(pointers[1]), list(itertools.product(*cuts))
         share = ceil_div(len(blocks), recipe.threads)
 

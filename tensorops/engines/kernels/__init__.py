@@ -12,12 +12,14 @@ from ...cuda.compiler import load_kernel
 from ...cuda.device import Device
 from ...problem import Problem, Scaling
 from ...target import Target
-from ..base import Candidate, Compiled, Declined
+from ..base import Candidate, Compiled, Declined, DeviceScalar
 from . import general, permute, tiling
 from .launch import Launch
 from .printing import C_TYPES
 
+LEAST_SETUP_SECONDS = 0.0
 _OLDEST_ARCHITECTURE = 80
+_MAX_GRID_ROWS = 65535
 
 
 def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
@@ -27,6 +29,8 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     candidates = [] if problem.stages else general.propose(problem, target)
     if target.architecture >= _OLDEST_ARCHITECTURE and 0 not in problem.extents:
         candidates += (permute if problem.is_copy else tiling).propose(problem, target, search)
+    if problem.indirect:  # The repeats would share the workspace.
+        candidates = [candidate for candidate in candidates if not candidate.workspace_bytes]
     return candidates or Declined("the fused steps do not fit shared memory")
 
 
@@ -34,21 +38,34 @@ def launches(problem: Problem, recipe: Any) -> list[Launch]:
     return recipe.launches(problem)
 
 
-def _starter(launch: Launch, device: Device) -> Callable[..., None]:
+def pack_scalars(dtype: str, alpha: Any, beta: Any) -> bytes:
+    """As numbers.cuh's Scalars."""
+    tags = [s.pointer | list(C_TYPES).index(s.dtype) << 56 if isinstance(s, DeviceScalar) else 0 for s in (alpha, beta)]
+    values = [0 if tag else scalar for tag, scalar in zip(tags, (alpha, beta))]
+    return struct.pack("2Q", *tags) + np.array(values, dtypes.to_numpy(dtype)).tobytes()
+
+
+def starter(launch: Launch, device: Device) -> Callable[..., None]:
     kernel = load_kernel(launch.source, launch.name, launch.shared_bytes, device)
-    return kernel.launcher(launch.blocks, launch.threads, struct.Struct(launch.argument_format))
+    return kernel.launcher(launch.threads, struct.Struct(launch.argument_format))
 
 
 def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
     if libraries.version("nvrtc") is None:
         return Declined(libraries.missing("nvrtc"), always=True)
-    starts = [(_starter(launch, device), launch.pick, launch.shape) for launch in launches(problem, recipe)]
-    scalar_type, is_scaled = dtypes.to_numpy(problem.dtype), problem.scaling != Scaling.NONE
+    starts = [(starter(launch, device), launch.blocks, launch.pick, launch.shape) for launch in launches(problem, recipe)]
+    is_scaled = problem.scaling != Scaling.NONE
 
     def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        scalars = np.array((alpha, beta), scalar_type).tobytes() if is_scaled else b""
-        addresses = (*pointers, workspace)
-        for start, pick, shape in starts:
-            start(stream, scalars, *pick(addresses), shape)
+        scalars, addresses = pack_scalars(problem.dtype, alpha, beta) if is_scaled else b"", (*pointers, workspace)
+        for start, blocks, pick, shape in starts:
+            start(blocks, 1, stream, scalars, *pick(addresses), shape)
 
-    return Compiled(run, recipe.workspace_bytes(problem))
+    def run_indirect(tables: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        *addresses, count = tables
+        scalars, ((start, blocks, pick, shape),) = pack_scalars(problem.dtype, alpha, beta), starts
+        for first in range(0, count, _MAX_GRID_ROWS):
+            shifted = [address + 8 * first for address in (*addresses, 0)]
+            start(blocks, min(count - first, _MAX_GRID_ROWS), stream, scalars, *pick(shifted), shape)
+
+    return Compiled(run_indirect if problem.indirect else run, recipe.workspace_bytes(problem))

@@ -5,7 +5,7 @@
 //   far                    where it is on the other side
 //   in_box, in_tensor      whether it exists: lanes may outnumber the box, and the box overhang the tensor
 // Needs: Sum, Index, Box, TENSORS, SCALING, nothing().
-struct Arguments { Scalars<Sum> scalars; void* tensors[TENSORS]; };
+struct Arguments { ScalarBlock<Sum> block; void* tensors[TENSORS]; };
 
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector { T at[N]; };
 
@@ -14,29 +14,25 @@ template <int BYTES> struct Words { using Type = Vector<unsigned, BYTES / 4>; };
 template <> struct Words<2> { using Type = unsigned short; };
 template <> struct Words<1> { using Type = unsigned char; };
 
+template <class To, class From> INLINE To reinterpreted(const From& from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
 template <int N, class T> INLINE Vector<T, N> read_vector(const T* from) {
-    if constexpr (sizeof(T) >= 4) {
-        return *reinterpret_cast<const Vector<T, N>*>(from);
-    } else {
-        const auto words = *reinterpret_cast<const typename Words<N * sizeof(T)>::Type*>(from);
-        Vector<T, N> values;
-        memcpy(&values, &words, sizeof values);
-        return values;
-    }
+    if constexpr (sizeof(T) >= 4) return *reinterpret_cast<const Vector<T, N>*>(from);
+    else return reinterpreted<Vector<T, N>>(*reinterpret_cast<const typename Words<N * sizeof(T)>::Type*>(from));
 }
 
 template <int N, class T> INLINE void write_vector(T* to, const Vector<T, N>& values) {
-    if constexpr (sizeof(T) >= 4) {
-        *reinterpret_cast<Vector<T, N>*>(to) = values;
-    } else {
-        typename Words<N * sizeof(T)>::Type words;
-        memcpy(&words, &values, sizeof values);
-        *reinterpret_cast<decltype(words)*>(to) = words;
-    }
+    using Whole = typename Words<N * sizeof(T)>::Type;
+    if constexpr (sizeof(T) >= 4) *reinterpret_cast<Vector<T, N>*>(to) = values;
+    else *reinterpret_cast<Whole*>(to) = reinterpreted<Whole>(values);
 }
 
 template <class M> INLINE typename M::T* lane_start(const Arguments& arguments, const Box& box) {
-    return static_cast<typename M::T*>(arguments.tensors[M::TENSOR]) + box.origin[M::TENSOR] + M::near_lane(threadIdx.x);
+    return tensor_at<typename M::T>(arguments.tensors[M::TENSOR]) + box.origin[M::TENSOR] + M::near_lane(threadIdx.x);
 }
 
 // Starts the copy of a box to shared memory. If M::FILLS, what overhangs becomes nothing(), for sums to pass over.
@@ -53,7 +49,7 @@ template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& 
 #pragma unroll(M::PASSES <= 64 ? 64 : 16)
         for (unsigned pass = 0; pass < M::PASSES; pass++) {
             const bool in_box = M::in_box(lane, pass), in_tensor = M::in_tensor(lane, pass, box);
-            copy_async<BYTES>(shared, M::far(lane, pass, 0), from + M::near_pass(pass), in_box & in_tensor);
+            copy_async<BYTES, M::THROUGH_L1, M::AHEAD>(shared, M::far(lane, pass, 0), from + M::near_pass(pass), in_box & in_tensor);
             if (M::FILLS && in_box && !in_tensor) write_vector(shared + M::far(lane, pass, 0), filler);
         }
     } else {
@@ -63,8 +59,13 @@ template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& 
             Vector<T, M::VECTOR> held[GROUP];
             const auto in_box = [&](unsigned i) { return first + i < M::PASSES && M::in_box(lane, first + i); };
 #pragma unroll
-            for (unsigned i = 0; i < GROUP; i++)
-                held[i] = in_box(i) && M::in_tensor(lane, first + i, box) ? read_vector<M::VECTOR>(from + M::near_pass(first + i)) : filler;
+            for (unsigned i = 0; i < GROUP; i++) {
+                const bool wanted = in_box(i) && M::in_tensor(lane, first + i, box);
+                const T* const source = from + M::near_pass(first + i);
+                if constexpr (BYTES == 2 && M::AHEAD)
+                    held[i] = reinterpreted<decltype(filler)>(load_2_bytes_ahead(source, wanted, reinterpreted<unsigned short>(filler)));
+                else held[i] = wanted ? read_vector<M::VECTOR>(source) : filler;
+            }
 #pragma unroll
             for (unsigned i = 0; i < GROUP; i++)
                 if (in_box(i)) write_vector(shared + M::far(lane, first + i, 0), held[i]);
@@ -78,6 +79,8 @@ template <class M, int GROUP, class Values> INLINE void store_box(const Argument
     const unsigned lane = threadIdx.x;
     if (lane >= M::LANES) return;
     Out* const to = lane_start<M>(arguments, box);
+    Scaling scaling = SCALING;
+    const Scalars<Sum> scalars = arguments.block.scalars.resolved(scaling);
     const auto exists = [&](unsigned pass) { return pass < M::PASSES && M::in_box(lane, pass) && M::in_tensor(lane, pass, box); };
 #pragma unroll(M::PASSES <= 32 ? 32 : GROUP > 4 ? 1 : 4)
     for (unsigned first = 0; first < M::PASSES; first += GROUP) {
@@ -89,19 +92,14 @@ template <class M, int GROUP, class Values> INLINE void store_box(const Argument
         for (unsigned i = 0; i < GROUP; i++) {
             if (!exists(first + i)) continue;
             Vector<Out, M::VECTOR> result;
-            if constexpr (SCALING == ALPHA_AND_BETA) result = read_vector<M::VECTOR>(to + M::near_pass(first + i));
+            if (scaling == ALPHA_AND_BETA) result = read_vector<M::VECTOR>(to + M::near_pass(first + i));
 #pragma unroll
             for (int j = 0; j < M::VECTOR; j++) {
                 if constexpr (M::KEEPS_BITS) result.at[j] = convert<Out>(held[i].at[j]);
-                else result.at[j] = arguments.scalars.finish(SCALING, M::prepared(convert<Sum>(held[i].at[j])), result.at[j]);
+                else result.at[j] = scalars.finish(scaling, M::prepared(convert<Sum>(held[i].at[j])), result.at[j]);
             }
-            if constexpr (sizeof result == 16) {
-                unsigned words[4];
-                memcpy(words, &result, sizeof words);
-                store_16_bytes(to + M::near_pass(first + i), words);
-            } else {
-                write_vector(to + M::near_pass(first + i), result);
-            }
+            if constexpr (sizeof result == 16) store_16_bytes(to + M::near_pass(first + i), reinterpreted<Vector<unsigned, 4>>(result).at);
+            else write_vector(to + M::near_pass(first + i), result);
         }
     }
 }

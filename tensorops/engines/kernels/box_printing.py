@@ -2,30 +2,29 @@
 
 from collections.abc import Sequence
 
+from ...layout import reach
 from ...problem import Problem
 from . import printing
-from .boxes import Box, Mover, box_counts, ragged_modes
+from .boxes import Box, Digit, Mover, box_counts, ragged_modes
 from .printing import C_TYPES, constants, digit, offset, offset_function
 
-_SCALINGS = ("UNSCALED", "ALPHA", "ALPHA_AND_BETA")
+_SCALINGS = ("UNSCALED", "ALPHA", "ALPHA_AND_BETA", "FROM_DEVICE")
 
 
-def preamble(problem: Problem, box: Box, kept_order: Sequence[int], sum_order: Sequence[int] = (), splits: int = 1) -> str:
-    """Boxes are numbered along the kept modes, and apart from that along the summed ones, each fastest first."""
-    counts, ragged = box_counts(problem, box), ragged_modes(problem, box)
-    orders = {"kept": kept_order, "summed": sum_order}
-    origins = [
-        " + ".join(
-            offset(index, [(counts[mode], box[mode] * tensor.strides[mode]) for mode in order], "Index")
-            for index, order in orders.items()
-        )
-        for tensor in problem.tensors
+def preamble(problem: Problem, box: Box, kept: Sequence[Digit], summed: Sequence[Digit] = (), splits: int = 1) -> str:
+    """Boxes are numbered by digits along the kept modes, and apart from that along the summed ones."""
+    counts = box_counts(problem, box)
+
+    def along(strides: Sequence[int], cast: str) -> str:
+        walks = (("kept", kept), ("summed", summed))
+        return " + ".join(offset(i, [(n, unit * strides[mode]) for mode, n, unit in walk], cast) for i, walk in walks)
+
+    origins = [along([size * stride for size, stride in zip(box, t.strides)], "Index") for t in problem.tensors]
+    left = [
+        f"{along([m == mode for m in range(len(box))], 'int')} == {counts[mode] - 1} "
+        f"? {problem.extents[mode] % box[mode]}u : {box[mode]}u"
+        for mode in ragged_modes(problem, box)
     ]
-    left = []
-    for mode in ragged:
-        index = "kept" if mode in kept_order else "summed"
-        position = digit(index, [counts[m] for m in orders[index]], orders[index].index(mode)) if counts[mode] > 1 else "0"
-        left.append(f"{position} == {counts[mode] - 1} ? {problem.extents[mode] % box[mode]}u : {box[mode]}u")
     covered = [count * size for count, size in zip(counts, box)]
     wide = printing.needs_wide_indices(problem, covered) or splits * problem.volume(problem.kept) >= 2**31
     separator = ",\n             "
@@ -77,6 +76,14 @@ def mover_lines(problem: Problem, box: Box, position: int, mover: Mover, far_typ
         f"    return {' && '.join(in_tensor) or 'true'};",
         "}",
     ]
+
+
+def input_lines(problem: Problem, position: int, mover: Mover, fills: bool = False) -> list[str]:
+    """How an input's mover reads."""
+    tensor = problem.inputs[position]
+    low, high = reach(problem.extents, tensor.strides, 1)
+    is_dense = high - low <= 1.1 * problem.size(tensor)
+    return [constants("static constexpr bool", FILLS=fills, AHEAD=is_dense, THROUGH_L1=mover.splits_sectors(tensor.itemsize))]
 
 
 def output_lines(problem: Problem, conj: bool = False, negated: bool = False) -> list[str]:

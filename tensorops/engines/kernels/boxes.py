@@ -21,6 +21,14 @@ def fitted(extent: int, wanted: int, multiple: int) -> int:
     return min(sizes or [multiple], key=lambda size: round_up(extent, size) / extent + 0.12 * abs(math.log2(size / wanted)))
 
 
+class Digit(NamedTuple):
+    """`extent` values of a mode, `unit` apart."""
+
+    mode: int
+    extent: int
+    unit: int
+
+
 class Run(NamedTuple):
     """The neighbouring elements in a box of a tensor."""
 
@@ -82,6 +90,11 @@ class Mover(NamedTuple):
     def instructions(self) -> int:
         """Of all warps together."""
         return ceil_div(self.lanes, 32) * self.passes
+
+    def splits_sectors(self, itemsize: int) -> bool:
+        """Whether padding shifts short runs off their sectors. On an H200 such copies are a quarter quicker through L1."""
+        is_shifted = any(axis.far[0][1] * itemsize % SECTOR_BYTES for axis in self.axes[1:])
+        return is_shifted and self.axes[0].length * itemsize <= 256
 
     def far_offsets(self, lanes: Sequence[int]) -> list[int]:
         """Where these lanes start on the other side."""

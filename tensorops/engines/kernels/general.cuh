@@ -5,7 +5,7 @@ constexpr int THREADS = 256, BATCH = 4;
 struct Axis { long long extent; unsigned magic, shift; long long strides[3]; };
 
 struct Arguments {
-    Scalars<Sum> scalars;
+    ScalarBlock<Sum> block;
     const A* a; const B* b; Out* out;
     long long outputs, terms, tiles, split_stride;
     int kept, summed;  // how many axes of each kind; the kept come first
@@ -56,6 +56,11 @@ INLINE Sum reduce_terms(const Arguments& p, const A* a, const B* b, Index first,
 
 // Each result has 2^lane_bits threads in each of `splits` blocks. All sums run in a fixed order.
 extern "C" __global__ void __launch_bounds__(THREADS) general(const __grid_constant__ Arguments p) {
+    await_predecessor<false>();
+    const A* const a = tensor_at<const A>(p.a);
+    const B* const b = tensor_at<const B>(p.b);
+    Scaling scaling = (Scaling)p.scaling;
+    const Scalars<Sum> scalars = p.block.scalars.resolved(scaling);
     Sum* const partial = reinterpret_cast<Sum*>(shared_memory);
     const int thread = threadIdx.x, lanes = 1 << p.lane_bits, rows = THREADS >> p.lane_bits;
     const int lane = p.lanes_are_neighbours ? thread & (lanes - 1) : thread >> (8 - p.lane_bits);
@@ -72,19 +77,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) general(const __grid_const
 #pragma unroll
             for (int t = 0; t < 3; t++) at[t] += digit * (Index)p.axes[n].strides[t];
         }
-        Out& out = p.out[at[2] + split * p.split_stride];
+        Out& out = tensor_at<Out>(p.out)[at[2] + split * p.split_stride];
         if (INPUTS == 1 && p.is_plain_copy) {
-            if (is_real) out = convert<Out>(p.a[at[0]]);
+            if (is_real) out = convert<Out>(a[at[0]]);
             continue;
         }
-        Sum sum = p.summed ? reduce_terms(p, p.a + at[0], p.b + at[1], split * lanes + lane, p.splits * lanes)
-                           : term(p, p.a[at[0]], INPUTS == 2 ? p.b[at[1]] : B{});
+        Sum sum = p.summed ? reduce_terms(p, a + at[0], b + at[1], split * lanes + lane, p.splits * lanes)
+                           : term(p, a[at[0]], INPUTS == 2 ? b[at[1]] : B{});
         for (int half = lanes / 2; half > 0; half /= 2) {
             if (lane >= half && lane < 2 * half) partial[thread] = sum;
             __syncthreads();
             if (lane < half) sum = apply<REDUCE>(sum, partial[thread + (p.lanes_are_neighbours ? half : half * rows)]);
         }
-        if (is_real && lane == 0) out = p.scalars.finish((Scaling)p.scaling, sum, out);
+        if (is_real && lane == 0) out = scalars.finish(scaling, sum, out);
         if (lanes > 1) __syncthreads();
     }
 }

@@ -14,15 +14,33 @@ INLINE Half to_half(double x) { Half y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bi
 INLINE BFloat to_bfloat(float x) { BFloat y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
 INLINE Tf32 to_tf32(float x) { Tf32 y; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y.bits) : "f"(x)); return y; }
 
+// On Hopper a kernel starts while its predecessor in the stream is finishing, and must wait before it touches memory.
+// A kernel whose blocks are short-lived lets its own successor start at once.
+template <bool ADMITS_SUCCESSOR> INLINE void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (ADMITS_SUCCESSOR) asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Starts a copy of 4, 8 or 16 bytes to shared memory, if it is wanted. Behind a branch of its own, each copy
-// would have its addresses computed from scratch.
-template <int BYTES, class T> INLINE void copy_async(T* shared, int offset, const T* global, bool wanted) {
-#define COPY_ASYNC(cache) \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." cache ".shared.global [%0], [%1], %2; }" \
-                 ::"r"((unsigned)__cvta_generic_to_shared(shared) + offset * (int)sizeof(T)), "l"(global), "n"(BYTES), \
-                 "r"((int)wanted))
-    if constexpr (BYTES == 16) COPY_ASYNC("cg");
-    else COPY_ASYNC("ca");
+// would have its addresses computed from scratch. AHEAD has the second-level cache fetch 256 bytes at a time.
+template <int BYTES, bool THROUGH_L1, bool AHEAD, class T>
+INLINE void copy_async(T* shared, int offset, const T* global, bool wanted) {
+    const unsigned address = (unsigned)__cvta_generic_to_shared(shared) + offset * (int)sizeof(T);
+#define COPY_ASYNC(how) \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." how " [%0], [%1], %2; }" \
+                 ::"r"(address), "l"(global), "n"(BYTES), "r"((int)wanted))
+    if constexpr (BYTES == 16 && !THROUGH_L1 && AHEAD) COPY_ASYNC("cg.shared.global.L2::256B");
+    else if constexpr (BYTES == 16 && !THROUGH_L1) COPY_ASYNC("cg.shared.global");
+    else if constexpr (AHEAD) COPY_ASYNC("ca.shared.global.L2::256B");
+    else COPY_ASYNC("ca.shared.global");
+}
+// The same reading ahead, for what is too narrow to copy so.
+INLINE unsigned short load_2_bytes_ahead(const void* global, bool wanted, unsigned short otherwise) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.L2::256B.u16 %0, [%1]; }"
+                 : "+h"(otherwise) : "l"(global), "r"((int)wanted));
+    return otherwise;
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits for all of this thread's committed copies but the latest PENDING groups.
@@ -64,4 +82,12 @@ INLINE void multiply_tile(float (&c)[4], const Half (&a)[2][4], const Half (&b)[
 INLINE void multiply_tile(float (&c)[4], const BFloat (&a)[2][4], const BFloat (&b)[4]) {
     MULTIPLY_TILE("m16n8k16.row.col.f32.bf16.bf16.f32",
                   pair(a[0]), pair(a[1]), pair(a[0] + 2), pair(a[1] + 2), pair(b), pair(b + 2));
+}
+
+INLINE unsigned quad(const signed char* x) { return x[0] & 255 | (x[1] & 255) << 8 | (x[2] & 255) << 16 | (unsigned)x[3] << 24; }
+
+INLINE void multiply_tile(int (&c)[4], const signed char (&a)[2][8], const signed char (&b)[8]) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(quad(a[0])), "r"(quad(a[1])), "r"(quad(a[0] + 4)), "r"(quad(a[1] + 4)), "r"(quad(b)), "r"(quad(b + 4)));
 }

@@ -1,4 +1,5 @@
 // Element types, conversions and operators, as NumPy defines them.
+// Needs: ALL_TYPES, INDIRECT, HAS_DEVICE_SCALARS.
 struct Bool { unsigned char byte; };
 template <class R> struct alignas(2 * sizeof(R)) Complex { R re, im; };
 
@@ -58,11 +59,34 @@ template <class T> INLINE T negated(T x, bool negate) {
     else return negate ? (T)-x : x;
 }
 
-enum Scaling { UNSCALED, ALPHA, ALPHA_AND_BETA };
+// An indirect kernel is given a table of addresses for each tensor, and runs once for each row of its grid.
+template <class T> INLINE T* tensor_at(const void* address) {
+    return (T*)(INDIRECT ? static_cast<void* const*>(address)[blockIdx.y] : address);
+}
+
+// The top byte of `tagged` is the number's place in Types; the rest is its address.
+template <class T, class First, class... Types> INLINE T read_scalar(unsigned long long tagged, unsigned place = 0) {
+    if constexpr (sizeof...(Types) > 0)
+        if (tagged >> 56 != place) return read_scalar<T, Types...>(tagged, place + 1);
+    return convert<T>(*reinterpret_cast<const First*>(tagged << 8 >> 8));
+}
+
+enum Scaling { UNSCALED, ALPHA, ALPHA_AND_BETA, FROM_DEVICE };
 
 template <class T> struct alignas(16) Scalars {
+    unsigned long long on_device[2];  // where alpha and beta are, or 0 for the value here
     T alpha, beta;
-    unsigned char unused[48 - 2 * sizeof(T)];
+
+    // With their values; a beta that proves to be zero is dropped, so that the old result is not read.
+    INLINE Scalars resolved(Scaling& scaling) const {
+        Scalars known = *this;
+        if constexpr (HAS_DEVICE_SCALARS) {
+            if (on_device[0]) known.alpha = read_scalar<T, ALL_TYPES>(on_device[0]);
+            if (on_device[1]) known.beta = read_scalar<T, ALL_TYPES>(on_device[1]);
+            scaling = convert<Bool>(known.beta).byte ? ALPHA_AND_BETA : ALPHA;
+        }
+        return known;
+    }
 
     // `old` is read only if beta is in use.
     template <class Out> INLINE Out finish(Scaling scaling, T value, const Out& old) const {
@@ -71,3 +95,6 @@ template <class T> struct alignas(16) Scalars {
         return convert<Out>(value);
     }
 };
+
+// Whatever their type, the scalars take 48 bytes of a kernel's arguments.
+template <class T> union ScalarBlock { Scalars<T> scalars; unsigned char bytes[48]; };

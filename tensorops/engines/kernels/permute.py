@@ -11,47 +11,46 @@ from ...units import ceil_div
 from ..base import Candidate
 from ..costs import Terms, predict
 from . import box_printing, boxes, printing
-from .banks import least_wavefronts, wavefronts
-from .boxes import SECTOR_BYTES, Box, Mover, Run
+from .banks import Skew, best_skew, least_wavefronts
+from .boxes import SECTOR_BYTES, Box, Digit, Mover, Run
 from .launch import OUTPUT, Launch
 
 COMPILE_SECONDS = 0.15
 _BOX_BYTES = range(5 * 1024, 40 * 1024)
 _FINALISTS = 4
+# Blocks that run together keep their writes this much longer than their reads: best on an H200, on HPTT's cases.
+_WRITE_BIAS = 16
+_MAX_BLOCKS = 2**31 - 1
 
 
 class Permutation(NamedTuple):
     box: Box
-    order: tuple[int, ...]  # in which blocks walk the modes
     threads: int
     fetch: Mover | None  # None for a direct copy, which skips shared memory
     store: Mover
-    # Shared memory has `pad` unused elements after every `period`.
-    period: int = 1
-    pad: int = 0
+    skew: Skew = Skew()
     conflicts: float = 1.0  # how many times over the gather uses the banks
 
     @property
     def name(self) -> str:
-        walk = "".join(f" {mode}" for mode in self.order[:2])
-        return f"{'permute' if self.fetch else 'copy'} {boxes.describe(self.box)}, {self.threads} threads, along{walk}"
+        return f"{'permute' if self.fetch else 'copy'} {boxes.describe(self.box)}, {self.threads} threads"
 
     def workspace_bytes(self, problem: Problem) -> int:
         return 0
 
     def shared_bytes(self, problem: Problem) -> int:
         length = boxes.volume(self.box, problem.inputs[0].modes) if self.fetch else 0
-        return (length + length // self.period * self.pad) * problem.inputs[0].itemsize
+        return self.skew.length(length) * problem.inputs[0].itemsize
 
     def launches(self, problem: Problem) -> list[Launch]:
         source = problem.inputs[0]
-        far = ("int", f"at + int(unsigned(at) / {self.period}) * {self.pad}") if self.fetch else ("Index", "at")
+        far = ("int", self.skew.expression) if self.fetch else ("Index", "at")
         fetch = box_printing.mover_lines(problem, self.box, 0, self.fetch or Mover((), 1), *far)
         store = box_printing.mover_lines(problem, self.box, 1, self.store, *far)
         text = (
-            box_printing.preamble(problem, self.box, self.order)
+            box_printing.preamble(problem, self.box, _walk(problem, self.box))
             + printing.constants(THREADS=self.threads, IS_DIRECT=self.fetch is None)
-            + printing.struct("In", [*fetch, "static constexpr bool FILLS = false;"])
+            + printing.struct("In", fetch + box_printing.input_lines(problem, 0, Mover((), 1)))
             + printing.struct("Out", store + box_printing.output_lines(problem, source.conj, source.negated))
             + printing.header("permute")
         )
@@ -98,7 +97,7 @@ def _boxes(problem: Problem) -> list[Box]:
                 break
             found[tuple(box)] = nbytes
     least = min(least, max(found.values(), default=0))
-    return [box for box, nbytes in found.items() if nbytes >= least]
+    return [box for box, nbytes in found.items() if nbytes >= least and math.prod(boxes.box_counts(problem, box)) <= _MAX_BLOCKS]
 
 
 def _runs(problem: Problem, box: Box) -> list[Run]:
@@ -148,57 +147,52 @@ def terms_of(problem: Problem, recipe: Permutation, target: Target) -> Terms:
     if fetch is None:
         run_bytes = _shared_run(problem, recipe.box)[0] * source.itemsize
         terms["memory.direct_reads"] = terms["memory.bytes"] * 8 / run_bytes
-    # Blocks that run together should continue one another's runs.
-    for side, tensor in zip(("read", "write"), problem.tensors):
-        cut = next((mode for mode in tensor.modes if recipe.box[mode] < problem.extents[mode]), None)
-        is_continued = cut is None or recipe.order[0] == cut
-        terms[f"memory.abandoned_{side}s"] = 0.0 if is_continued else 0.3 * terms[f"memory.far_{side}s"]
+        terms["memory.direct_scalars"] = terms["memory.bytes"] * 0.2 * (store.vector * source.itemsize < FULL_ALIGNMENT)
+    terms["memory.split_warps"] = terms["memory.bytes"] * 0.02 * bool(store.axes and store.axes[0].lanes * store.vector * problem.output.itemsize % 64)
     return terms
 
 
-def _orders(problem: Problem, box: Box) -> list[tuple[int, ...]]:
-    """Along the output or the input; in both, the other tensor's first cut mode comes second."""
-    cut = [[m for m in tensor.modes if box[m] < problem.extents[m]] for tensor in (problem.output, problem.inputs[0])]
-    orders = [(*first[:1], *second[:1], *first, *cut[0]) for first, second in (cut, cut[::-1])]
-    return list(dict.fromkeys(tuple(dict.fromkeys(order)) for order in orders))
+def _walk(problem: Problem, box: Box) -> list[Digit]:
+    """An order of boxes in which neighbours continue one another's runs, in both tensors by turns."""
+    counts, done, digits = boxes.box_counts(problem, box), [1] * len(box), []
+    while done != counts:
+        ends = []
+        for tensor, bias in zip(problem.tensors, (_WRITE_BIAS, 1)):
+            mode = next((m for m in (*tensor.modes, *problem.kept) if done[m] < counts[m]))
+            ends.append((abs(tensor.strides[mode]) * box[mode] * done[mode] * bias, mode))
+        mode = min(ends)[1]
+        left = counts[mode] // done[mode]
+        factor = next((f for f in range(2, min(left, 64)) if left % f == 0), left)
+        if digits and digits[-1].mode == mode:
+            digits[-1] = digits[-1]._replace(extent=digits[-1].extent * factor)
+        else:
+            digits.append(Digit(mode, factor, done[mode]))
+        done[mode] *= factor
+    return digits
 
 
-def _padding(store: Mover, spans: Sequence[int], vector: int, itemsize: int) -> tuple[int, int, float]:
-    """The period and pad that spare the gather the most bank conflicts, and those that are left."""
-    starts = store.far_offsets(range(min(32, store.lanes)))
-    unit, line = max(vector, 4 // itemsize), 128 // itemsize
-    periods = {span << shift for span in (*spans, line) for shift in range(6) if span << shift <= max(starts)}
-    options = [(period, pad) for period in sorted(periods, reverse=True) for pad in (unit, 2 * unit)]
-    best = 1, 0, math.inf
-    for period, pad in [(1, 0), *(option for option in options if option[0] % vector == 0 and option[0] >= 6 * option[1])]:
-        clocks = wavefronts([(at + at // period * pad) * itemsize for at in starts], itemsize)
-        best = min(best, (period, pad, clocks / least_wavefronts(itemsize)), key=lambda option: option[2])
-        if best[2] <= 1:
-            break
-    return best
-
-
-def recipes(problem: Problem, box: Box, thread_counts: Sequence[int]) -> Iterator[Permutation]:
+def recipes(problem: Problem, box: Box, target: Target, thread_counts: Sequence[int]) -> Iterator[Permutation]:
     source, output = problem.tensors
     reading, writing = _runs(problem, box)
     shared_length, shared_vector = _shared_run(problem, box)
     is_aligned_with_output = not source.modes or source.modes[0] == 0
     # In shared memory the input's run stays whole, and the other modes follow in the output's order.
     far = packed(box, [*reading.modes, *(m for m in output.modes if m in source.modes and m not in reading.modes)])
-    padding = None
+    skew = None
     for threads in thread_counts:
         shapes = []
         if is_aligned_with_output and (shared_length == 1 or shared_length * source.itemsize >= SECTOR_BYTES):
             store = boxes.mover(problem, output, box, dict(enumerate(source.strides)), shared_vector, threads)
-            shapes.append(Permutation(box, (), threads, None, store))
+            shapes.append(Permutation(box, threads, None, store))
         if not shapes or shared_length * source.itemsize < 256 or shared_vector * source.itemsize < FULL_ALIGNMENT:
             fetch = boxes.mover(problem, source, box, far, boxes.vector_of(reading, source.itemsize), threads)
             store = boxes.mover(problem, output, box, far, boxes.vector_of(writing, output.itemsize), threads)
-            padding = padding or _padding(store, list(far.values())[1:], fetch.vector, source.itemsize)
-            shapes.append(Permutation(box, (), threads, fetch, store, *padding))
+            skew = skew or best_skew(store.far_offsets(range(min(32, store.lanes))), list(far.values())[1:], fetch.vector, source.itemsize)
+            shapes.append(Permutation(box, threads, fetch, store, *skew))
         for shape in shapes:
             busy = 32 * ceil_div(max(shape.store.lanes, (shape.fetch or shape.store).lanes), 32)
-            yield from (shape._replace(order=order, threads=busy) for order in _orders(problem, box))
+            if shape.shared_bytes(problem) + 1024 <= target.shared_bytes:
+                yield shape._replace(threads=busy)
 
 
 def ranked_boxes(problem: Problem, target: Target) -> list[Box]:
@@ -212,7 +206,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate]:
     found = {
         recipe.name: recipe
         for box in ranked_boxes(problem, target)[:_FINALISTS]
-        for recipe in recipes(problem, box, (128, 256))
+        for recipe in recipes(problem, box, target, (128, 256))
     }
     return [
         Candidate("kernels", name, predict("permute", terms_of(problem, recipe, target)), recipe, 0, COMPILE_SECONDS)

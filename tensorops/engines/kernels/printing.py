@@ -7,7 +7,7 @@ from importlib import resources
 
 from ... import dtypes
 from ...layout import reach
-from ...problem import Problem
+from ...problem import Problem, Scaling
 
 C_TYPES = {
     "bool": "Bool",
@@ -48,8 +48,9 @@ def prelude(problem: Problem, wide_indices: bool) -> str:
     else:
         value = f"(long long){int(nothing) % 2**64}ull"
     return (
-        f"{header('hardware')}\n{header('numbers')}\n"
-        f"using Sum = {C_TYPES[problem.dtype]};\n"
+        f"{header('hardware')}\n#define ALL_TYPES {', '.join(C_TYPES.values())}\n"
+        + constants("constexpr bool", INDIRECT=problem.indirect, HAS_DEVICE_SCALARS=problem.scaling == Scaling.DEVICE)
+        + f"{header('numbers')}\nusing Sum = {C_TYPES[problem.dtype]};\n"
         f"using Index = {'long long' if wide_indices else 'int'};\n"
         f"constexpr Operator REDUCE = {problem.reduce.upper()}, COMBINE = {problem.combine.upper()};\n"
         f"INLINE Sum nothing() {{ return convert<Sum>({value}); }}\n"

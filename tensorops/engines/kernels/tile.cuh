@@ -1,7 +1,8 @@
 // A contraction, or several fused, one box of the index space at a time.
 //
 // A job is a box of the result, or one of SPLITS shares of its sum; it takes a round for each box of summed
-// modes. Blocks are persistent, and fetch DEPTH - 1 rounds ahead. The last stage leaves PARTS partial results
+// modes. A block does one job or, if persistent, many; it fetches DEPTH - 1 rounds ahead.
+// The last stage leaves PARTS partial results
 // in shared memory, which are reduced in order on their way out.
 // Needs: Inputs (movers), EarlyStages, Last, Out, locate, and the constants.
 struct Cursor {
@@ -63,6 +64,7 @@ INLINE Vector<Last::C::T, Out::VECTOR> reduce_parts(unsigned pass) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) tile(const __grid_constant__ Arguments arguments) {
     Cursor ahead;
+    await_predecessor<!IS_PERSISTENT>();
     fetch<true>(Inputs{}, arguments, ahead.box(), 0);
 #pragma unroll 1
     for (int slot = 0; slot < DEPTH - 1; slot++) fetch_next(arguments, ahead, slot);
@@ -90,5 +92,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) tile
             __syncthreads();
         }
         store_box<Out, 1>(arguments, now.box(), [](unsigned pass) { return reduce_parts(pass); });
+        if constexpr (!IS_PERSISTENT) break;
     }
 }

@@ -56,6 +56,6 @@ def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]
     offers = {
         tiling.name: Candidate("kernels", tiling.name, seconds, tiling, tiling.workspace_bytes(problem), COMPILE_SECONDS)
         for variants in search(structure)
-        for seconds, tiling, _ in variants[:_OFFERS_PER_FINALIST]
+        for seconds, tiling in variants[:_OFFERS_PER_FINALIST]
     }
     return list(offers.values())

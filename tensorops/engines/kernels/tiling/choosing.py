@@ -25,7 +25,6 @@ _MAX_RESIDENT_THREADS = 1024
 class Priced(NamedTuple):
     seconds: float
     tiling: Tiling
-    terms: Terms
 
 
 class BoxPlan:
@@ -160,8 +159,11 @@ class BoxPlan:
                     *(box, self._kept_order, self._sum_order, threads, resident, min(capacity, self._results * splits), depth),
                     *(tuple(stages), slots, (*movers[:-1], out), splits, self._finish(splits)[0] if splits > 1 else None),
                 )
-                terms = self._terms(tiling, works, traffic)
-                yield Priced(predict("tile", terms), tiling, terms)
+                jobs = self._results * splits
+                # Blocks of one job each balance themselves, but cannot fetch ahead from one job to the next.
+                single = tiling._replace(blocks=jobs, is_persistent=False)
+                for option in (tiling,) * (jobs > capacity) + (single,) * (depth <= ceil_div(self._sum_boxes, splits)):
+                    yield Priced(predict("tile", self._terms(option, works, traffic)), option)
 
     def _finish(self, splits: int) -> tuple[general.General, float]:
         if splits not in self._finishes:
@@ -179,8 +181,10 @@ class BoxPlan:
         problem, target, box = self._problem, self._target, self.box
         jobs, job_rounds = self._results * tiling.splits, ceil_div(self._sum_boxes, tiling.splits)
         # The busiest block and multiprocessor set the time.
-        block_jobs, clock = ceil_div(jobs, tiling.blocks), 1 / target.clock_hz
-        unit_jobs = max(ceil_div(jobs, target.processors), block_jobs * tiling.blocks / target.processors * 0.9)
+        running = min(tiling.blocks, tiling.blocks_per_processor * target.processors)
+        block_jobs, clock = ceil_div(jobs, running), 1 / target.clock_hz
+        unit_jobs = max(ceil_div(jobs, target.processors), block_jobs * running / target.processors * 0.9)
+        starts = 1 if tiling.is_persistent else block_jobs
         block_rounds, unit_rounds = block_jobs * job_rounds, unit_jobs * job_rounds
         terms: Terms = defaultdict(float)
 
@@ -209,13 +213,14 @@ class BoxPlan:
             nbytes, box_bytes = problem.size(tensor) * tensor.itemsize, volume(box, tensor.modes) * tensor.itemsize
             is_once = not is_output and self._resident[n]
             unit_moves = unit_jobs if is_output else tiling.blocks / target.processors if is_once else unit_rounds
-            block_moves = block_jobs if is_output else 1 if is_once else block_rounds
+            block_moves = block_jobs if is_output else starts if is_once else block_rounds
             seconds = nbytes / target.bytes_per_second
             # What fits the cache stays there from call to call.
             uncached = seconds * min(1.0, 0.3 + problem.bytes_moved / (2 * target.cache_bytes))
-            terms[f"memory.{side}s"] += uncached * (2 if is_output and problem.scaling > 1 else 1)
+            terms[f"memory.{side}s"] += uncached * (2 if is_output and problem.scaling.reads_out else 1)
             terms[f"memory.short_{side}s"] += uncached * 16 / max(run_bytes, 8)
             terms[f"memory.far_{side}s"] += uncached * 0.5 / math.sqrt(run_bytes)
+            terms[f"memory.persistent_{side}s"] += uncached * 0.06 * tiling.is_persistent
             moved = unit_moves * target.processors * box_bytes / target.bytes_per_second
             terms[f"cache.{side}s"] += moved * 0.6
             terms[f"cache.split_{side}s"] += moved * 0.6 * (SECTOR_BYTES - run.aligned_bytes) / run_bytes
@@ -224,6 +229,8 @@ class BoxPlan:
             terms[f"shared.{side}s"] += unit_moves * mover.instructions * clock
             terms["issue.moves"] += unit_moves * mover.instructions * clock
             terms[f"chain.{side}s"] += block_moves * mover.passes * (tiling.stages[-1].parts if is_output else 1) * 15 * clock
+            if not is_output:
+                terms["cache.shifted_reads"] += moved * 0.3 * mover.splits_sectors(tensor.itemsize)
             if not is_output and not is_once:
                 in_flight += box_bytes
                 terms["chain.narrow_reads"] += block_moves * ceil_div(mover.passes, 16) * 4e-7 * (mover.vector * tensor.itemsize < 4)
@@ -233,10 +240,12 @@ class BoxPlan:
         terms["chain.locating"] = (block_rounds + block_jobs) * digits * 10 * clock
         # With no round in flight a block waits out every fetch; with some, only if they are too few.
         terms["chain.waiting" if tiling.depth == 1 else "latency.waiting"] = block_rounds * 7e-7 / max(1, tiling.depth - 1)
-        queued = in_flight * max(1, tiling.depth - 1) * tiling.blocks / target.bytes_per_second
-        terms["latency.queueing"] = block_rounds * queued / max(1, tiling.depth - 1) ** 2 * 0.3
+        queued = in_flight * running / target.bytes_per_second
+        terms["chain.queueing"] = (block_rounds if tiling.depth == 1 else starts) * queued * 0.2
+        terms["chain.starting"] = starts * 5e-7
+        terms["issue.starting"] = tiling.blocks / target.processors * tiling.threads / 32 * 25 * clock
         terms["serial.launch"] = 3e-6
-        terms["serial.first_round"] = (in_flight * tiling.blocks / target.bytes_per_second) * 0.5
+        terms["serial.first_round"] = queued * 0.5
         terms["serial.last_round"] = sum(v for name, v in terms.items() if name.startswith("chain")) / block_rounds * 0.5
         terms["serial.finish"] = self._finish(tiling.splits)[1] if tiling.splits > 1 else 0.0
         return terms

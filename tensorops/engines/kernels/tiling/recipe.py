@@ -8,13 +8,14 @@ from .... import dtypes
 from ....problem import Problem
 from ....units import round_up
 from .. import box_printing, boxes, general, printing
-from ..boxes import Box, Mover
+from ..boxes import Box, Digit, Mover
 from ..launch import OUTPUT, WORKSPACE, Launch
 from ..printing import C_TYPES, constants, digit, offset_function
 from .shared_memory import Placement
-from .stages import PART, Digit, LaneStage, Mapped, MatrixStage, count
+from .stages import PART, LaneStage, Mapped, MatrixStage, count
 
 _FACTORS = {**C_TYPES, "tf32": "Tf32"}
+_TOTALS = {"float64": "double", "int8": "int"}
 
 
 class Slot(NamedTuple):
@@ -42,11 +43,13 @@ class Tiling(NamedTuple):
     movers: tuple[Mover, ...]  # the inputs', then the output's
     splits: int = 1
     finish: general.General | None = None
+    is_persistent: bool = True
 
     @property
     def name(self) -> str:
         stages = ", then ".join(stage.name for stage in self.stages)
         splits = f", {self.splits} splits" * (self.splits > 1)
+        splits += ", persistent" * self.is_persistent
         return f"tile {boxes.describe(self.box)}, {self.threads} threads, depth {self.depth}{splits}: {stages}"
 
     @property
@@ -89,7 +92,7 @@ def _matrix_lines(stage: MatrixStage, a: Slot, b: Slot, c: Slot) -> list[str]:
     warp = [Digit(PART, grid[0] * grid[1], 0), Digit(PART, stage.parts, 1), *stage.batch]
     return [
         f"using Factor = {_FACTORS[stage.factor]};",
-        f"using Total = {'double' if stage.factor == 'float64' else 'float'};",
+        f"using Total = {_TOTALS.get(stage.factor, 'float')};",
         constants(
             "static constexpr unsigned",
             ROWS=count(stage.rows),
@@ -133,7 +136,8 @@ def _stage_struct(name: str, stage: Mapped, slots: Sequence[Slot]) -> str:
 def _source(problem: Problem, tiling: Tiling) -> str:
     box, inputs = tiling.box, range(len(problem.inputs))
     counts, ragged = boxes.box_counts(problem, box), set(boxes.ragged_modes(problem, box))
-    text = [box_printing.preamble(problem, box, tiling.kept_order, tiling.sum_order, tiling.splits), printing.header("stages")]
+    kept, summed = ([Digit(mode, counts[mode], 1) for mode in order] for order in (tiling.kept_order, tiling.sum_order))
+    text = [box_printing.preamble(problem, box, kept, summed, tiling.splits), printing.header("stages")]
     offset_bytes = 0
     for n, slot in enumerate(tiling.slots):
         conjugated = n in inputs and problem.inputs[n].conj
@@ -141,11 +145,10 @@ def _source(problem: Problem, tiling: Tiling) -> str:
         text.append(printing.struct(f"Value{n}", [f"using T = {C_TYPES[slot.dtype]};", constants("static constexpr int", **where)]))
         offset_bytes += slot.copy_bytes * slot.copies
     for n, tensor in enumerate(problem.inputs):
-        flags = {
-            "RESIDENT": all(counts[mode] == 1 for mode in tensor.modes),
-            "FILLS": any(mode in ragged for mode in tensor.modes if mode in problem.summed),
-        }
+        flags = {"RESIDENT": all(counts[mode] == 1 for mode in tensor.modes)}
+        fills = any(mode in ragged for mode in tensor.modes if mode in problem.summed)
         lines = box_printing.mover_lines(problem, box, n, tiling.movers[n])
+        lines += box_printing.input_lines(problem, n, tiling.movers[n], fills)
         text.append(printing.struct(f"In{n}", [f"using Value = Value{n};", constants("static constexpr bool", **flags), *lines]))
     lines = box_printing.mover_lines(problem, box, len(inputs), tiling.movers[-1])
     text.append(printing.struct("Out", lines + box_printing.output_lines(problem)))
@@ -167,6 +170,7 @@ def _source(problem: Problem, tiling: Tiling) -> str:
                 THREADS=tiling.threads,
                 BLOCKS_PER_PROCESSOR=tiling.blocks_per_processor,
                 DEPTH=tiling.depth,
+                IS_PERSISTENT=tiling.is_persistent,
                 PARTS=tiling.stages[-1].parts,
                 PART_STRIDE=dict(tiling.slots[-1].placement.strides).get(PART, 0),
             ),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....problem import packed
 from ....units import ceil_div
-from ..boxes import Box, volume
+from ..boxes import Box, Digit, volume
 from .values import Stage, Structure, Value
 
 # Of a thread's 255 registers, these may hold sums.
@@ -15,14 +15,6 @@ _SUM_REGISTERS = 72
 _UNROLLED_PRODUCTS = 384
 # The mode along which the last stage leaves partial results.
 PART = -1
-
-
-class Digit(NamedTuple):
-    """`extent` values of a mode, `unit` apart."""
-
-    mode: int
-    extent: int
-    unit: int
 
 
 class Work(NamedTuple):
@@ -131,7 +123,7 @@ class MatrixStage(NamedTuple):
 
     @property
     def lane_terms(self) -> int:
-        return {"float64": 1, "tf32": 2}.get(self.factor, 4)
+        return {"float64": 1, "tf32": 2, "int8": 8}.get(self.factor, 4)
 
     @property
     def warp_grid(self) -> tuple[int, int, int, int]:

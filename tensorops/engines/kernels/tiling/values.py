@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .... import dtypes
 from ....problem import Problem
 from ....target import Target
+from ...base import sums_in_int32
 from ..boxes import Box, volume
 
 
@@ -65,11 +66,15 @@ class Structure:
     def factor_type(self, stage: Stage) -> str | None:
         """The type in which matrix units may multiply for this stage, losing no precision that was asked for."""
         problem, target = self.problem, self.target
-        if len(stage.reads) != 2 or not stage.summed or not problem.is_sum_product or dtypes.KIND[problem.dtype] in "biu":
+        if len(stage.reads) != 2 or not stage.summed or not problem.is_sum_product:
+            return None
+        a, b = (self.values[value].dtype for value in stage.reads)
+        if a == b == "int8" and sums_in_int32(problem):
+            return "int8"
+        if dtypes.KIND[problem.dtype] in "biu":
             return None
         if dtypes.part_size(problem.dtype) == 4:
-            a, b = (self.values[value].dtype for value in stage.reads)
-            if a == b and a in dtypes.HALVES:
+            if a == b and a in dtypes.HALVES and problem.dtype == "float32":
                 return a
             if problem.precision != "full":
                 return "tf32"
