@@ -84,7 +84,9 @@ def fit(rows: list[Row]) -> dict[str, float]:
 
 
 def fit_families(rows: list[Row]) -> dict[str, dict[str, float]]:
-    return {family: fit([row for row in rows if row.family == family]) for family in sorted({row.family for row in rows})}
+    return {
+        family: fit([row for row in rows if row.family == family]) for family in sorted({row.family for row in rows})
+    }
 
 
 def report(rows: list[Row], fitted: dict[str, dict[str, float]]) -> None:
@@ -97,7 +99,9 @@ def report(rows: list[Row], fitted: dict[str, dict[str, float]]) -> None:
         rivals = defaultdict(list)
         for row in own:
             rivals[row.problem].append(row)
-        losses = [min(rs, key=predicted).seconds / min(r.seconds for r in rs) for rs in rivals.values() if len(rs) > 1] or [1]
+        losses = [
+            min(rs, key=predicted).seconds / min(r.seconds for r in rs) for rs in rivals.values() if len(rs) > 1
+        ] or [1]
         print(
             f"{family:9} {len(own):5} timings, median error {np.expm1(np.median(errors)):4.0%}; the choice takes "
             f"{np.exp(np.mean(np.log(losses))):.3f}x the best one's time in geomean, {max(losses):.2f}x at worst"
@@ -109,7 +113,9 @@ def main() -> None:
     parser.add_argument("timings", type=Path, nargs="+")
     rows = read_rows(parser.parse_args().timings)
     held_out = {row.case for row in rows if zlib.crc32(row.case.encode()) % 5 == 0}
-    report([row for row in rows if row.case in held_out], fit_families([row for row in rows if row.case not in held_out]))
+    report(
+        [row for row in rows if row.case in held_out], fit_families([row for row in rows if row.case not in held_out])
+    )
     lines = ['"""Weights of the cost model\'s terms, written by benchmarks/fit_costs.py."""', "", "WEIGHTS = {"]
     for family, fitted in fit_families(rows).items():
         lines += [f'    "{family}": {{', *(f'        "{name}": {weight},' for name, weight in fitted.items()), "    },"]

@@ -38,12 +38,20 @@ Offers = dict[Problem, list[Candidate]]
 
 def generated(problem: Problem, target: Target, rng: random.Random) -> list[Candidate]:
     """The model's favourites, and some that it would pass over."""
-    offers = sorted((c for c in kernels.propose(problem, target, True) if c.name[:7] != "general"), key=lambda c: c.seconds)
+    offers = sorted(
+        (c for c in kernels.propose(problem, target, True) if c.name[:7] != "general"), key=lambda c: c.seconds
+    )
     if problem.is_copy:
-        wider = [r for box in permute.ranked_boxes(problem, target) for r in permute.recipes(problem, box, target, (128, 256, 512))]
+        wider = [
+            r
+            for box in permute.ranked_boxes(problem, target)
+            for r in permute.recipes(problem, box, target, (128, 256, 512))
+        ]
     else:
         wider = [p.tiling for variants in tiling.search(tiling.Structure(problem, target), 20, 16) for p in variants]
-    others = [Candidate("kernels", r.name, 0, r) for r in rng.sample(wider, min(len(wider), 8 if problem.is_copy else 4))]
+    others = [
+        Candidate("kernels", r.name, 0, r) for r in rng.sample(wider, min(len(wider), 8 if problem.is_copy else 4))
+    ]
     return list({c.name: c for c in (*offers[:2], *rng.sample(offers[2:], min(2, len(offers[2:]))), *others)}.values())
 
 
@@ -52,7 +60,9 @@ def prepare(job: tuple[Case, Target]) -> tuple[str, Offers]:
     rng, terms = random.Random(case["name"]), case["expr"].split("->")[0].split(",")
     tensors = [to.TensorDescriptor(term, shape, case["dtype"]) for term, shape in zip(terms, case["shapes"])]
     specification = api._blueprint(case["expr"], api._Settings(), tensors, False).specification
-    request = specification.request([t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False)
+    request = specification.request(
+        [t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False
+    )
     planning = Planning(request, target, Options(), {}, find_paths(request, "auto")[0])
     program = planning.program(planning.choose()[0])
     offers: Offers = defaultdict(list)
@@ -61,10 +71,18 @@ def prepare(job: tuple[Case, Target]) -> tuple[str, Offers]:
         staged = sorted((r for r in routes if r.form != "direct"), key=lambda r: planning.router.cost(r.tasks))
         for route in [r for r in routes if r.form == "direct"] + staged[:1]:
             task = route.tasks[route.main]
-            if task.candidate.recipe and "workspace" not in task.candidate.name and task.candidate.seconds < SLOWEST_SECONDS:
+            if (
+                task.candidate.recipe
+                and "workspace" not in task.candidate.name
+                and task.candidate.seconds < SLOWEST_SECONDS
+            ):
                 offers[task.problem].append(task.candidate)
-    direct = [r.tasks[0] for n in planning.steps for r in planning.router.routes([c.tensor for c in n.children], n.tensor)]
-    bounds = {t.problem: t.candidate.seconds for t in direct if t.candidate.name == "tile" and t.candidate.seconds < 1e-3}
+    direct = [
+        r.tasks[0] for n in planning.steps for r in planning.router.routes([c.tensor for c in n.children], n.tensor)
+    ]
+    bounds = {
+        t.problem: t.candidate.seconds for t in direct if t.candidate.name == "tile" and t.candidate.seconds < 1e-3
+    }
     chosen = [t.problem for t in program.tasks if t.problem.stages or len(program.tasks) == 1]
     for problem in dict.fromkeys([*chosen[:2], *sorted(bounds, key=lambda p: -bounds[p])[:1]]):
         if problem.is_copy or problem.stages or problem in bounds:
@@ -81,7 +99,9 @@ class Bench:
         import torch
 
         self.torch, self.device = torch, get_device(0)
-        self.out, self.first, self.workspace = (torch.zeros(POOL_BYTES, dtype=torch.uint8, device="cuda") for _ in range(3))
+        self.out, self.first, self.workspace = (
+            torch.zeros(POOL_BYTES, dtype=torch.uint8, device="cuda") for _ in range(3)
+        )
         self.pools = {
             name: torch.randn(POOL_BYTES // dtypes.ITEMSIZE[name], dtype=getattr(torch, name), device="cuda").mul_(0.3)
             for name in ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -99,7 +119,9 @@ class Bench:
 
         def timed(count: int) -> float:
             start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-            torch.cuda._sleep(300_000 + 40_000 * count)  # The launches queue up behind this, so the host's pace does not count.
+            torch.cuda._sleep(
+                300_000 + 40_000 * count
+            )  # The launches queue up behind this, so the host's pace does not count.
             start.record()
             for _ in range(count):
                 compiled.run([*pointers, self.out.data_ptr()], self.workspace.data_ptr(), 0, 1, 0)
@@ -113,7 +135,9 @@ class Bench:
         result, first = (x[:nbytes].view(getattr(torch, problem.output.dtype)) for x in (self.out, self.first))
         if is_first:
             first.copy_(result)
-        elif not (error := ((result - first).abs().max() / first.abs().max()).item()) < 0.03 ** min(2, dtypes.part_size(problem.held or problem.output.dtype) // 2):
+        elif not (error := ((result - first).abs().max() / first.abs().max()).item()) < 0.03 ** min(
+            2, dtypes.part_size(problem.held or problem.output.dtype) // 2
+        ):
             print(f"DISAGREES by {error:.1e}: {candidate.engine} {candidate.name}: {problem}", flush=True)
         count = min(8, int(1e-3 / seconds) + 1)
         return min(timed(count), timed(count))

@@ -1,6 +1,6 @@
 """What a call and a plan cost the host, on the GPU. Needs PyTorch and cuTENSOR.
 
-    python benchmarks/overhead.py
+python benchmarks/overhead.py
 """
 
 import itertools
@@ -68,7 +68,9 @@ def permutation_plans() -> None:
     for state in ("cold", "from the disk cache"):
         to.cache_clear()
         routes._propose.cache_clear()
-        times = [seconds(lambda a=a: to.plan(a, range(a.ndim), np.random.default_rng(3).permutation(a.ndim))) for a in arrays]
+        times = [
+            seconds(lambda a=a: to.plan(a, range(a.ndim), np.random.default_rng(3).permutation(a.ndim))) for a in arrays
+        ]
         print(f"permutation plans, {state}, ms:", *(f"{1e3 * t:.1f}" for t in times))
 
 

@@ -26,7 +26,11 @@ def _factorise(rng: random.Random, size: float, modes: int) -> list[int]:
 
 def _case(terms: list[list[str]], extents: dict[str, int], dtype: str) -> Case:
     *inputs, output = map("".join, terms)
-    return {"expr": ",".join(inputs) + "->" + output, "shapes": [[extents[m] for m in t] for t in inputs], "dtype": dtype}
+    return {
+        "expr": ",".join(inputs) + "->" + output,
+        "shapes": [[extents[m] for m in t] for t in inputs],
+        "dtype": dtype,
+    }
 
 
 def _permutation(rng: random.Random, dtype: str) -> Case:
@@ -53,8 +57,12 @@ def _product(rng: random.Random, dtype: str) -> Case:
 
 
 def _chain(rng: random.Random, dtype: str) -> Case:
-    subscripts = rng.choice(["nab,nbc,ncd->nad", "ai,bj,nij->nab", "nq,nqa,nqb->nab", "na,nab,nb->n", "abc,na,nib->nic"])
-    extents = {mode: rng.choice([2, 3, 4, 5, 8, 9, 12, 16, 24]) for mode in "abcdijq"} | {"n": int(2 ** rng.uniform(13, 21))}
+    subscripts = rng.choice(
+        ["nab,nbc,ncd->nad", "ai,bj,nij->nab", "nq,nqa,nqb->nab", "na,nab,nb->n", "abc,na,nib->nic"]
+    )
+    extents = {mode: rng.choice([2, 3, 4, 5, 8, 9, 12, 16, 24]) for mode in "abcdijq"} | {
+        "n": int(2 ** rng.uniform(13, 21))
+    }
     return _case([list(term) for term in subscripts.replace("->", ",").split(",")], extents, dtype)
 
 

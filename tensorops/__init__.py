@@ -1,8 +1,10 @@
 """A fast einsum for NumPy, CuPy, PyTorch and JAX arrays, on NVIDIA GPUs and the CPU."""
 
+from . import blas
 from .api import contract, plan
 from .arrays import DeviceArray, to_device
 from .builder.cache import cache_clear, cache_info
+from .builder.loading import load_plan
 from .builder.operation import Operation
 from .builder.plans import Plan, Step
 from .builder.preference import PlanPreference
@@ -10,6 +12,7 @@ from .cuda.device import device_count
 from .cuda.streams import Stream
 from .descriptor import TensorDescriptor
 from .errors import LibraryError, TensorOpsError
+from .numpy_like import matmul
 from .verification import Verification, verify
 from .version import __version__
 
@@ -25,10 +28,13 @@ __all__ = [
     "TensorOpsError",
     "Verification",
     "__version__",
+    "blas",
     "cache_clear",
     "cache_info",
     "contract",
     "device_count",
+    "load_plan",
+    "matmul",
     "plan",
     "to_device",
     "verify",

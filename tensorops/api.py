@@ -11,8 +11,10 @@ from .builder.cache import cached
 from .builder.placement import described
 from .builder.plans import Plan, make_plan
 from .builder.preference import DEVICE_VARIABLE, PlanPreference, check_choice
+from .builder.scalars import scaling_of
 from .builder.specification import Specification, arithmetic_type
-from .builder.variants import Blueprint, Variant, Workshop, scaling_of
+from .builder.variants import Variant
+from .builder.workshop import Blueprint, Workshop
 from .descriptor import TensorDescriptor
 from .errors import OptionError
 from .notation import Subscripts
@@ -31,6 +33,7 @@ class _Settings(NamedTuple):
     device: Any = None
     engine: str | None = None
     conj: Any = ()
+    tune: bool = False
 
 
 def contract(
@@ -48,6 +51,7 @@ def contract(
     precision: str = "full",
     device: str | None = None,
     engine: str | None = None,
+    tune: bool = False,
     conj: Iterable[int] = (),
     stream: Any = None,
 ) -> Any:
@@ -65,7 +69,7 @@ def contract(
         optimize = paths.frozen(optimize)
     if type(conj) is not tuple:
         conj = _positions(conj)
-    settings = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj
+    settings = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune
     default_device = os.environ.get(DEVICE_VARIABLE)
     try:
         variant = cached(_variant, subscripts, settings, default_device, keys, has_out, scaling)
@@ -88,6 +92,7 @@ def plan(
     precision: str = "full",
     device: str | None = None,
     engine: str | None = None,
+    tune: bool = False,
     conj: Iterable[int] = (),
 ) -> Plan:
     """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors."""
@@ -96,7 +101,7 @@ def plan(
         tensor if isinstance(tensor, TensorDescriptor) else describe(read_all([tensor])[2][0])
         for tensor in (operands if out is None else (*operands, out))
     ]
-    settings = _Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj)
+    settings = _Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune)
     blueprint = _blueprint(subscripts, settings, tensors, out is not None)
     placed = described(tensors, blueprint.preference)
     example_out = None if out is None else placed[-1]._replace(writable=True)
@@ -113,7 +118,7 @@ def _variant(
 ) -> Variant:
     arrays = [describe(key) for key in keys]
     workshop = Workshop(_blueprint(subscripts, _Settings(*settings), arrays, has_out))
-    return Variant(workshop, arrays[: len(arrays) - has_out], arrays[-1] if has_out else None, scaling, calls=1)
+    return Variant.for_keys(workshop, keys, has_out, scaling, calls=1)
 
 
 def _blueprint(
@@ -125,7 +130,9 @@ def _blueprint(
     shapes = [layout.shape for layout in layouts]
     terms, output = notation.parse(subscripts, shapes)
     extents = notation.extents_of(terms, shapes)
-    dtype = arithmetic_type([layout.dtype for layout in layouts], out.dtype if out else None, settings.dtype, settings.casting)
+    dtype = arithmetic_type(
+        [layout.dtype for layout in layouts], out.dtype if out else None, settings.dtype, settings.casting
+    )
 
     conjugated = set(_positions(settings.conj))
     if not conjugated <= set(range(len(terms))):
@@ -143,7 +150,11 @@ def _blueprint(
     any_order = settings.order == "any" and out is None
     specification = Specification(tuple(inputs), result, dtype, settings.casting, any_order=any_order)
     preference = PlanPreference(
-        optimize=settings.optimize, precision=settings.precision, device=settings.device, engine=settings.engine
+        optimize=settings.optimize,
+        precision=settings.precision,
+        device=settings.device,
+        engine=settings.engine,
+        tune=settings.tune,
     )
     limit = None if settings.memory_limit is None else parse_bytes(settings.memory_limit, "memory_limit")
     return Blueprint(specification, preference, limit)

@@ -21,7 +21,9 @@ def info() -> list[str]:
     if not count:
         lines.append(f"no GPU: {reason}. Everything runs on the CPU.")
     for gpu in map(get_device, range(count)):
-        lines.append(f"cuda:{gpu.index}: {gpu.target.name}, sm_{gpu.target.architecture}, {format_bytes(gpu.total_bytes)}")
+        lines.append(
+            f"cuda:{gpu.index}: {gpu.target.name}, sm_{gpu.target.architecture}, {format_bytes(gpu.total_bytes)}"
+        )
     for library, name in libraries.NAMES.items():
         if library == "cublas" and not count:
             lines.append(f"{name} cannot be loaded without a GPU")

@@ -88,6 +88,14 @@ class TensorDescriptor:
         vars(other).update(vars(self), conjugated=not self.conjugated)
         return other
 
+    def _like(self, layout: Layout) -> "TensorDescriptor":
+        """The same tensor with an array's strides and alignment, as far as a descriptor can hold them."""
+        layout = layout if layout.is_regular else layout.compacted()
+        other = TensorDescriptor(
+            self.modes, self.extents, self._dtype, strides=layout.strides, alignment=layout.alignment
+        )
+        return other.conj() if self.conjugated else other
+
     def _layout(self) -> Layout:
         byte_strides = tuple(stride * dtypes.ITEMSIZE[self._dtype] for stride in self.strides)
         return Layout(self.extents, byte_strides, self._dtype, min(self.alignment, FULL_ALIGNMENT))

@@ -88,7 +88,9 @@ def parse(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> tuple[tupl
         hidden = len(shape) - named
         terms.append(_expand(term, hidden))
         if hidden < 0 or (hidden > 0 and ... not in term):
-            raise SubscriptError(f"{show(term)!r} names {named} mode(s) but operand {position} has shape {tuple(shape)}")
+            raise SubscriptError(
+                f"{show(term)!r} names {named} mode(s) but operand {position} has shape {tuple(shape)}"
+            )
         most_hidden = max(most_hidden, hidden)
     if written_output is None:
         counts = Counter(label for term in written for label in term)

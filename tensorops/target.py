@@ -1,7 +1,7 @@
 """What planning knows about the processor that will run the plan."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import dtypes
 
@@ -38,6 +38,17 @@ class Target:
             return self.lanes(dtype) * (2 if self.architecture in (80, 90) else 1)
         rates = {"float16": half, "bfloat16": half, "tf32": half / 2, "int8": half * 2}
         return rates[dtype] if self.is_gpu and dtype in rates else self.lanes(dtype)
+
+    def share(self, sharers: int) -> "Target":
+        """The part of this processor that each of so many jobs has when all run at once."""
+        processors = max(1, self.processors // max(1, sharers))
+        part = processors / self.processors
+        return replace(
+            self,
+            processors=processors,
+            bytes_per_second=self.bytes_per_second * part,
+            cache_bytes=int(self.cache_bytes * part),
+        )
 
     @property
     def clocks_per_second(self) -> float:

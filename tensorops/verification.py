@@ -62,7 +62,9 @@ def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
     dtype = dtypes.promote(given) if options.get("dtype") is None else dtypes.name_of(options["dtype"])
     wide = dtypes.to_numpy(dtype if dtypes.KIND[dtype] in "biu" else dtypes.promote([dtype, "float64"]))
     arrays = [array.astype(dtypes.to_numpy(dtype)).astype(wide) for array in arrays]
-    arrays = [array.conj() if n in options.get("conj", ()) and wide.kind == "c" else array for n, array in enumerate(arrays)]
+    arrays = [
+        array.conj() if n in options.get("conj", ()) and wide.kind == "c" else array for n, array in enumerate(arrays)
+    ]
     scalar_type = dtypes.promote([wide.name, got.dtype.name])
     alpha, beta = (
         np.array(dtypes.scalar_for(to_host(options.get(role, default)).item(), scalar_type, role), scalar_type)
@@ -78,7 +80,7 @@ def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
     exact_parts = np.array_equal(np.isfinite(got), finite)
     # Where terms cancel, rounding errors keep the size of the terms.
     squares = _einsum(terms, output, [np.abs(array).astype(np.float64) ** 2 for array in arrays])
-    scale = max(np.linalg.norm(want[finite]), abs(alpha) * math.sqrt(squares[finite].sum()))
+    scale = max(float(np.linalg.norm(want[finite])), float(abs(alpha)) * math.sqrt(squares[finite].sum()))
     difference = np.linalg.norm(got.astype(want.dtype)[finite] - want[finite])
     error = math.inf if not exact_parts else float(difference / scale) if difference else 0.0
 

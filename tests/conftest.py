@@ -19,7 +19,9 @@ def private_disk_cache(tmp_path_factory):
 @pytest.fixture
 def rng(request):
     """Seeded by the test's name, and by TENSOROPS_TEST_SEED for a run on fresh problems."""
-    return np.random.default_rng([zlib.crc32(request.node.name.encode()), int(os.environ.get("TENSOROPS_TEST_SEED", 0))])
+    return np.random.default_rng(
+        [zlib.crc32(request.node.name.encode()), int(os.environ.get("TENSOROPS_TEST_SEED", 0))]
+    )
 
 
 @pytest.fixture(params=ON_CPU + ON_GPU)

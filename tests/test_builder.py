@@ -54,7 +54,11 @@ def test_reductions_and_elementwise_operations(engine, op, rng):
     checks = [
         (to.Operation.reduction(a, out=b, op=op), [x], UFUNCS[op].reduce(x, 1).T),
         (to.Operation.elementwise(a, b, out=c, op=op), [x, y], UFUNCS[op](x.T, y[:, None])),
-        (to.Operation.elementwise(b, a, b, out=c, op=op), [y, x, y], UFUNCS[op](UFUNCS[op](x.T, y[:, None]), y[:, None])),
+        (
+            to.Operation.elementwise(b, a, b, out=c, op=op),
+            [y, x, y],
+            UFUNCS[op](UFUNCS[op](x.T, y[:, None]), y[:, None]),
+        ),
     ]
     for operation, operands, expected in checks:
         if engine == "cutensor" and op in ("max", "min"):
@@ -117,7 +121,12 @@ def test_a_lent_workspace_is_used_and_not_overrun(backend, rng):
 def test_a_plan_takes_other_layouts_but_not_other_shapes_or_types(device, rng):
     a, b = whole_numbers(rng, (6, 7), "float32"), whole_numbers(rng, (7, 8), "float32")
     plan = to.plan("ik,kj->ij", Tensor("xy", (6, 7), "float32"), b, device=device)
-    assert (plan.flops, plan.bytes_moved, plan.shape, plan.dtype) == (2 * 6 * 7 * 8, 4 * (42 + 56 + 48), (6, 8), np.float32)
+    assert (plan.flops, plan.bytes_moved, plan.shape, plan.dtype) == (
+        2 * 6 * 7 * 8,
+        4 * (42 + 56 + 48),
+        (6, 8),
+        np.float32,
+    )
     for x in (a, np.asfortranarray(a), a[::-1], np.broadcast_to(a[0], a.shape), a.astype(">f4")):
         np.testing.assert_array_equal(plan(x, b), x @ b)
     with pytest.raises(ValueError, match=r"operand 1 \('kj'\) has shape \(7, 3\) but the plan is for \(7, 8\)"):

@@ -59,7 +59,9 @@ def test_mixed_types_promote_as_in_numpy(device, rng):
     names = [name for name in FLOATS + INTEGERS if name != "bfloat16"]
     for _ in range(30):
         a, b = (np.abs(whole_numbers(rng, shape, "float32")).astype(rng.choice(names)) for shape in ((3, 4), (4, 5)))
-        np.testing.assert_array_equal(to.contract("ik,kj->ji", a, b, device=device), np.einsum("ik,kj->ji", a, b), strict=True)
+        np.testing.assert_array_equal(
+            to.contract("ik,kj->ji", a, b, device=device), np.einsum("ik,kj->ji", a, b), strict=True
+        )
 
 
 @pytest.mark.parametrize(("other", "promoted"), [("int8", "bfloat16"), ("float16", "float32"), ("int32", "float64")])
@@ -129,8 +131,19 @@ def test_every_form_of_path(rng):
     import opt_einsum
 
     subscripts, operands = "ab,bc,cd,de->ae", [whole_numbers(rng, (n, n + 1), "float64") for n in range(2, 6)]
-    for optimize in (True, False, "hq", "greedy", ("greedy", 10), [(0, 1, 2, 3)], [(1,), (0, 3), (0, 1, 2)], opt_einsum.RandomGreedy()):
-        np.testing.assert_array_equal(to.contract(subscripts, *operands, optimize=optimize), np.einsum(subscripts, *operands))
+    for optimize in (
+        True,
+        False,
+        "hq",
+        "greedy",
+        ("greedy", 10),
+        [(0, 1, 2, 3)],
+        [(1,), (0, 3), (0, 1, 2)],
+        opt_einsum.RandomGreedy(),
+    ):
+        np.testing.assert_array_equal(
+            to.contract(subscripts, *operands, optimize=optimize), np.einsum(subscripts, *operands)
+        )
     assert to.plan(subscripts, *operands, optimize=False).path == [(0, 1), (0, 2), (0, 1)]
 
 
@@ -138,7 +151,9 @@ def test_large_permutations_on_the_cpu_in_blocks(rng):
     for subscripts, shape in (("ijk->kji", (130, 67, 151)), ("chw->hwc", (3, 700, 701)), ("ijk->jik", (90, 91, 200))):
         a = rng.random(shape)
         out = np.ones(np.einsum(subscripts, a).shape)
-        np.testing.assert_array_equal(to.contract(subscripts, a, out=out, alpha=2, beta=3, device="cpu"), 2 * np.einsum(subscripts, a) + 3)
+        np.testing.assert_array_equal(
+            to.contract(subscripts, a, out=out, alpha=2, beta=3, device="cpu"), 2 * np.einsum(subscripts, a) + 3
+        )
 
 
 def test_verify_passes_rounding_and_fails_a_wrong_number(device, rng, monkeypatch):

@@ -14,5 +14,7 @@ def test_example(example, tmp_path):
 
 
 def test_info_names_the_gpu_or_what_is_missing():
-    output = subprocess.run([sys.executable, "-m", "tensorops", "info"], capture_output=True, text=True, check=True).stdout
+    output = subprocess.run(
+        [sys.executable, "-m", "tensorops", "info"], capture_output=True, text=True, check=True
+    ).stdout
     assert ("cuda:0" in output) != ("no GPU" in output) and "cuTENSOR" in output

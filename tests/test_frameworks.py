@@ -82,7 +82,13 @@ def test_any_host_array_with_dlpack():
 def test_dlpack_capsules_both_ways(dtype, version, torch):
     tensor = torch.arange(24).reshape(4, 6).to(getattr(torch, dtype))[1:, ::2].T
     capsule, pointer, layout, writable = dlpack.borrow(tensor, None)
-    assert (pointer, layout.shape, layout.strides, layout.dtype, writable) == (tensor.data_ptr(), (3, 3), (2, 6), dtype, True)
+    assert (pointer, layout.shape, layout.strides, layout.dtype, writable) == (
+        tensor.data_ptr(),
+        (3, 3),
+        (2, 6),
+        dtype,
+        True,
+    )
     again = torch.from_dlpack(dlpack.lend(capsule, pointer, layout, (1, 0), version))
     assert again.dtype == tensor.dtype and again.data_ptr() == pointer and torch.equal(again, tensor)
 

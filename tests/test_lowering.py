@@ -41,7 +41,9 @@ def test_cutensor(dtype, rng, on_gpu):
 @pytest.mark.parametrize("subscripts", PRODUCTS[:-1])
 def test_a_matrix_product_needs_no_copy_in_any_order_or_with_padding(subscripts, order, rng):
     if "b" in subscripts and order == "F":
-        subscripts = ",".join(term[::-1] for term in subscripts.split("->")[0].split(",")) + "->" + subscripts.split("->")[1]
+        subscripts = (
+            ",".join(term[::-1] for term in subscripts.split("->")[0].split(",")) + "->" + subscripts.split("->")[1]
+        )
     case = make_case(rng, subscripts, {"b": 3, "i": 9, "j": 10, "k": 11}, "float32")
     case.operands = [x.copy(order)[tuple(slice(2, None) for _ in x.shape)] for x in case.operands]
     program = plan_case(case, rng, "cublas", H100, engine="cublas")

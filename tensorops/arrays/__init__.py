@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,13 +13,26 @@ from ..cuda import streams
 from ..cuda.device import current_index, get_device
 from ..errors import ArrayError, OptionError
 from . import transfer
+from .cupy_kind import CuPyKind
 from .device_array import DEVICE_ARRAY, DeviceArray
 from .exchange import EXCHANGE, JaxKind
-from .frameworks import CuPyKind, TorchKind
 from .host import NUMPY
-from .kind import HOST, Key, Kind, Placed, host_viewer
+from .kind import HOST, Column, Key, Kind, Placed, host_viewer
+from .torch_kind import TorchKind
 
-__all__ = ["DEVICE_ARRAY", "HOST", "NUMPY", "DeviceArray", "Key", "Kind", "Placed", "describe", "read_all", "to_device"]
+__all__ = [
+    "DEVICE_ARRAY",
+    "HOST",
+    "NUMPY",
+    "Column",
+    "DeviceArray",
+    "Key",
+    "Kind",
+    "Placed",
+    "describe",
+    "read_all",
+    "to_device",
+]
 
 _FRAMEWORKS = (
     ("torch", "Tensor", cache(TorchKind)),
@@ -51,8 +64,19 @@ def read_all(arrays: Iterable[Any]) -> tuple[list[Any], list[int], tuple[Key, ..
     return owners, pointers, tuple(keys)
 
 
+def read_column(arrays: Sequence[Any]) -> Column:
+    if len(set(map(type, arrays))) == 1 and (reader := _readers.get(type(arrays[0]))):
+        return reader.__self__.read_column(arrays)  # type: ignore[attr-defined]
+    owners, pointers, keys = read_all(arrays)
+    return Column(owners, pointers, (NUMPY, keys))
+
+
 def describe(key: Key) -> Placed:
     return key[0].describe(key)
+
+
+def shape_of(array: Any) -> tuple[int, ...]:
+    return tuple(array.shape) if hasattr(array, "shape") else describe(read_all([array])[2][0]).layout.shape
 
 
 def to_host(array: Any) -> np.ndarray:

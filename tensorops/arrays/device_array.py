@@ -14,7 +14,6 @@ from . import dlpack
 from .kind import Key, Kind, Maker, Placed
 
 
-
 class DeviceArray:
     """An array on a GPU, as `to_device` and `contract` return it.
 

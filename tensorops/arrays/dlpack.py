@@ -61,7 +61,9 @@ def borrow(array: Any, stream: int | None) -> tuple[Any, int, Layout, bool]:
         raise DTypeError(f"type {getattr(array, 'dtype', f'of DLPack code {tensor.code}')} is not supported")
     layout = Layout.dense(tensor.shape[: tensor.rank], _NAMES[tensor.code, tensor.bits])
     if tensor.strides:
-        layout = layout._replace(byte_strides=tuple(stride * layout.itemsize for stride in tensor.strides[: tensor.rank]))
+        layout = layout._replace(
+            byte_strides=tuple(stride * layout.itemsize for stride in tensor.strides[: tensor.rank])
+        )
     return capsule, tensor.data + tensor.offset_bytes, layout, not flags & _READ_ONLY_OR_COPY
 
 

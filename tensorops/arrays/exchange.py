@@ -15,7 +15,6 @@ from .host import NUMPY
 from .kind import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
 
 
-
 class ExchangeKind(Kind):
     """Reading one makes the default stream wait for its producer. Results are NumPy arrays or DeviceArrays."""
 

@@ -1,7 +1,7 @@
 """What tensorops needs from each family of arrays."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -31,6 +31,14 @@ class Placed(NamedTuple):
     writable: bool = True
 
 
+class Column(NamedTuple):
+    """One operand of every member of a batch."""
+
+    owners: Sequence[Any]
+    pointers: Sequence[int]
+    signature: Key  # equal for columns that differ only in their addresses
+
+
 class Kind:
     name = ""
     # Of several kinds on the device that decides, the result takes the one of highest rank.
@@ -45,6 +53,35 @@ class Kind:
 
     def describe(self, key: Key) -> Placed:
         raise NotImplementedError
+
+    def read_column(self, arrays: Sequence[Any]) -> Column:
+        """Many arrays of one Python type, which a kind may know how to read more quickly together."""
+        owners, pointers, keys = zip(*map(self.read, arrays))
+        return Column(owners, pointers, (self, keys))
+
+    def column_keys(self, signature: Key) -> Sequence[Key]:
+        """Keys for the arrays of a column. Their alignments may be too hopeful."""
+        return signature[1]
+
+    def column_maker(self, layouts: Sequence[Layout], device: int) -> Callable[[int], tuple[list[Any], Sequence[int]]]:
+        """Given a stream, makes fresh arrays and tells their addresses. Those of one layout are fully aligned."""
+        return self.separate_maker(layouts, device)
+
+    def separate_maker(
+        self, layouts: Sequence[Layout], device: int
+    ) -> Callable[[int], tuple[list[Any], Sequence[int]]]:
+        """The same, with an allocation for each."""
+        makers = {layout: self.maker(layout, device) for layout in set(layouts)}
+
+        def make(stream: int) -> tuple[list[Any], Sequence[int]]:
+            arrays, pointers = zip(*[makers[layout](stream) for layout in layouts])
+            return list(arrays), pointers
+
+        return make
+
+    def note_all_written(self, outs: Sequence[Any], owners: Sequence[Any], stream: int) -> None:
+        for out, owner in zip(outs, owners):
+            self.note_written(out, owner, stream)
 
     def maker(self, layout: Layout, device: int) -> Maker:
         raise NotImplementedError
@@ -80,5 +117,5 @@ def host_viewer(layout: Layout) -> Callable[[int], np.ndarray]:
     shape, strides, (low, high) = layout.shape, layout.byte_strides, layout.reach
     if 0 in shape:
         return lambda pointer: np.empty(shape, dtype)
-    memory, array = (ctypes.c_char * (high - low)).from_address, np.ndarray
-    return lambda pointer: array(shape, dtype, memory(pointer + low), -low, strides)
+    memory: Callable[[int], Any] = (ctypes.c_char * (high - low)).from_address
+    return lambda pointer: np.ndarray(shape, dtype, memory(pointer + low), -low, strides)

@@ -13,10 +13,8 @@ from .cache import cached
 from .placement import described
 from .plans import Plan, make_plan
 from .preference import PlanPreference, check_choice
-from .specification import Specification, arithmetic_type
-from .variants import Blueprint
-
-OPERATORS = ("add", "mul", "max", "min")
+from .specification import OPERATORS, Specification, arithmetic_type
+from .workshop import Blueprint
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +50,12 @@ class Operation:
 
     @classmethod
     def elementwise(
-        cls, *operands: TensorDescriptor, out: TensorDescriptor, op: str = "add", dtype: Any = None, casting: str = "safe"
+        cls,
+        *operands: TensorDescriptor,
+        out: TensorDescriptor,
+        op: str = "add",
+        dtype: Any = None,
+        casting: str = "safe",
     ) -> "Operation":
         """The operands combined by `op` ("add", "mul", "max" or "min"), each broadcast to the modes of `out`."""
         check_choice("op", op, OPERATORS)
@@ -64,7 +67,9 @@ class Operation:
     ) -> "Operation":
         for tensor in (*inputs, out):
             if not isinstance(tensor, TensorDescriptor):
-                raise DTypeError(f"an Operation takes TensorDescriptors, not {type(tensor).__name__}; plan takes arrays")
+                raise DTypeError(
+                    f"an Operation takes TensorDescriptors, not {type(tensor).__name__}; plan takes arrays"
+                )
         name = arithmetic_type([tensor._dtype for tensor in inputs], out._dtype, dtype, casting)
         return cls(Specification(tuple(inputs), out, name, casting, **operators))
 

@@ -44,10 +44,12 @@ def required_device(preference: PlanPreference, home: int) -> int | None:
 
 
 def gpu_that_wins(on_cpu: Program, arrays: Sequence[Placed], calls: int) -> int:
-    """The GPU, if it beats the CPU's program with transfers included; else HOST. Small problems never ask the driver."""
+    """The GPU, if it beats the CPU with transfers included; else HOST. Small problems never ask the driver."""
     nbytes = sum(array.layout.nbytes for array in arrays) + on_cpu.result.nbytes
     flops = sum(task.problem.flops for task in on_cpu.tasks)
-    gain = on_cpu.seconds - 1.5 * (_ROUND_TRIP_SECONDS + nbytes / _TRANSFER_BYTES_PER_SECOND + flops / _GPU_FLOPS_PER_SECOND)
+    gain = on_cpu.seconds - 1.5 * (
+        _ROUND_TRIP_SECONDS + nbytes / _TRANSFER_BYTES_PER_SECOND + flops / _GPU_FLOPS_PER_SECOND
+    )
     if gain * calls <= (0 if is_started() else _START_SECONDS):
         return HOST
     if any(dtypes.part_size(t.dtype) > 8 for task in on_cpu.tasks for t in task.problem.tensors):

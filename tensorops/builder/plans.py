@@ -1,18 +1,25 @@
 """Plan: an operation made ready to run."""
 
+import os
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..arrays import HOST, Placed, describe, read_all
-from ..errors import ArrayError, OptionError
+from ..arrays import HOST, Key, Placed, describe, read_all
+from ..cuda.device import get_device
+from ..errors import ArrayError, OptionError, SubscriptError
 from ..planner.request import MANY_CALLS
+from ..planner.tuning import environment
+from ..problem import Scaling
 from ..program.steps import ARENA_ALIGNMENT, Program
-from . import explanation
-from .runners import Workspace
-from .variants import Blueprint, Variant, Workshop, scaling_of
+from . import explanation, saved
+from .batches import PlanJob, run_batch
+from .scalars import Lent, scaling_of
+from .variants import Variant
+from .workshop import Blueprint, Workshop
 
 _MAX_VARIANTS = 64
 
@@ -39,7 +46,8 @@ class Plan:
         self._workshop, self._primary = workshop, primary
         self._variants: dict[Any, Variant] = {}
         self._lock = threading.Lock()
-        workshop.keep(self._program.choices)
+        self._note, self._job = "", PlanJob(workshop)
+        workshop.keep(primary.request, primary.runner.device, self._program.choices)
 
     def __call__(
         self,
@@ -54,19 +62,42 @@ class Plan:
         has_out = out is not None
         owners, pointers, keys = read_all((*operands, out) if has_out else operands)
         scaling, alpha, beta = scaling_of(alpha, beta, has_out)
-        variant = self._variants.get((keys, has_out, scaling))
-        if variant is None:
-            arrays = [describe(key) for key in keys]
-            variant = Variant(self._workshop, arrays[: len(operands)], arrays[-1] if has_out else None, scaling)
-            with self._lock:
-                self._variants[keys, has_out, scaling] = variant
-                if len(self._variants) > _MAX_VARIANTS:
-                    del self._variants[next(iter(self._variants))]
+        variant = self._variants.get((keys, has_out, scaling)) or self._add_variant(keys, has_out, scaling)
         if workspace is not None:
             workspace = self._borrow(workspace, pointers, keys)
         return variant.run(owners, pointers, out, alpha, beta, stream, workspace)
 
-    def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> Workspace | None:
+    def _add_variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
+        variant = Variant.for_keys(self._workshop, keys, has_out, scaling)
+        with self._lock:
+            self._variants[keys, has_out, scaling] = variant
+            if len(self._variants) > _MAX_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+        return variant
+
+    def map(
+        self,
+        operand_tuples: Iterable[Sequence[Any]],
+        *,
+        out: Iterable[Any] | None = None,
+        alpha: Any = 1,
+        beta: Any = 0,
+        stream: Any = None,
+        streams: int | None = None,
+    ) -> list[Any]:
+        """Call the plan on each tuple of operands, with one launch a step where their layouts agree.
+
+        The outcome is that of a loop, so several tuples may add into one `out`. `streams=N` runs them
+        one at a time over N streams instead.
+        """
+        rows, count = list(operand_tuples), len(self._workshop.specification.inputs)
+        for position, row in enumerate(rows):
+            if not isinstance(row, tuple | list) or len(row) != count:
+                raise SubscriptError(f"entry {position} of operand_tuples must be a tuple of {count} operand(s)")
+        columns = [[row[n] for row in rows] for n in range(count)]
+        return run_batch(self._job, columns, out, alpha, beta, stream, streams)
+
+    def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> Lent | None:
         (owner,), (pointer,), (key,) = read_all([workspace])
         placed, needed = describe(key), self.workspace_size
         nbytes, device = placed.layout.nbytes, self._primary.runner.device
@@ -86,7 +117,7 @@ class Plan:
             low, high = array.layout.reach
             if array.device == placed.device and pointer < address + high and address + low < pointer + nbytes:
                 raise ArrayError("workspace overlaps an operand or out")
-        return Workspace(owner, pointer, placed)
+        return Lent(owner, pointer, placed)
 
     @property
     def _program(self) -> Program:
@@ -94,7 +125,9 @@ class Plan:
 
     def _least_workspace(self) -> int:
         device = self._primary.runner.device
-        return self._workshop.executable(self._primary.request_for(device), device, MANY_CALLS, True).workspace_bytes
+        return self._workshop.executable(
+            self._primary.request_for(device), device, MANY_CALLS, frugal=True
+        ).workspace_bytes
 
     @property
     def subscripts(self) -> str:
@@ -129,7 +162,14 @@ class Plan:
     @property
     def steps(self) -> tuple[Step, ...]:
         return tuple(
-            Step(t.candidate.engine, t.subscripts, t.candidate.name, t.problem.flops, t.problem.bytes_moved, t.candidate.seconds)
+            Step(
+                t.candidate.engine,
+                t.subscripts,
+                t.candidate.name,
+                t.problem.flops,
+                t.problem.bytes_moved,
+                t.candidate.seconds,
+            )
             for t in self._program.tasks
         )
 
@@ -145,7 +185,34 @@ class Plan:
 
     def explain(self) -> str:
         """The steps with their estimates, and why the other engines did not get them."""
-        return explanation.explain(f"{self.subscripts} on {self.device}", self._primary.runner.executable)
+        title = f"{self.subscripts} on {self.device}" + ", tuned" * self._workshop.was_tuned
+        return explanation.explain("\n".join(filter(None, (title, self._note))), self._primary.runner.executable)
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        device = self._primary.runner.device
+        return environment(None if device == HOST else get_device(device))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the operation and the planner's choices as JSON, for `load_plan`."""
+        blueprint, primary = self._workshop.blueprint, self._primary
+        specification = blueprint.specification
+        laid_out = replace(
+            specification,
+            inputs=tuple(t._like(array.layout) for t, array in zip(specification.inputs, primary.inputs)),
+            output=specification.output._like(primary.out.layout if primary.out else specification.output._layout()),
+        )
+        preference = replace(blueprint.preference, tune=self._workshop.was_tuned)
+        on_host = all(array.device == HOST for array in primary.inputs)
+        saved.write(
+            path,
+            saved.Saved(
+                Blueprint(laid_out, preference, blueprint.memory_limit),
+                on_host,
+                self._environment,
+                self._program.choices,
+            ),
+        )
 
     def __repr__(self) -> str:
         return f"<Plan {self.subscripts} on {self.device}, {len(self.steps)} step(s)>"

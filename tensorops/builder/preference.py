@@ -26,10 +26,12 @@ class PlanPreference:
     precision: str = "full"
     device: str | None = None
     engine: str | None = None
+    tune: bool = False
 
     def __post_init__(self) -> None:
         check_choice("precision", self.precision, PRECISIONS)
         check_choice("engine", self.engine, (None, *ENGINES))
+        check_choice("tune", self.tune, (False, True))
         vars(self).update(optimize=paths.frozen(self.optimize), device=self._device())
 
     def _device(self) -> str:

@@ -1,8 +1,7 @@
 """The end of a call: streams, memory for the result and the workspace, transfers, and the launch."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,9 @@ from ..cuda import memory, streams
 from ..cuda.device import get_device
 from ..problem import Scaling
 from ..program.binding import Executable
+from .ordering import on_stream
 from .placement import home_of, leading_kind
-
-
-class Workspace(NamedTuple):
-    """A buffer that the caller lends."""
-
-    owner: Any
-    pointer: int
-    placed: Placed
+from .scalars import Lent
 
 
 class Runner:
@@ -30,7 +23,7 @@ class Runner:
     ) -> None:
         self.executable, self.device = executable, device
         self._arrays = [*inputs, out] if out else list(inputs)
-        self._out, self._reads_out, self._result = out, scaling == Scaling.BETA, executable.program.result
+        self._out, self._reads_out, self._result = out, scaling.reads_out, executable.program.result
         self._home = home_of(self._arrays)
         self._kind = out.kind if out else leading_kind(inputs, self._home)
         self._make_result = self._kind.maker(self._result, self._home) if out is None else None
@@ -39,14 +32,22 @@ class Runner:
         self._make_scratch = (NUMPY if device == HOST else self._lead).scratch_maker(size, device) if size else None
 
     def run(
-        self, owners: list[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, stream: Any, lent: Workspace | None
+        self,
+        owners: list[Any],
+        pointers: list[int],
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        stream: Any,
+        lent: Lent | None,
+        scalars: Sequence[Lent] = (),
     ) -> Any:
         raise NotImplementedError
 
     def is_capturing(self, stream: Any) -> bool:
         return False
 
-    def _usable(self, lent: Workspace | None) -> bool:
+    def _usable(self, lent: Lent | None) -> bool:
         """A variant may run elsewhere, or need more, than the plan that the buffer was sized for."""
         size = self.executable.workspace_bytes
         return lent is not None and lent.placed.device == self.device and lent.placed.layout.nbytes >= size
@@ -54,7 +55,15 @@ class Runner:
 
 class CpuRunner(Runner):
     def run(
-        self, owners: list[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, stream: Any, lent: Workspace | None
+        self,
+        owners: list[Any],
+        pointers: list[int],
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        stream: Any,
+        lent: Lent | None,
+        scalars: Sequence[Lent] = (),
     ) -> Any:
         if stream is not None:
             stream = streams.handle_of(stream)
@@ -70,7 +79,7 @@ class CpuRunner(Runner):
         return self._kind.finish(result)
 
     @np.errstate(all="ignore")  # As in numpy.einsum.
-    def _compute(self, pointers: list[int], alpha: Any, beta: Any, lent: Workspace | None) -> None:
+    def _compute(self, pointers: list[int], alpha: Any, beta: Any, lent: Lent | None) -> None:
         address = 0
         if self._make_scratch is not None:
             _scratch, address = lent[:2] if lent and self._usable(lent) else self._make_scratch(0)
@@ -117,18 +126,33 @@ class GpuRunner(Runner):
 
     def is_capturing(self, stream: Any) -> bool:
         with self._gpu.current():
-            return streams.is_capturing(self._lead.current_stream(self.device) if stream is None else streams.handle_of(stream))
+            return streams.is_capturing(
+                self._lead.current_stream(self.device) if stream is None else streams.handle_of(stream)
+            )
 
     def run(
-        self, owners: list[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, stream: Any, lent: Workspace | None
+        self,
+        owners: list[Any],
+        pointers: list[int],
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        stream: Any,
+        lent: Lent | None,
+        scalars: Sequence[Lent] = (),
     ) -> Any:
         entered = self._gpu.enter()
         try:
             current = self._lead.current_stream(self.device)
             named = current if stream is None else streams.handle_of(stream)
-            if not self._all_follow or named != current or lent is not None:
-                with nullcontext() if named == current else self._lead.allocating_on(named, self.device):
-                    return self._run_across_streams(owners, pointers, out, alpha, beta, named, current, lent)
+            if not self._all_follow or named != current or lent is not None or scalars:
+                lent = lent if self._usable(lent) else None
+                extras = [*scalars, lent] if lent else scalars
+                used = [*owners, *(extra.owner for extra in extras)]
+                with on_stream(
+                    named, self._lead, self.device, used, [*self._arrays, *(extra.placed for extra in extras)]
+                ):
+                    return self._run_with_transfers(owners, pointers, out, alpha, beta, named, lent)
             # The common case: one framework's arrays on its current stream, where it reuses memory safely.
             _scratch, address = self._make_scratch(current) if self._make_scratch else (None, 0)
             if self._make_result is None:
@@ -143,23 +167,7 @@ class GpuRunner(Runner):
             if entered:
                 self._gpu.leave()
 
-    def _order_after_producers(self, owners: Sequence[Any], arrays: Sequence[Placed], stream: int, current: int) -> bool:
-        """Returns whether some array's memory could be reused while `stream` still needs it."""
-        homes, at_risk = set(), False
-        for owner, (kind, _, device, _) in zip(owners, arrays):
-            if device != HOST:
-                homes.add(current if kind is self._lead and kind.follows_current_stream else kind.home_stream(owner, device))
-                at_risk = at_risk or not (kind.follows_current_stream or kind is DEVICE_ARRAY)
-        homes.discard(stream)
-        if not (homes or at_risk) or streams.is_capturing(stream):
-            return False
-        for home in homes:
-            # Our own streams follow the default stream as it is, and an event there would serialise them all.
-            if home != streams.DEFAULT_STREAM or not streams.is_permanent(stream):
-                streams.wait_for(home, stream)
-        return True
-
-    def _run_across_streams(
+    def _run_with_transfers(
         self,
         owners: list[Any],
         pointers: list[int],
@@ -167,33 +175,30 @@ class GpuRunner(Runner):
         alpha: Any,
         beta: Any,
         stream: int,
-        current: int,
-        lent: Workspace | None,
+        lent: Lent | None,
     ) -> Any:
-        if lent and self._usable(lent):
-            used, arrays, scratch = [*owners, lent.owner], [*self._arrays, lent.placed], lent[:2]
-        else:
-            used, arrays, scratch = owners, self._arrays, self._make_scratch(stream) if self._make_scratch else (None, 0)
-        at_risk = self._order_after_producers(used, arrays, stream, current)
+        scratch = lent[:2] if lent else self._make_scratch(stream) if self._make_scratch else (None, 0)
         copies, addresses = [], list(pointers)
         for position, array in enumerate(self._arrays):
             if array.device == HOST:
                 if out is not None and position == len(pointers) - 1 and not self._reads_out:
                     copy = DEVICE_ARRAY.maker(self._result, self.device)(stream)
                 else:
-                    copy = transfer.upload(pointers[position], array.layout, self.device, stream, wait=self._ends_on_host)
+                    copy = transfer.upload(
+                        pointers[position], array.layout, self.device, stream, wait=self._ends_on_host
+                    )
                 copies.append(copy)
                 addresses[position] = copy[1]
         result, destination = self._make_result(stream) if self._make_result else (out, pointers[-1])
         if out is None:
-            copies.append(DEVICE_ARRAY.maker(self._result, self.device)(stream) if self._ends_on_host else (result, destination))
+            copies.append(
+                DEVICE_ARRAY.maker(self._result, self.device)(stream) if self._ends_on_host else (result, destination)
+            )
             addresses.append(copies[-1][1])
         self.executable.run(addresses, scratch[1], stream, alpha, beta)
         if self._ends_on_host:
             transfer.download_into(destination, self._out.layout if self._out else self._result, addresses[-1], stream)
-        elif at_risk:
-            streams.hold(used, stream)
-        if lent and lent.placed.kind is DEVICE_ARRAY and self._usable(lent):
+        if lent and lent.placed.kind is DEVICE_ARRAY:
             DEVICE_ARRAY.adopt(lent.owner, stream)
         if out is not None:
             self._kind.note_written(out, owners[-1], stream)

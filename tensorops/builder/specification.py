@@ -13,6 +13,8 @@ from ..notation import Mode
 from ..planner.request import Request
 from ..problem import Scaling
 
+OPERATORS = ("add", "mul", "max", "min")
+
 
 def arithmetic_type(inputs: Sequence[str], out: str | None, dtype: Any, casting: str) -> str:
     """The type that the operands are cast to, by NumPy's rules."""
@@ -30,6 +32,13 @@ def _check_out_type(dtype: str, out: str, casting: str) -> None:
         raise DTypeError(f"the result is {dtype}, which casting={casting!r} does not write to an out of type {out}")
 
 
+def check_out_layout(layout: Layout, shape: tuple[int, ...], modes: Sequence[Mode]) -> None:
+    if layout.shape != shape:
+        raise ShapeError(f"out has shape {layout.shape} but the result {notation.show(modes)!r} has {shape}")
+    if layout.may_self_overlap:
+        raise ShapeError(f"out has strides {layout.strides} for shape {shape}, so its elements may overlap")
+
+
 @dataclass(frozen=True)
 class Specification:
     inputs: tuple[TensorDescriptor, ...]
@@ -43,6 +52,8 @@ class Specification:
     def __post_init__(self) -> None:
         if not self.inputs:
             raise SubscriptError("an operation needs at least one operand")
+        if not self._is_supported_algebra:
+            raise OptionError(f"no operation reduces by {self.reduce!r} what it combines by {self.combine!r}")
         if self.output.conjugated:
             raise OptionError("out cannot be conjugated; conjugate the operands")
         if dtypes.is_complex(self.dtype) and {self.reduce, self.combine} & {"max", "min"}:
@@ -53,6 +64,13 @@ class Specification:
     @cached_property
     def extents(self) -> dict[Mode, int]:
         return notation.extents_of([t.modes for t in self.inputs], [t.extents for t in self.inputs])
+
+    @property
+    def _is_supported_algebra(self) -> bool:
+        """A contraction, a reduction of one operand, or an elementwise operation."""
+        if self.combine != "mul":
+            return self.reduce == "add" and len(self.extents) == len(self.output.modes)
+        return self.reduce == "add" or len(self.inputs) == 1
 
     @property
     def subscripts(self) -> str:
@@ -70,10 +88,7 @@ class Specification:
 
     def check_out(self, layout: Layout) -> None:
         shape = tuple(self.extents[mode] for mode in self.output.modes)
-        if layout.shape != shape:
-            raise ShapeError(f"out has shape {layout.shape} but the result {notation.show(self.output.modes)!r} has {shape}")
-        if layout.may_self_overlap:
-            raise ShapeError(f"out has strides {layout.strides} for shape {shape}, so its elements may overlap")
+        check_out_layout(layout, shape, self.output.modes)
         _check_out_type(self.dtype, layout.dtype, self.casting)
 
     def request(

@@ -80,6 +80,20 @@ def download(host_pointer: int, device_pointer: int, nbytes: int, stream: int) -
         check(driver().cuStreamSynchronize(stream))
 
 
+def fill(device_pointer: int, nbytes: int, pattern_pointer: int, pattern_bytes: int, stream: int) -> None:
+    """Repeat a pattern from the host."""
+    done = min(nbytes, pattern_bytes)
+    upload(device_pointer, pattern_pointer, done, stream)
+    while done < nbytes:
+        check(driver().cuMemcpyDtoDAsync(device_pointer + done, device_pointer, min(done, nbytes - done), stream))
+        done *= 2
+
+
+def release_unused(device: Device) -> None:
+    """Give what the pool does not need back to the frameworks."""
+    check(driver().cuMemPoolTrimTo(_pool(device), 0))
+
+
 def device_of(pointer: int) -> int:
     attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(check(driver().cuPointerGetAttribute(attribute, pointer)))

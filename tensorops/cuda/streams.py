@@ -1,6 +1,7 @@
 """Streams, ordering between them, and keeping objects alive for work in flight."""
 
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +21,13 @@ _idle: dict[int, list[int]] = defaultdict(list)
 _ours = {DEFAULT_STREAM}
 
 
-class _Entered(threading.local):
+class _PerThread(threading.local):
     def __init__(self) -> None:
         self.streams: list[Stream] = []
+        self.sides: dict[tuple[int, int], int] = {}
 
 
-_entered = _Entered()
+_per_thread = _PerThread()
 
 
 class Stream:
@@ -58,11 +60,11 @@ class Stream:
         return 0, self._handle
 
     def __enter__(self) -> "Stream":
-        _entered.streams.append(self)
+        _per_thread.streams.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _entered.streams.pop()
+        _per_thread.streams.pop()
 
     def __del__(self) -> None:
         if hasattr(self, "_handle"):
@@ -73,10 +75,21 @@ class Stream:
 
 
 def current_stream(device: int) -> int:
-    for stream in reversed(_entered.streams):
+    for stream in reversed(_per_thread.streams):
         if stream._device.index == device:
             return stream._handle
     return DEFAULT_STREAM
+
+
+def side_stream(device: int, number: int) -> int:
+    """One of this thread's helper streams. They do not synchronise with the default stream, so they can be captured."""
+    if (device, number) not in _per_thread.sides:
+        handle = int(check(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        weakref.finalize(
+            threading.current_thread(), when_idle, get_device(device), driver().cuStreamDestroy, handle
+        ).atexit = False
+        _per_thread.sides[device, number] = handle
+    return _per_thread.sides[device, number]
 
 
 def is_permanent(stream: int) -> bool:

@@ -148,7 +148,12 @@ class _Plan:
     def _describe(self, ct: Any, problem: Problem, call: Call) -> int:
         def labelled(tensor: Tensor) -> tuple[int, Sequence[int], int]:
             descriptor = ct.create_tensor_descriptor(
-                self.handle, len(tensor.modes), tensor.extents, tensor.strides, CUDA_TYPES[tensor.dtype], tensor.alignment
+                self.handle,
+                len(tensor.modes),
+                tensor.extents,
+                tensor.strides,
+                CUDA_TYPES[tensor.dtype],
+                tensor.alignment,
             )
             operator = ct.Operator.OP_CONJ if tensor.conj else ct.Operator.OP_IDENTITY
             return self._own(ct.destroy_tensor_descriptor, descriptor), tensor.modes, operator

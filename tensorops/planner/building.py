@@ -69,7 +69,9 @@ def build(
 ) -> Executable:
     refusals = known_refusals(device)
     while True:
-        program = plan_program(request, device.target if device else CPU, options, paths, refusals, choices, frugal)
+        program = plan_program(
+            request, device.target.share(request.repeats) if device else CPU, options, paths, refusals, choices, frugal
+        )
         limit = program.workspace_bytes if frugal else options.memory_limit
         offers = [(task.problem, task.candidate) for task in program.tasks]
         compiled = compile_offers(offers, device, None if limit is None else limit - program.arena_bytes)

@@ -40,7 +40,9 @@ class Planning:
         for node in self.steps:
             terms = math.prod(request.extents[m] for m in node.modes.union(*(c.modes for c in node.children)))
             if terms > MAX_TERMS:
-                raise ShapeError(f"a step has 2**{math.log2(terms):.0f} terms, past the limit of 2**52; try another path")
+                raise ShapeError(
+                    f"a step has 2**{math.log2(terms):.0f} terms, past the limit of 2**52; try another path"
+                )
         frees_result = request.any_order and self.steps and boundary.output.buffer.position is not None
         if frees_result:
             self.steps[-1].laid_out = None
@@ -78,12 +80,14 @@ class Planning:
         """The pick with recipes in place of bounds, once for each offer that a search finds."""
         route, router = pick.route, self.router
         main = route.tasks[route.main]
-        before, after = (tuple(map(router.settled, part)) for part in (route.tasks[: route.main], route.tasks[route.main + 1 :]))
+        before, after = (
+            tuple(map(router.settled, part)) for part in (route.tasks[: route.main], route.tasks[route.main + 1 :])
+        )
         mains = router.searched(main) if everything or main.candidate.recipe is None else [main]
         return [pick._replace(route=route._replace(tasks=(*before, task, *after))) for task in mains]
 
-    def _ranked(self, node: Node, totals: dict[Node, float], allowance: float, slack: float) -> list[tuple[float, Pick]]:
-        """Picks by the time to compute the node from the operands. Only those within `slack` of the best are searched."""
+    def ranked(self, node: Node, totals: dict[Node, float], allowance: float, slack: float) -> list[tuple[float, Pick]]:
+        """Picks by their time from the operands on. Only those within `slack` of the best are searched."""
 
         def total(pick: Pick) -> float:
             return self.router.cost(pick.route.tasks) + sum(totals.get(source, 0.0) for source in pick.sources)
@@ -100,7 +104,7 @@ class Planning:
         return sorted(found.values(), key=lambda entry: entry[0])
 
     def every_pick(self, node: Node) -> list[Pick]:
-        return [pick for _, pick in self._ranked(node, {}, math.inf, math.inf)]
+        return [pick for _, pick in self.ranked(node, {}, math.inf, math.inf)]
 
     @staticmethod
     def _is_plain(pick: Pick) -> bool:
@@ -110,14 +114,16 @@ class Planning:
         alike = (pick for pick in self._picks(node) if name.startswith(pick.route.family))
         return next((pick for rough in alike for pick in self._settle(rough, True) if pick.route.name == name), None)
 
-    def choose(self, allowance: float = math.inf, pins: dict[int, str] | None = None) -> tuple[dict[Node, Pick], dict[Node, float]]:
+    def choose(
+        self, allowance: float = math.inf, pins: dict[int, str] | None = None
+    ) -> tuple[dict[Node, Pick], dict[Node, float]]:
         """A pick for each node: the pinned one, else the quickest whose copies and workspace fit `allowance`."""
         chosen: dict[Node, Pick] = {}
         totals: dict[Node, float] = {}
         for position, node in enumerate(self.steps):
             pick = self._pinned(node, pins[position]) if pins and position in pins else None
             if pick is None or pick.route.extra_bytes > allowance:
-                ranked = [pick for _, pick in self._ranked(node, totals, allowance, 1.0) if self._is_plain(pick)]
+                ranked = [pick for _, pick in self.ranked(node, totals, allowance, 1.0) if self._is_plain(pick)]
                 pick = min(ranked, key=lambda pick: max(pick.route.extra_bytes, allowance))
             chosen[node] = pick
             totals[node] = self.router.cost(pick.route.tasks) + sum(totals.get(s, 0.0) for s in pick.sources)

@@ -12,6 +12,11 @@ from ..problem import Scaling
 MANY_CALLS = 10**6
 
 
+def scalar_type(dtype: str, result_dtype: str) -> str:
+    """The type in which alpha and beta are applied."""
+    return dtypes.arithmetic(dtypes.promote([dtype, result_dtype]))
+
+
 @dataclass(frozen=True)
 class Request:
     """An operation on particular layouts. Modes are numbered; `names` has the user's labels."""
@@ -32,8 +37,7 @@ class Request:
 
     @property
     def scalar_type(self) -> str:
-        """The type in which alpha and beta are applied."""
-        return dtypes.arithmetic(dtypes.promote([self.dtype, self.result.dtype]))
+        return scalar_type(self.dtype, self.result.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The tree of steps that a path describes, and the layout of each intermediate."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ def _wanted_orders(node: Node, like: Sequence[int]) -> list[list[int]]:
     if not siblings:
         return []
     known = [other.tensor.modes for other in (parent, siblings[0]) if other.laid_out]
-    order = [mode for mode in dict.fromkeys(sum(known, []) + list(like)) if mode in node.modes]
+    order = [mode for mode in dict.fromkeys(itertools.chain(*known, like)) if mode in node.modes]
     summed = [mode for mode in order if mode not in parent.modes]
     batch = [mode for mode in order if mode in parent.modes and mode in siblings[0].modes]
     own = [mode for mode in order if mode not in siblings[0].modes]
@@ -114,8 +115,12 @@ def lay_out(steps: Sequence[Node], router: Router) -> None:
         at_stake = seconds(inputs, node.tensor) + (reading_seconds(node, node.tensor) if node.parent else 0)
         if at_stake < 3e-5 or not router.repays(at_stake / 4, _PRICINGS * STAGING_SECONDS):
             continue
-        options = [held(order) for order in _distinct(orders + (_wanted_orders(node, orders[0]) if node.parent else []))]
-        node.laid_out = min(options, key=lambda t: seconds(inputs, t) + (reading_seconds(node, t) if node.parent else 0))
+        options = [
+            held(order) for order in _distinct(orders + (_wanted_orders(node, orders[0]) if node.parent else []))
+        ]
+        node.laid_out = min(
+            options, key=lambda t: seconds(inputs, t) + (reading_seconds(node, t) if node.parent else 0)
+        )
 
 
 def _distinct(orders: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

@@ -14,6 +14,8 @@ from ..problem import Problem
 from .steps import Program, Reference
 
 Offer = tuple[Problem, Candidate]
+# Which address of a call a tensor counts from, the workspace's being -1, and how many bytes on it lies.
+Place = tuple[int, int]
 _WORTH_A_THREAD_SECONDS = 0.05
 
 
@@ -23,6 +25,7 @@ class Executable:
     # Takes the operands' and the result's addresses, and a workspace of `workspace_bytes`.
     run: Run
     workspace_bytes: int
+    calls: Sequence[tuple[Run, Sequence[Place]]]
 
 
 def compile_offers(
@@ -45,18 +48,17 @@ def link(program: Program, compiled: Sequence[Compiled], operand_count: int) -> 
     arena_bytes = program.arena_bytes
     workspace_bytes = arena_bytes + max((task.workspace_bytes for task in compiled), default=0)
 
-    def locate(reference: Reference) -> tuple[int, int]:
-        """Which address of a call the reference counts from, the workspace's being last, and how far."""
+    def locate(reference: Reference) -> Place:
         buffer, offset = reference
         return (-1, program.offsets[buffer] + offset) if buffer.position is None else (buffer.position, offset)
 
     calls = [(code.run, [locate(r) for r in task.references]) for task, code in zip(program.tasks, compiled)]
     if len(calls) == 1 and calls[0][1] == [(position, 0) for position in range(operand_count + 1)]:
-        return Executable(program, calls[0][0], workspace_bytes)
+        return Executable(program, calls[0][0], workspace_bytes, calls)
 
     def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         bases, scratch = [*pointers, workspace], workspace + arena_bytes
         for call, places in calls:
             call([bases[base] + offset for base, offset in places], scratch, stream, alpha, beta)
 
-    return Executable(program, run, workspace_bytes)
+    return Executable(program, run, workspace_bytes, calls)

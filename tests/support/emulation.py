@@ -19,7 +19,8 @@ from tensorops.layout import Layout
 UFUNCS = {"add": np.add, "mul": np.multiply}
 ENTRY = """
 static Arguments given;
-extern "C" unsigned launch(const char* bytes, unsigned size, unsigned blocks, unsigned row, unsigned threads, unsigned shared) {
+extern "C" unsigned launch(const char* bytes, unsigned size,
+                           unsigned blocks, unsigned row, unsigned threads, unsigned shared) {
     memcpy(&given, bytes, size < sizeof given ? size : sizeof given);
     return (size > sizeof given) + run_grid([] { KERNEL(given); }, blocks, row, threads, shared);
 }
@@ -32,7 +33,9 @@ def host_kernel(source, name):
     text = source.replace(header("hardware"), stand_in) + ENTRY.replace("KERNEL", name)
     flags = ["-std=c++17", "-w", "-fPIC", "-fsanitize=alignment", "-fno-gnu-unique", "-fno-strict-aliasing"]
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["g++", *flags, "-c", "-x", "c++", "-", "-o", "k.o"], input=text.encode(), cwd=folder, check=True)
+        subprocess.run(
+            ["g++", *flags, "-c", "-x", "c++", "-", "-o", "k.o"], input=text.encode(), cwd=folder, check=True
+        )
         subprocess.run(["g++", "-shared", "-Wl,-Bsymbolic", "k.o", "-o", "k.so"], cwd=folder, check=True)
         return ctypes.CDLL(f"{folder}/k.so").launch
 

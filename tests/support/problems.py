@@ -40,7 +40,7 @@ def whole_numbers(rng, shape, dtype):
 
 
 def scattered(rng, values, negative=True):
-    """The same values with permuted axes, gaps, an odd start and reversed axes, among elements that must not be used."""
+    """The same values with permuted axes, gaps, an odd start and reversed axes, among elements not to be used."""
     order = rng.permutation(values.ndim)
     steps = [int(rng.choice([1, 1, 1, 2, -1 if negative else 1])) if n < 3 else 1 for n in range(values.ndim)]
     gaps = [int(rng.choice([0, 0, 1, 4])) if n < 3 else 0 for n in range(values.ndim)]
@@ -69,8 +69,12 @@ class Case:
         wide = dtype if dtype.kind in "biu" else np.dtype(complex if dtype.kind == "c" else float)
         arrays = [x.astype(wide) for x in self.operands]
         arrays = [x.conj() if n in self.options.get("conj", ()) else x for n, x in enumerate(arrays)]
-        value = np.einsum(self.subscripts, *arrays, optimize=len(arrays) > 2 and wide.kind in "fc" and ("greedy", 10**8))
-        alpha, beta = (np.array(self.options.get(role, default)).astype(wide) for role, default in (("alpha", 1), ("beta", 0)))
+        value = np.einsum(
+            self.subscripts, *arrays, optimize=len(arrays) > 2 and wide.kind in "fc" and ("greedy", 10**8)
+        )
+        alpha, beta = (
+            np.array(self.options.get(role, default)).astype(wide) for role, default in (("alpha", 1), ("beta", 0))
+        )
         with np.errstate(all="ignore"):
             return np.asarray(alpha * value + beta * self.out.astype(wide) if beta else alpha * value).astype(dtype)
 
@@ -79,7 +83,9 @@ class Case:
         # Between steps bfloat16 keeps only eight bits.
         rounds = expected.dtype.name == "bfloat16" and expected.size and np.abs(expected.astype(float)).max() > 64
         if rounds:
-            np.testing.assert_allclose(got.astype(float), expected.astype(float), atol=np.abs(expected.astype(float)).max() / 32)
+            np.testing.assert_allclose(
+                got.astype(float), expected.astype(float), atol=np.abs(expected.astype(float)).max() / 32
+            )
         else:
             wide = complex if got.dtype.kind not in "biu" else got.dtype
             np.testing.assert_array_equal(got.astype(wide), expected.astype(wide), repr(self))

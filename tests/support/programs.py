@@ -9,7 +9,7 @@ from support.backends import root_of
 from support.emulation import emulate
 from tensorops import api, dtypes
 from tensorops.arrays import describe, read_all
-from tensorops.builder.variants import scaling_of
+from tensorops.builder.scalars import scaling_of
 from tensorops.cuda import memory
 from tensorops.cuda.device import get_device
 from tensorops.engines.base import Declined
@@ -39,7 +39,9 @@ def plan_case(case, rng, wanted="", target=TINY, **options):
     """A program whose last step takes a random route with `wanted` in its name; None if there is none."""
     scaling = scaling_of(case.options.get("alpha", 1), case.options.get("beta", 0), case.out is not None)[0]
     arrays = case.operands if case.out is None else [*case.operands, case.out]
-    request = request_of(case.subscripts, arrays, case.out is not None, scaling, case.options.get("conj", ()), case.options.get("dtype"))
+    request = request_of(
+        case.subscripts, arrays, case.out is not None, scaling, case.options.get("conj", ()), case.options.get("dtype")
+    )
     planning = Planning(request, target, Options(**options), {}, find_paths(request, "auto")[0])
     chosen, root = planning.choose()[0], planning.steps[-1]
     picks = [

@@ -53,7 +53,9 @@ def starter(launch: Launch, device: Device) -> Callable[..., None]:
 def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
     if libraries.version("nvrtc") is None:
         return Declined(libraries.missing("nvrtc"), always=True)
-    starts = [(starter(launch, device), launch.blocks, launch.pick, launch.shape) for launch in launches(problem, recipe)]
+    starts = [
+        (starter(launch, device), launch.blocks, launch.pick, launch.shape) for launch in launches(problem, recipe)
+    ]
     is_scaled = problem.scaling != Scaling.NONE
 
     def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:

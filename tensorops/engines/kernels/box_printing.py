@@ -40,7 +40,9 @@ def preamble(problem: Problem, box: Box, kept: Sequence[Digit], summed: Sequence
     )
 
 
-def mover_lines(problem: Problem, box: Box, position: int, mover: Mover, far_type: str = "int", far: str = "at") -> list[str]:
+def mover_lines(
+    problem: Problem, box: Box, position: int, mover: Mover, far_type: str = "int", far: str = "at"
+) -> list[str]:
     """The members of a mover's struct. `far` turns `at`, the plain offset on the other side, into the real one."""
     axes, ragged = mover.axes, ragged_modes(problem, box)
     lanes, passes = [axis.lanes for axis in axes], [axis.passes for axis in axes]
@@ -61,7 +63,9 @@ def mover_lines(problem: Problem, box: Box, position: int, mover: Mover, far_typ
     ]
     if axes:
         first = axes[0].far
-        parts.append(offset(f"({index(0)} + j)", first, far_type) if len(first) > 1 else f"{far_type}(j) * {first[0][1]}")
+        parts.append(
+            offset(f"({index(0)} + j)", first, far_type) if len(first) > 1 else f"{far_type}(j) * {first[0][1]}"
+        )
     return [
         f"using T = {C_TYPES[problem.tensors[position].dtype]};",
         constants("static constexpr int", TENSOR=position, VECTOR=mover.vector, LANES=mover.lanes, PASSES=mover.passes),
@@ -83,7 +87,11 @@ def input_lines(problem: Problem, position: int, mover: Mover, fills: bool = Fal
     tensor = problem.inputs[position]
     low, high = reach(problem.extents, tensor.strides, 1)
     is_dense = high - low <= 1.1 * problem.size(tensor)
-    return [constants("static constexpr bool", FILLS=fills, AHEAD=is_dense, THROUGH_L1=mover.splits_sectors(tensor.itemsize))]
+    return [
+        constants(
+            "static constexpr bool", FILLS=fills, AHEAD=is_dense, THROUGH_L1=mover.splits_sectors(tensor.itemsize)
+        )
+    ]
 
 
 def output_lines(problem: Problem, conj: bool = False, negated: bool = False) -> list[str]:

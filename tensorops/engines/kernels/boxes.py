@@ -17,8 +17,12 @@ SECTOR_BYTES = 32
 @lru_cache(maxsize=4096)
 def fitted(extent: int, wanted: int, multiple: int) -> int:
     """A size near `wanted` that cuts `extent` with little overhang."""
-    sizes = range(round_up(ceil_div(3 * wanted, 4), multiple), max(3 * wanted // 2, multiple) + 1, max(multiple, wanted // 16))
-    return min(sizes or [multiple], key=lambda size: round_up(extent, size) / extent + 0.12 * abs(math.log2(size / wanted)))
+    sizes = range(
+        round_up(ceil_div(3 * wanted, 4), multiple), max(3 * wanted // 2, multiple) + 1, max(multiple, wanted // 16)
+    )
+    return min(
+        sizes or [multiple], key=lambda size: round_up(extent, size) / extent + 0.12 * abs(math.log2(size / wanted))
+    )
 
 
 class Digit(NamedTuple):
@@ -92,7 +96,7 @@ class Mover(NamedTuple):
         return ceil_div(self.lanes, 32) * self.passes
 
     def splits_sectors(self, itemsize: int) -> bool:
-        """Whether padding shifts short runs off their sectors. On an H200 such copies are a quarter quicker through L1."""
+        """Whether padding shifts short runs off their sectors. Through L1, an H200 copies those 25% quicker."""
         is_shifted = any(axis.far[0][1] * itemsize % SECTOR_BYTES for axis in self.axes[1:])
         return is_shifted and self.axes[0].length * itemsize <= 256
 

@@ -44,7 +44,13 @@ class General(NamedTuple):
         shape = struct.pack(
             "4q10i",
             *(outputs, terms, tiles, outputs),
-            *(len(problem.kept), len(problem.summed), self.lanes.bit_length() - 1, self.lanes_are_neighbours, self.splits),
+            *(
+                len(problem.kept),
+                len(problem.summed),
+                self.lanes.bit_length() - 1,
+                self.lanes_are_neighbours,
+                self.splits,
+            ),
             *(problem.scaling, a.conj, b.conj, a.negated, is_plain_copy),
         )
         for mode in modes:
@@ -53,7 +59,9 @@ class General(NamedTuple):
         wide = max(outputs, terms) >= 2**30 or printing.needs_wide_indices(problem, problem.extents)
         source = (
             printing.prelude(problem, wide)
-            + "".join(f"using {name} = {printing.C_TYPES[t.dtype]};\n" for name, t in (("A", a), ("B", b), ("Out", out)))
+            + "".join(
+                f"using {name} = {printing.C_TYPES[t.dtype]};\n" for name, t in (("A", a), ("B", b), ("Out", out))
+            )
             + printing.constants("constexpr int", INPUTS=len(problem.inputs), RANK=rank)
             + printing.header("general")
         )

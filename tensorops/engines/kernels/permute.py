@@ -97,7 +97,11 @@ def _boxes(problem: Problem) -> list[Box]:
                 break
             found[tuple(box)] = nbytes
     least = min(least, max(found.values(), default=0))
-    return [box for box, nbytes in found.items() if nbytes >= least and math.prod(boxes.box_counts(problem, box)) <= _MAX_BLOCKS]
+    return [
+        box
+        for box, nbytes in found.items()
+        if nbytes >= least and math.prod(boxes.box_counts(problem, box)) <= _MAX_BLOCKS
+    ]
 
 
 def _runs(problem: Problem, box: Box) -> list[Run]:
@@ -119,14 +123,21 @@ def _traffic_terms(problem: Problem, box: Box, target: Target) -> Terms:
     count, size = math.prod(boxes.box_counts(problem, box)), math.prod(box)
     terms = {"memory.bytes": problem.bytes_moved / target.bytes_per_second, "serial.launch": 2.5e-6}
     for side, tensor, run in zip(("read", "write"), problem.tensors, _runs(problem, box)):
-        seconds, run_bytes = problem.size(tensor) * tensor.itemsize / target.bytes_per_second, run.length * tensor.itemsize
+        seconds, run_bytes = (
+            problem.size(tensor) * tensor.itemsize / target.bytes_per_second,
+            run.length * tensor.itemsize,
+        )
         terms[f"memory.short_{side}s"] = seconds * 16 / run_bytes
         terms[f"memory.far_{side}s"] = seconds * 0.5 / math.sqrt(run_bytes)
         terms[f"memory.split_{side}s"] = seconds * (SECTOR_BYTES - run.aligned_bytes) / run_bytes
-        terms[f"issue.{side}s"] = count * size / 32 / boxes.vector_of(run, tensor.itemsize) * 2 / target.clocks_per_second
+        terms[f"issue.{side}s"] = (
+            count * size / 32 / boxes.vector_of(run, tensor.itemsize) * 2 / target.clocks_per_second
+        )
     box_seconds = 2 * size * problem.output.itemsize * target.processors / target.bytes_per_second
     terms["serial.last_box"] = box_seconds
-    terms["issue.blocks"] = count * (40 + 8 * sum(b < e for b, e in zip(box, problem.extents))) / target.clocks_per_second
+    terms["issue.blocks"] = (
+        count * (40 + 8 * sum(b < e for b, e in zip(box, problem.extents))) / target.clocks_per_second
+    )
     return terms
 
 
@@ -148,17 +159,22 @@ def terms_of(problem: Problem, recipe: Permutation, target: Target) -> Terms:
         run_bytes = _shared_run(problem, recipe.box)[0] * source.itemsize
         terms["memory.direct_reads"] = terms["memory.bytes"] * 8 / run_bytes
         terms["memory.direct_scalars"] = terms["memory.bytes"] * 0.2 * (store.vector * source.itemsize < FULL_ALIGNMENT)
-    terms["memory.split_warps"] = terms["memory.bytes"] * 0.02 * bool(store.axes and store.axes[0].lanes * store.vector * problem.output.itemsize % 64)
+    terms["memory.split_warps"] = (
+        terms["memory.bytes"]
+        * 0.02
+        * bool(store.axes and store.axes[0].lanes * store.vector * problem.output.itemsize % 64)
+    )
     return terms
 
 
 def _walk(problem: Problem, box: Box) -> list[Digit]:
     """An order of boxes in which neighbours continue one another's runs, in both tensors by turns."""
-    counts, done, digits = boxes.box_counts(problem, box), [1] * len(box), []
+    counts, done = boxes.box_counts(problem, box), [1] * len(box)
+    digits: list[Digit] = []
     while done != counts:
         ends = []
         for tensor, bias in zip(problem.tensors, (_WRITE_BIAS, 1)):
-            mode = next((m for m in (*tensor.modes, *problem.kept) if done[m] < counts[m]))
+            mode = next(m for m in (*tensor.modes, *problem.kept) if done[m] < counts[m])
             ends.append((abs(tensor.strides[mode]) * box[mode] * done[mode] * bias, mode))
         mode = min(ends)[1]
         left = counts[mode] // done[mode]
@@ -187,7 +203,9 @@ def recipes(problem: Problem, box: Box, target: Target, thread_counts: Sequence[
         if not shapes or shared_length * source.itemsize < 256 or shared_vector * source.itemsize < FULL_ALIGNMENT:
             fetch = boxes.mover(problem, source, box, far, boxes.vector_of(reading, source.itemsize), threads)
             store = boxes.mover(problem, output, box, far, boxes.vector_of(writing, output.itemsize), threads)
-            skew = skew or best_skew(store.far_offsets(range(min(32, store.lanes))), list(far.values())[1:], fetch.vector, source.itemsize)
+            skew = skew or best_skew(
+                store.far_offsets(range(min(32, store.lanes))), list(far.values())[1:], fetch.vector, source.itemsize
+            )
             shapes.append(Permutation(box, threads, fetch, store, *skew))
         for shape in shapes:
             busy = 32 * ceil_div(max(shape.store.lanes, (shape.fetch or shape.store).lanes), 32)

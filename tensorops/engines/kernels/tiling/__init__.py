@@ -49,12 +49,17 @@ def search(structure: Structure, boxes: int = _BOXES, finalists: int = _FINALIST
 
 def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]:
     structure = Structure(problem, target)
-    if not structure.is_tileable or structure.footprint(box_search.least_box(structure), 1) > structure.max_shared_bytes:
+    if (
+        not structure.is_tileable
+        or structure.footprint(box_search.least_box(structure), 1) > structure.max_shared_bytes
+    ):
         return []
     if not searches:
         return [Candidate("kernels", "tile", _bound(structure), None, setup_seconds=COMPILE_SECONDS)]
     offers = {
-        tiling.name: Candidate("kernels", tiling.name, seconds, tiling, tiling.workspace_bytes(problem), COMPILE_SECONDS)
+        tiling.name: Candidate(
+            "kernels", tiling.name, seconds, tiling, tiling.workspace_bytes(problem), COMPILE_SECONDS
+        )
         for variants in search(structure)
         for seconds, tiling in variants[:_OFFERS_PER_FINALIST]
     }

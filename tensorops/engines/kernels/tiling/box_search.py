@@ -53,7 +53,9 @@ def arithmetic_clocks(structure: Structure, box: Box) -> float:
             k = volume(box, stage.summed)
             waste = round_up(m, 16) / m * round_up(n, 8) / n * round_up(k, 4 if factor == "float64" else 16) / k
             pipe = 1.3 * structure.real_products / target.matrix_lanes(factor)
-            per_term = min(per_term, waste * soft_max(pipe, max(a.itemsize, 4) * (1 / min(m, 32) + 1 / min(n, 24)) / 110))
+            per_term = min(
+                per_term, waste * soft_max(pipe, max(a.itemsize, 4) * (1 / min(m, 32) + 1 / min(n, 24)) / 110)
+            )
         total += per_term * volume(box, stage.modes) + 60
         if stage is not structure.last:
             total += volume(box, structure.values[stage.result].modes) * structure.words / 28
@@ -82,7 +84,10 @@ def rough_seconds(structure: Structure, box: Box) -> float:
         clocks += min(boxes, results + 2 * target.processors) * volume(box, problem.kept) * structure.words / 4
     idle = max(1.0, target.processors / boxes)
     return idle * soft_max(
-        memory / target.bytes_per_second, cache / 1.3 / target.bytes_per_second, clocks / target.clocks_per_second, sharpness=2
+        memory / target.bytes_per_second,
+        cache / 1.3 / target.bytes_per_second,
+        clocks / target.clocks_per_second,
+        sharpness=2,
     )
 
 
@@ -122,7 +127,7 @@ def promising_boxes(structure: Structure) -> list[Box]:
         if _is_feasible(structure, box):
             found.append((seconds or rough_seconds(structure, box), level, box))
         # In each tensor, grow the fastest unfinished mode of each role.
-        moves = set()
+        moves: set[int] = set()
         for value in values:
             unfinished = [mode for mode in value.modes if box[mode] < problem.extents[mode]]
             moves.update({roles[mode]: mode for mode in unfinished[::-1]}.values() if value.is_ordered else ())
@@ -133,7 +138,10 @@ def promising_boxes(structure: Structure) -> list[Box]:
                 if grown not in seen and structure.footprint(grown, 1 + (not is_fused)) <= limit:
                     seen.add(grown)
                     height = int(_LEVELS_PER_DOUBLING * math.log2(structure.footprint(grown)))
-                    heapq.heappush(queue, (max(height, level + 1 if height < 20 else level), rough_seconds(structure, grown), grown))
+                    heapq.heappush(
+                        queue,
+                        (max(height, level + 1 if height < 20 else level), rough_seconds(structure, grown), grown),
+                    )
     rank = Counter[int]()
     spread = []
     for seconds, level, box in sorted(found):

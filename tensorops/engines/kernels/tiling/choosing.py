@@ -59,24 +59,36 @@ class BoxPlan:
 
         def urgency(mode: int) -> tuple[int, float]:
             reread = sum(problem.size(tensor) for tensor in uncached if not tensor.strides[mode])
-            return -reread, min((abs(t.strides[mode]) * self.box[mode] for t in large if t.strides[mode]), default=math.inf)
+            return -reread, min(
+                (abs(t.strides[mode]) * self.box[mode] for t in large if t.strides[mode]), default=math.inf
+            )
 
         return tuple(sorted((mode for mode in modes if counts[mode] > 1), key=urgency))
 
     def _registers(self, works: Sequence[Work]) -> int:
         early = max((work.registers for work in works[:-1]), default=0)
         last = works[-1].registers
-        return _BASE_REGISTERS + 4 * len(self._problem.inputs) + (early + last if self._sum_boxes > 1 else max(early, last))
+        return (
+            _BASE_REGISTERS
+            + 4 * len(self._problem.inputs)
+            + (early + last if self._sum_boxes > 1 else max(early, last))
+        )
 
     def _blocks_per_processor(self, threads: int, registers: int, shared_bytes: int) -> int:
         if registers > _MAX_REGISTERS:
             return 0
         by_registers = _REGISTER_FILE // (round_up(threads, 128) * round_up(registers, 8))
-        return min(by_registers, self._target.shared_bytes // (shared_bytes + 1024), _MAX_RESIDENT_THREADS // threads, 16)
+        return min(
+            by_registers, self._target.shared_bytes // (shared_bytes + 1024), _MAX_RESIDENT_THREADS // threads, 16
+        )
 
     def _guessed_traffic(self, stage: Mapped, work: Work) -> list[Traffic]:
         """Before the layouts are known: vectors along each value's fastest mode, and no conflicts."""
-        own = {} if isinstance(stage, MatrixStage) else {d.mode: d.extent for d in stage.sums + stage.inner if d.unit == 1}
+        own = (
+            {}
+            if isinstance(stage, MatrixStage)
+            else {d.mode: d.extent for d in stage.sums + stage.inner if d.unit == 1}
+        )
         traffic = []
         for n, elements in zip((*stage.reads, stage.stage.result), work.elements):
             value = self.structure.values[n]
@@ -94,13 +106,16 @@ class BoxPlan:
         tables = []
         for stage in structure.stages:
             table = []
-            for option in (*lane_stages(structure, stage, box), *matrix_stages(structure, stage, box)):
+            mapped: list[Mapped] = [*lane_stages(structure, stage, box), *matrix_stages(structure, stage, box)]
+            for option in mapped:
                 work = option.work(structure)
                 *reads, write = self._guessed_traffic(option, work)
                 writes = 2 / rounds if stage is structure.last else 1
                 instructions = work.instructions + sum(t.instructions for t in reads) + write.instructions * writes
                 waves = sum(t.wavefronts for t in reads) + write.wavefronts * writes
-                busy = ceil_div(option.items, 32) * soft_max(instructions / 3.2, waves, work.pipe_clocks + 2 * work.conversions)
+                busy = ceil_div(option.items, 32) * soft_max(
+                    instructions / 3.2, waves, work.pipe_clocks + 2 * work.conversions
+                )
                 table.append((option, work, instructions, busy))
             tables.append(table)
 
@@ -111,7 +126,11 @@ class BoxPlan:
             blocks = self._blocks_per_processor(threads, self._registers([work]), shared_bytes)
             if not blocks or (option.stage is structure.last and self._sum_boxes > 1 and option.items > limit):
                 return math.inf
-            chain = ceil_div(option.items, limit) * (3 * instructions + 2 * work.pipe_clocks) + 100 + 10 * option.parts / rounds
+            chain = (
+                ceil_div(option.items, limit) * (3 * instructions + 2 * work.pipe_clocks)
+                + 100
+                + 10 * option.parts / rounds
+            )
             return soft_max(busy, chain / blocks, sharpness=2)
 
         found = []
@@ -134,7 +153,9 @@ class BoxPlan:
             stages, placements = shared_memory.lay_out(structure, box, stages, granules, min(self._sum_boxes, 8))
             traffic = [shared_memory.traffic_of(structure, box, stage, placements) for stage in stages]
         else:
-            placements = [Placement(tuple(packed(box, v.modes).items()), volume(box, v.modes)) for v in structure.values]
+            placements = [
+                Placement(tuple(packed(box, v.modes).items()), volume(box, v.modes)) for v in structure.values
+            ]
             placements[-1] = placements[-1]._replace(length=placements[-1].length * stages[-1].parts)
             traffic = [self._guessed_traffic(stage, work) for stage, work in zip(stages, works)]
 
@@ -156,8 +177,22 @@ class BoxPlan:
             for splits in {max(1, min(self._sum_boxes, waves * capacity // self._results)) for waves in (0, 1, 3)}:
                 out = mover(general.split_sum(problem, splits)[0], inputs) if splits > 1 and padded else movers[-1]
                 tiling = Tiling(
-                    *(box, self._kept_order, self._sum_order, threads, resident, min(capacity, self._results * splits), depth),
-                    *(tuple(stages), slots, (*movers[:-1], out), splits, self._finish(splits)[0] if splits > 1 else None),
+                    *(
+                        box,
+                        self._kept_order,
+                        self._sum_order,
+                        threads,
+                        resident,
+                        min(capacity, self._results * splits),
+                        depth,
+                    ),
+                    *(
+                        tuple(stages),
+                        slots,
+                        (*movers[:-1], out),
+                        splits,
+                        self._finish(splits)[0] if splits > 1 else None,
+                    ),
                 )
                 jobs = self._results * splits
                 # Blocks of one job each balance themselves, but cannot fetch ahead from one job to the next.
@@ -228,24 +263,32 @@ class BoxPlan:
             terms[f"shared.{side}_lines"] += unit_moves * lines * clock
             terms[f"shared.{side}s"] += unit_moves * mover.instructions * clock
             terms["issue.moves"] += unit_moves * mover.instructions * clock
-            terms[f"chain.{side}s"] += block_moves * mover.passes * (tiling.stages[-1].parts if is_output else 1) * 15 * clock
+            terms[f"chain.{side}s"] += (
+                block_moves * mover.passes * (tiling.stages[-1].parts if is_output else 1) * 15 * clock
+            )
             if not is_output:
                 terms["cache.shifted_reads"] += moved * 0.3 * mover.splits_sectors(tensor.itemsize)
             if not is_output and not is_once:
                 in_flight += box_bytes
-                terms["chain.narrow_reads"] += block_moves * ceil_div(mover.passes, 16) * 4e-7 * (mover.vector * tensor.itemsize < 4)
+                terms["chain.narrow_reads"] += (
+                    block_moves * ceil_div(mover.passes, 16) * 4e-7 * (mover.vector * tensor.itemsize < 4)
+                )
 
         digits = len(tiling.kept_order) + len(tiling.sum_order) + 6
         terms["issue.locating"] = (unit_rounds + unit_jobs) * tiling.threads / 32 * digits * clock
         terms["chain.locating"] = (block_rounds + block_jobs) * digits * 10 * clock
         # With no round in flight a block waits out every fetch; with some, only if they are too few.
-        terms["chain.waiting" if tiling.depth == 1 else "latency.waiting"] = block_rounds * 7e-7 / max(1, tiling.depth - 1)
+        terms["chain.waiting" if tiling.depth == 1 else "latency.waiting"] = (
+            block_rounds * 7e-7 / max(1, tiling.depth - 1)
+        )
         queued = in_flight * running / target.bytes_per_second
         terms["chain.queueing"] = (block_rounds if tiling.depth == 1 else starts) * queued * 0.2
         terms["chain.starting"] = starts * 5e-7
         terms["issue.starting"] = tiling.blocks / target.processors * tiling.threads / 32 * 25 * clock
         terms["serial.launch"] = 3e-6
         terms["serial.first_round"] = queued * 0.5
-        terms["serial.last_round"] = sum(v for name, v in terms.items() if name.startswith("chain")) / block_rounds * 0.5
+        terms["serial.last_round"] = (
+            sum(v for name, v in terms.items() if name.startswith("chain")) / block_rounds * 0.5
+        )
         terms["serial.finish"] = self._finish(tiling.splits)[1] if tiling.splits > 1 else 0.0
         return terms

@@ -81,7 +81,11 @@ def _lane_lines(stage: LaneStage, a: Slot, b: Slot, c: Slot) -> list[str]:
     walks = {"item": stage.item, "sum": stage.sums, "inner": stage.inner, "outer": stage.outer}
     return [
         constants("static constexpr unsigned", SUMS=sums, INNER_TERMS=inner, OUTER_TERMS=outer, UNROLL=unroll),
-        *(_offsets(f"{name}_{walk}", digits, slot) for name, slot in (("a", a), ("b", b)) for walk, digits in walks.items()),
+        *(
+            _offsets(f"{name}_{walk}", digits, slot)
+            for name, slot in (("a", a), ("b", b))
+            for walk, digits in walks.items()
+        ),
         _offsets("c_item", stage.result_item, c),
         _offsets("c_sum", stage.sums, c),
     ]
@@ -89,6 +93,7 @@ def _lane_lines(stage: LaneStage, a: Slot, b: Slot, c: Slot) -> list[str]:
 
 def _matrix_lines(stage: MatrixStage, a: Slot, b: Slot, c: Slot) -> list[str]:
     grid, tiles = stage.warp_grid, stage.row_tiles * stage.column_tiles
+    units = {"first_row": 16 * stage.row_tiles, "first_column": 8 * stage.column_tiles, "part": 1}
     warp = [Digit(PART, grid[0] * grid[1], 0), Digit(PART, stage.parts, 1), *stage.batch]
     return [
         f"using Factor = {_FACTORS[stage.factor]};",
@@ -105,9 +110,10 @@ def _matrix_lines(stage: MatrixStage, a: Slot, b: Slot, c: Slot) -> list[str]:
             STEPS=stage.steps,
             UNROLL=stage.steps if stage.steps * tiles <= 96 and stage.steps <= 16 else 4,
         ),
-        f"static INLINE unsigned first_row(unsigned i) {{ return {digit('i', grid, 0)} * {16 * stage.row_tiles}; }}",
-        f"static INLINE unsigned first_column(unsigned i) {{ return {digit('i', grid, 1)} * {8 * stage.column_tiles}; }}",
-        f"static INLINE unsigned part(unsigned i) {{ return {digit('i', grid, 2)}; }}",
+        *(
+            f"static INLINE unsigned {name}(unsigned i) {{ return {digit('i', grid, position)} * {unit}; }}"
+            for position, (name, unit) in enumerate(units.items())
+        ),
         *(_offsets(f"{name}_warp", warp, slot) for name, slot in (("a", a), ("b", b), ("c", c))),
         _offsets("a_row", stage.rows, a),
         _offsets("a_term", stage.terms, a),
@@ -141,15 +147,25 @@ def _source(problem: Problem, tiling: Tiling) -> str:
     offset_bytes = 0
     for n, slot in enumerate(tiling.slots):
         conjugated = n in inputs and problem.inputs[n].conj
-        where = {"OFFSET_BYTES": offset_bytes, "SLOT_BYTES": slot.copy_bytes * (slot.copies > 1), "CONJUGATED": conjugated}
-        text.append(printing.struct(f"Value{n}", [f"using T = {C_TYPES[slot.dtype]};", constants("static constexpr int", **where)]))
+        where = {
+            "OFFSET_BYTES": offset_bytes,
+            "SLOT_BYTES": slot.copy_bytes * (slot.copies > 1),
+            "CONJUGATED": conjugated,
+        }
+        text.append(
+            printing.struct(
+                f"Value{n}", [f"using T = {C_TYPES[slot.dtype]};", constants("static constexpr int", **where)]
+            )
+        )
         offset_bytes += slot.copy_bytes * slot.copies
     for n, tensor in enumerate(problem.inputs):
         flags = {"RESIDENT": all(counts[mode] == 1 for mode in tensor.modes)}
         fills = any(mode in ragged for mode in tensor.modes if mode in problem.summed)
         lines = box_printing.mover_lines(problem, box, n, tiling.movers[n])
         lines += box_printing.input_lines(problem, n, tiling.movers[n], fills)
-        text.append(printing.struct(f"In{n}", [f"using Value = Value{n};", constants("static constexpr bool", **flags), *lines]))
+        text.append(
+            printing.struct(f"In{n}", [f"using Value = Value{n};", constants("static constexpr bool", **flags), *lines])
+        )
     lines = box_printing.mover_lines(problem, box, len(inputs), tiling.movers[-1])
     text.append(printing.struct("Out", lines + box_printing.output_lines(problem)))
     early = [f"Stage{n}" for n in range(len(tiling.stages) - 1)]

@@ -97,7 +97,7 @@ class LaneStage(NamedTuple):
         """With the lanes along each value's memory order."""
         values = [structure.values[v] for v in (*self.reads, self.stage.result)]
         orders = [[m for value in (first, *values) for m in value.modes] for first in values if first.is_ordered]
-        items = [tuple(sorted(self.item, key=lambda digit: order.index(digit.mode))) for order in orders]  # noqa: B023
+        items = [tuple(sorted(self.item, key=lambda digit: order.index(digit.mode))) for order in orders]
         return [self._replace(item=item) for item in dict.fromkeys([*items, self.item])]
 
     def touches(self, box: Box) -> list[Touch]:
@@ -127,7 +127,10 @@ class MatrixStage(NamedTuple):
 
     @property
     def warp_grid(self) -> tuple[int, int, int, int]:
-        rows, columns = ceil_div(count(self.rows), 16 * self.row_tiles), ceil_div(count(self.columns), 8 * self.column_tiles)
+        rows, columns = (
+            ceil_div(count(self.rows), 16 * self.row_tiles),
+            ceil_div(count(self.columns), 8 * self.column_tiles),
+        )
         return rows, columns, self.parts, count(self.batch)
 
     @property
@@ -152,19 +155,23 @@ class MatrixStage(NamedTuple):
         loads = [2 * self.row_tiles * width * self.steps, self.column_tiles * width * self.steps]
         products = tiles * self.steps * structure.real_products
         is_converted = [structure.values[v].itemsize != planes * 8 and width == 1 for v in self.reads]
-        conversions = planes * sum(n for n, converted in zip(loads, is_converted) if converted)
+        conversions: float = planes * sum(n for n, converted in zip(loads, is_converted) if converted)
         conversions += planes * 4 * tiles * any(is_converted) / 2
-        addressing = (2 * self.row_tiles + self.column_tiles) * 2 * (len(self.rows) + len(self.columns)) + 6 * tiles + 20
+        addressing: float = (
+            (2 * self.row_tiles + self.column_tiles) * 2 * (len(self.rows) + len(self.columns)) + 6 * tiles + 20
+        )
         addressing += self.steps * 3 * (len(self.terms) - 1) + sum(loads) * (width > 1) / 2
         factor_words = 2 if width == 1 else 1
-        registers = planes * (factor_words * 4 * tiles + 4 * self.row_tiles + 2 * self.column_tiles) + 3 * self.row_tiles
+        registers = (
+            planes * (factor_words * 4 * tiles + 4 * self.row_tiles + 2 * self.column_tiles) + 3 * self.row_tiles
+        )
         pipe = products * 16 * 8 * 4 * width / structure.target.matrix_lanes(self.factor)
         return Work(2 * products + conversions + addressing, pipe, conversions, (*loads, 4 * tiles), registers)
 
     def arrangements(self, structure: Structure) -> list["MatrixStage"]:
         """With the terms in either operand's order."""
         orders = [structure.values[value].modes for value in self.reads]
-        terms = [tuple(sorted(self.terms, key=lambda digit: order.index(digit.mode))) for order in orders]  # noqa: B023
+        terms = [tuple(sorted(self.terms, key=lambda digit: order.index(digit.mode))) for order in orders]
         return [self._replace(terms=order) for order in dict.fromkeys(terms)]
 
     def touches(self, box: Box) -> list[Touch]:
@@ -219,7 +226,9 @@ def _register_tiles(structure: Structure, stage: Stage, box: Box) -> Iterator[di
         for value, weight, first, size in zip(values, weights, fastest, sizes):
             run = 1 if first is None else held.get(first, box[first]) * (factor if first == mode else 1)
             width = math.gcd(run * value.itemsize, 16)
-            total += weight * size * (factor if mode in value.modes else 1) * max(1, 0.18 * width) * value.itemsize / width
+            total += (
+                weight * size * (factor if mode in value.modes else 1) * max(1, 0.18 * width) * value.itemsize / width
+            )
         return total / (sizes[-1] * factor)
 
     while True:

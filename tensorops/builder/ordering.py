@@ -1,0 +1,25 @@
+"""Working on one stream with arrays that are ready on, and freed in the order of, others."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from ..arrays import DEVICE_ARRAY, HOST, Kind, Placed
+from ..cuda import streams
+
+
+@contextmanager
+def on_stream(stream: int, lead: Kind, device: int, owners: Sequence[Any], arrays: Sequence[Placed]) -> Iterator[None]:
+    """Inside, `stream` comes after whatever produces the arrays, and `lead` allocates on it. They outlive the work."""
+    present = [(owner, array.kind) for owner, array in zip(owners, arrays) if array.device != HOST]
+    homes = {kind.home_stream(owner, device) for owner, kind in present} - {stream}
+    is_borrowed = any(not kind.follows_current_stream and kind is not DEVICE_ARRAY for _, kind in present)
+    at_risk = bool(homes or is_borrowed) and not streams.is_capturing(stream)
+    for home in homes if at_risk else ():
+        # Our own streams follow the default stream as it is, and an event there would serialise them all.
+        if home != streams.DEFAULT_STREAM or not streams.is_permanent(stream):
+            streams.wait_for(home, stream)
+    with nullcontext() if stream == lead.current_stream(device) else lead.allocating_on(stream, device):
+        yield
+    if at_risk:
+        streams.hold(owners, stream)

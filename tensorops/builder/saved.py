@@ -1,0 +1,151 @@
+"""Saved plans: versioned JSON that holds choices by name. plans/README.md describes the format.
+
+Loading plans anew and takes a saved choice only if the planner offers it, so no file can
+make a kernel, a stride or a size that planning would not have made.
+"""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import dtypes, store
+from ..descriptor import TensorDescriptor
+from ..errors import PlanFileError, TensorOpsError
+from ..program.steps import Choices
+from ..units import format_bytes
+from .preference import PlanPreference, check_choice
+from .specification import OPERATORS, Specification, arithmetic_type
+from .workshop import Blueprint
+
+FORMAT, VERSION = "tensorops plan", 1
+MAX_FILE_BYTES = 8 * 2**20
+
+
+class Saved(NamedTuple):
+    """The blueprint's descriptors have the strides and alignments that the plan was made for."""
+
+    blueprint: Blueprint
+    operands_on_host: bool
+    environment: dict[str, str]
+    choices: Choices
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    content = json.dumps({key: value for key, value in document.items() if key != "checksum"}, sort_keys=True)
+    return f"{zlib.crc32(content.encode()):08x}"
+
+
+def _tensor_entry(tensor: TensorDescriptor) -> dict[str, Any]:
+    fields = ("modes", "extents", "strides", "alignment", "conjugated")
+    return {"dtype": tensor._dtype, **{name: getattr(tensor, name) for name in fields}}
+
+
+def write(path: str | os.PathLike[str], saved: Saved) -> None:
+    specification, preference = saved.blueprint.specification, saved.blueprint.preference
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "inputs": [_tensor_entry(tensor) for tensor in specification.inputs],
+        "output": _tensor_entry(specification.output),
+        **{name: getattr(specification, name) for name in ("dtype", "casting", "reduce", "combine", "any_order")},
+        **{name: getattr(preference, name) for name in ("precision", "device", "engine", "tune")},
+        "memory_limit": saved.blueprint.memory_limit,
+        "operands_on_host": saved.operands_on_host,
+        "environment": saved.environment,
+        "path": saved.choices.path,
+        "routes": saved.choices.routes,
+    }
+    document["checksum"] = _checksum(document)
+
+    def laid_out(key: str, value: Any) -> str:
+        is_table = key in ("inputs", "routes") and value
+        return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]" if is_table else json.dumps(value)
+
+    content = (
+        "{\n" + ",\n".join(f'  "{key}": {laid_out(key, value)}' for key, value in document.items()) + "\n}\n"
+    ).encode()
+    if len(content) > MAX_FILE_BYTES:
+        raise PlanFileError(f"the plan would take more than a plan file's limit of {format_bytes(MAX_FILE_BYTES)}")
+    store.replace_file(Path(path).resolve(), content)
+
+
+def _matches(value: Any, shape: Any) -> bool:
+    """`shape` is a type or a tuple of types, [shape] for any list of that, or a longer list for exactly those."""
+    if not isinstance(shape, list):
+        return type(value) in (shape if isinstance(shape, tuple) else (shape,))
+    if type(value) is not list or (len(shape) > 1 and len(value) != len(shape)):
+        return False
+    return all(map(_matches, value, shape if len(shape) > 1 else shape * len(value)))
+
+
+def _field(entry: dict[str, Any], name: str, shape: Any) -> Any:
+    if name not in entry:
+        raise PlanFileError(f"{name!r} is missing")
+    if not _matches(entry[name], shape):
+        raise PlanFileError(f"{name!r} cannot be {entry[name]!r:.60}")
+    return entry[name]
+
+
+def _type_name(entry: dict[str, Any]) -> str:
+    check_choice("dtype", name := _field(entry, "dtype", str), tuple(dtypes.ITEMSIZE))
+    return name
+
+
+def _tensor(entry: dict[str, Any]) -> TensorDescriptor:
+    modes, extents, strides = (
+        _field(entry, "modes", [(str, int)]),
+        _field(entry, "extents", [int]),
+        _field(entry, "strides", [int]),
+    )
+    tensor = TensorDescriptor(
+        modes, extents, _type_name(entry), strides=strides, alignment=_field(entry, "alignment", int)
+    )
+    return tensor.conj() if _field(entry, "conjugated", bool) else tensor
+
+
+def _interpret(document: dict[str, Any]) -> Saved:
+    inputs, output = tuple(map(_tensor, _field(document, "inputs", [dict]))), _tensor(_field(document, "output", dict))
+    casting, reduce, combine = (_field(document, name, str) for name in ("casting", "reduce", "combine"))
+    check_choice("reduce", reduce, OPERATORS)
+    check_choice("combine", combine, OPERATORS)
+    dtype = arithmetic_type([tensor._dtype for tensor in inputs], output._dtype, _type_name(document), casting)
+    specification = Specification(inputs, output, dtype, casting, reduce, combine, _field(document, "any_order", bool))
+    path = tuple(map(tuple, _field(document, "path", [[int, int]])))
+    preference = PlanPreference(
+        optimize=path,
+        precision=_field(document, "precision", str),
+        device=_field(document, "device", str),
+        engine=_field(document, "engine", (str, type(None))),
+        tune=_field(document, "tune", bool),
+    )
+    limit, environment = _field(document, "memory_limit", (int, type(None))), _field(document, "environment", dict)
+    if (limit is not None and not 0 <= limit < 2**63) or not _matches(list(environment.values()), [str]):
+        raise PlanFileError("'memory_limit' or 'environment' is out of range")
+    choices = Choices(path, tuple(map(tuple, _field(document, "routes", [[int, str]]))))
+    return Saved(
+        Blueprint(specification, preference, limit), _field(document, "operands_on_host", bool), environment, choices
+    )
+
+
+def read(path: str | os.PathLike[str]) -> Saved:
+    with open(path, "rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise PlanFileError(f"{path} is larger than a plan file's limit of {format_bytes(MAX_FILE_BYTES)}")
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise PlanFileError(f"{path} is not valid JSON, so it is damaged or is no plan: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise PlanFileError(f'{path} is not a tensorops plan: it lacks "format": "{FORMAT}"')
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise PlanFileError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade tensorops")
+    try:
+        if version != VERSION or document.get("checksum") != _checksum(document):
+            raise PlanFileError("its content does not match its version and checksum")
+        return _interpret(document)
+    except (TensorOpsError, RecursionError) as error:
+        raise PlanFileError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,88 @@
+"""From a blueprint and the layouts of its arrays to an executable."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+from ..arrays import HOST, Placed
+from ..cuda.device import get_device
+from ..errors import ArrayError
+from ..layout import Layout
+from ..planner.building import build
+from ..planner.planning import find_paths
+from ..planner.request import Options, Request
+from ..planner.tuning import environment, tune
+from ..problem import Scaling
+from ..program.binding import Executable
+from ..program.steps import Choices, Path
+from .placement import home_of, leading_kind
+from .preference import PlanPreference
+from .specification import Specification
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    specification: Specification
+    preference: PlanPreference
+    memory_limit: int | None = None
+
+
+class Workshop:
+    """Builds the executables of one blueprint. Variants that differ only in the kind of array share them."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, wishes = blueprint, blueprint.preference
+        self.specification, self.preference = blueprint.specification, wishes
+        self.was_tuned = wishes.tune
+        self._options = Options(wishes.optimize, wishes.precision, wishes.engine, blueprint.memory_limit)
+        self._paths: list[Path] = []
+        self._saved: tuple[Choices, dict[str, str]] | None = None
+        self._kept: dict[tuple[Any, ...], Choices] = {}
+        self._built: WeakValueDictionary[tuple[Request, int, int], Executable] = WeakValueDictionary()
+
+    def restore(self, choices: Choices, made_in: dict[str, str]) -> None:
+        """Follow saved choices, if they were made in the environment where the plan will run."""
+        self._saved = choices, made_in
+
+    def keep(self, request: Request, device: int, choices: Choices) -> None:
+        """Later variants take this path, and on the same operands' layouts these routes too."""
+        self._kept, self._paths, self._saved = {(request.inputs, device): choices}, [choices.path], None
+
+    def check(self, inputs: Sequence[Placed], out: Placed | None) -> None:
+        self.specification.check_inputs([array.layout for array in inputs])
+        if out is not None:
+            self.specification.check_out(out.layout)
+            if not out.writable:
+                raise ArrayError(f"out must be a writable array; this {out.kind.name} one is not")
+
+    def request(
+        self, inputs: Sequence[Placed], out: Placed | None, device: int, scaling: Scaling, overlaps: bool = False
+    ) -> Request:
+        """For the arrays as they will lie on `device`."""
+
+        def there(array: Placed) -> Layout:
+            return array.layout.compacted() if array.device == HOST and device != HOST else array.layout
+
+        any_order = self.specification.any_order and out is None
+        result = there(out) if out else self.specification.output._layout().compacted()
+        if out is None and leading_kind(inputs, home_of(inputs)).c_order_only:
+            result, any_order = Layout.dense(result.shape, result.dtype), False
+        return self.specification.request(list(map(there, inputs)), result, any_order, scaling, overlaps)
+
+    def executable(
+        self, request: Request, device: int, calls: int, *, frugal: bool = False, may_tune: bool = True
+    ) -> Executable:
+        self._paths = paths = self._paths or find_paths(request, self._options.optimize)
+        gpu = None if device == HOST else get_device(device)
+        options = replace(self._options, calls=calls)
+        if frugal or (self.preference.tune and not may_tune):
+            return build(request, gpu, options, paths, frugal=frugal)
+        if built := self._built.get((request, device, calls)):
+            return built
+        choices = None if request.repeats else self._kept.get((request.inputs, device))
+        if self._saved and self._saved[1] == environment(gpu):
+            choices = Choices(paths[0], self._saved[0].routes)
+        if choices is None and self.preference.tune and not request.repeats:
+            choices = tune(request, gpu, options, paths)
+        return self._built.setdefault((request, device, calls), build(request, gpu, options, paths, choices))
