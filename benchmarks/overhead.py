@@ -28,11 +28,6 @@ def seconds(call: Callable[[], Any], count: int = 1) -> float:
     return (time.perf_counter() - start) / count
 
 
-def microseconds(call: Callable[[], Any]) -> str:
-    call()
-    return f"{1e6 * statistics.median(seconds(call, 500) for _ in range(7)):.1f}"
-
-
 def raw_cutensor(subscripts: str, tensors: list[torch.Tensor]) -> Callable[[], Any]:
     handle, identity, scalars = ct.create(), ct.Operator.OP_IDENTITY, np.array([1, 0], "float32")
     *inputs, out = (
@@ -59,7 +54,10 @@ def tiny_calls(subscripts: str, *shapes: tuple[int, ...]) -> None:
     }
     if len(operands) < 3:
         calls["raw cuTENSOR"] = raw_cutensor(subscripts, [*operands, out])
-    print(f"{subscripts}, us a call:", "; ".join(f"{name} {microseconds(call)}" for name, call in calls.items()))
+    # By turns, so that a busy host slows all alike.
+    rounds = [[seconds(call, 200) for call in calls.values()] for _ in range(15)]
+    medians = (f"{name} {1e6 * statistics.median(times):.1f}" for name, times in zip(calls, zip(*rounds)))
+    print(f"{subscripts}, us a call:", "; ".join(medians))
 
 
 def permutation_plans() -> None:

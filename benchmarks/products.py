@@ -17,7 +17,7 @@ from tensorops import blas
 def compare(name: str, theirs: Callable[[], Any], ours: Callable[[], Any]) -> None:
     for expected, got in zip(theirs(), ours(), strict=True):
         assert (got - expected).double().norm() <= 1e-2 * expected.double().norm(), name
-    rounds = [(seconds(theirs, 5), seconds(ours, 5)) for _ in range(7)]
+    rounds = [(seconds(theirs, 20), seconds(ours, 20)) for _ in range(7)]
     torch_seconds, our_seconds = map(statistics.median, zip(*rounds))
     print(
         f"{name}: torch {1e6 * torch_seconds:.0f} us, tensorops {1e6 * our_seconds:.0f} us, {torch_seconds / our_seconds:.2f}x"

@@ -105,6 +105,6 @@ class GemmJob:
             tables = [first + row * pointers[0].nbytes for row in range(4)]
             scalars = kernels.pack_scalars(dtypes.arithmetic(dtype), alpha, beta)
             if launch.blocks:
-                start(launch.blocks, 1, stream, scalars, *tables, tables[-1] + products.nbytes, b"")
+                start(stream, (scalars, *tables, tables[-1] + products.nbytes, b""))
 
         return Launch(run, [c for _, _, c in matrices], dtypes.arithmetic(dtype))

@@ -94,7 +94,7 @@ def test_tiles_on_matrix_units(dtype, precision, rng, on_gpu):
 @pytest.mark.parametrize("result", ["int32", "float32"])
 def test_int8_on_matrix_units(result, rng, on_gpu):
     for engine, wanted in (("kernels", "int8 matrices"), ("cublas", "in int8")):
-        case = make_case(rng, "ik,kj->ij", {"i": 72, "j": 52, "k": 100}, "int8")
+        case = make_case(rng, "ik,kj->ij", {"i": 72, "j": 52, "k": 112}, "int8")
         case.options["dtype"] = result
         force(case, rng, wanted, on_gpu, engine=engine)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import accumulate, chain
 from operator import attrgetter
 from typing import Any
 
@@ -26,7 +27,8 @@ class TorchKind(Kind):
 
         self._torch, self._forward_mode = torch, torch.autograd.forward_ad
         self._increment_version = torch.autograd.graph.increment_version
-        if torch.version.cuda:
+        self._has_cuda = bool(torch.version.cuda)
+        if self._has_cuda:
             # Forty times quicker than torch.cuda.current_stream().
             vars(self)["current_stream"] = torch._C._cuda_getCurrentRawStream
 
@@ -38,15 +40,15 @@ class TorchKind(Kind):
             )
         try:
             pointer = array.data_ptr()
-            device = array.get_device() if array.is_cuda else array.device
+            dtype, device = array.dtype, array.get_device()
             key = (
                 self,
                 array.shape,
-                array.stride(),
-                array.dtype,
-                device,
+                array.is_contiguous() or array.stride(),
+                dtype,
+                device if device >= 0 and self._has_cuda else array.device,
                 pointer & LOW_BITS,
-                array.is_conj(),
+                dtype.is_complex and array.is_conj(),
                 array.is_neg(),
             )
         except RuntimeError as error:
@@ -66,6 +68,7 @@ class TorchKind(Kind):
         if not isinstance(device, int) and device.type != "cpu":
             raise ArrayError(f"a tensor is on device '{device}'; tensorops reads 'cpu' and 'cuda'")
         name = dtypes.name_of(dtype)
+        strides = Layout.dense(shape, name).strides if strides is True else strides
         byte_strides = tuple(stride * dtypes.ITEMSIZE[name] for stride in strides)
         layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
         return Placed(self, layout, device if isinstance(device, int) else HOST)
@@ -105,20 +108,17 @@ class TorchKind(Kind):
         )
         if not is_plain:
             return super().read_column(arrays)
-        shapes, strides = (
-            tuple(map(attrgetter("shape"), arrays)),
-            None if is_dense else tuple(map(tensor.stride, arrays)),
-        )
-        return Column(arrays, pointers, (self, shapes, strides, first.dtype, first.get_device()))
+        # Flat, since thousands of live tuples would set off the garbage collector.
+        ranks, extents = bytes(map(tensor.dim, arrays)), tuple(chain.from_iterable(map(attrgetter("shape"), arrays)))
+        strides = is_dense or tuple(chain.from_iterable(map(tensor.stride, arrays)))
+        return Column(arrays, pointers, (self, ranks, extents, strides, first.dtype, first.get_device()))
 
     def column_keys(self, signature: Key) -> Sequence[Key]:
         if len(signature) == 2:
             return super().column_keys(signature)
-        _, shapes, strides, dtype, device = signature
-        if strides is None:
-            dense = {shape: Layout.dense(shape, "uint8").strides for shape in set(shapes)}
-            strides = map(dense.__getitem__, shapes)
-        return [(self, shape, steps, dtype, device, 0, False, False) for shape, steps in zip(shapes, strides)]
+        _, ranks, extents, strides, dtype, device = signature
+        axes = [slice(end - rank, end) for rank, end in zip(ranks, accumulate(ranks))]
+        return [(self, extents[own], strides is True or strides[own], dtype, device, 0, False, False) for own in axes]
 
     def column_maker(self, layouts: Sequence[Layout], device: int) -> Callable[[int], tuple[list[Any], Any]]:
         """Parts of one allocation, cut in few calls: a tensor of its own would cost several times as much."""

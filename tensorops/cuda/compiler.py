@@ -4,8 +4,8 @@ import ctypes
 import struct
 import threading
 import weakref
-from collections.abc import Callable
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from importlib import metadata
 from typing import Any
 
@@ -78,23 +78,23 @@ class Kernel:
             check(api.cuFuncSetAttribute(self.function, limit, shared_bytes))
         self._overlaps_predecessor = device.target.architecture >= 90
 
-    def launcher(self, threads: int, layout: struct.Struct) -> Callable[..., None]:
-        """A function of the grid's two extents, a stream and the struct's fields."""
+    def launcher(self, blocks: int, threads: int, layout: struct.Struct) -> Callable[..., None]:
+        """A function of a stream, the struct's fields, and the number of rows in the grid."""
         fill, start, function = layout.pack_into, driver().cuLaunchKernelEx, self.function
-        shared_bytes, overlaps = self.shared_bytes, self._overlaps_predecessor
+        configure = partial(_configuration, blocks, threads, self.shared_bytes, self._overlaps_predecessor)
+        configuration = lru_cache(maxsize=16)(configure)
 
-        def launch(blocks: int, rows: int, stream: int, *fields: Any, _loaded: Kernel = self) -> None:
+        def launch(stream: int, fields: Sequence[Any], rows: int = 1, _loaded: Kernel = self) -> None:
             block, addresses = _parameters.slot
             fill(block, 0, *fields)
-            reply = start(_configuration(blocks, rows, threads, shared_bytes, overlaps, stream), function, addresses, 0)
+            reply = start(configuration(rows, stream), function, addresses, 0)
             if reply[0]:
                 check(reply)
 
         return launch
 
 
-@lru_cache(maxsize=4096)
-def _configuration(blocks: int, rows: int, threads: int, shared_bytes: int, overlaps: bool, stream: int) -> Any:
+def _configuration(blocks: int, threads: int, shared_bytes: int, overlaps: bool, rows: int, stream: int) -> Any:
     api = driver()
     config = api.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, rows, 1

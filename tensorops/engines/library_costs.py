@@ -42,9 +42,11 @@ def _product_terms(problem: Problem, target: Target, batch: int, m: int, n: int,
 
 
 def _is_aligned(problem: Problem) -> bool:
+    """Whether every row of every tensor is whole vectors."""
     return all(
-        tensor.alignment == 16 and all(stride == 1 or stride * tensor.itemsize % 16 == 0 for stride in tensor.strides)
+        tensor.alignment == 16 and (extent if stride == 1 else stride) * tensor.itemsize % 16 == 0
         for tensor in problem.tensors
+        for extent, stride in zip(problem.extents, tensor.strides)
     )
 
 

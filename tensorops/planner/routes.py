@@ -1,8 +1,7 @@
 """The ways to compute one node: straight on an engine, or on copies laid out as a library needs them."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,7 +15,8 @@ from ..problem import Problem, Scaling, normalised
 from ..program.steps import Buffer, Reference, Task
 from ..target import Target
 from .request import Options, Request
-from .tensors import Tensor, padded, temporary
+from .staging import Stager
+from .tensors import Tensor
 
 # What compiling has refused: an engine's name, or that with a problem and a candidate's name.
 Refusals = Mapping[str | tuple[str, Problem, str], str]
@@ -55,6 +55,7 @@ class Router:
         # Between steps float16 would overflow; bfloat16 has float32's range.
         self.held = "float32" if request.dtype == "float16" and options.precision != "fp16" else request.dtype
         self.scaled: Buffer | None = None  # whichever task writes this applies alpha and beta
+        self._stager = Stager(request.extents, self.arithmetic, target.is_gpu)
         self._all_engines = GPU_ENGINES if target.is_gpu else ("cpu",)
         self._engines = (options.engine,) if options.engine else self._all_engines
 
@@ -73,7 +74,7 @@ class Router:
             own = dtypes.arithmetic(dtypes.promote([inputs[0].dtype, output.dtype]))
             dtype = request.scalar_type if scaling else own
         return normalised(
-            [request.extents[mode] for mode in modes],
+            [self._stager.extents[mode] for mode in modes],
             [tensor.access(modes) for tensor in inputs],
             output.access(modes),
             dtype,
@@ -120,10 +121,12 @@ class Router:
     def _tasks_on(
         self, inputs: Sequence[Tensor], output: Tensor, engines: Sequence[str], stages: tuple[tuple[int, ...], ...] = ()
     ) -> tuple[list[Task], str]:
-        terms = [[self.request.names[mode] for mode in tensor.term] for tensor in (*inputs, output)]
         references = [Reference(tensor.buffer) for tensor in (*inputs, output)]
-        subscripts = show_subscripts(terms[:-1], terms[-1])
-        return self.tasks(self.problem(inputs, output, stages), references, subscripts, engines)
+        return self.tasks(self.problem(inputs, output, stages), references, self._subscripts(inputs, output), engines)
+
+    def _subscripts(self, inputs: Sequence[Tensor], output: Tensor) -> str:
+        terms = [[self.request.names[mode] for mode in tensor.term] for tensor in (*inputs, output)]
+        return show_subscripts(terms[:-1], terms[-1])
 
     def searched(self, task: Task) -> list[Task]:
         """Every offer that the task's engine makes when it may take its time."""
@@ -165,48 +168,13 @@ class Router:
             is_forced_library = self.options.engine in ("cublas", "cutensor")
             if len(inputs) == 1 or is_forced_library or not self.repays(best - 1e-5, STAGING_SECONDS):
                 engines = []
-        for form, staged in self._stagings(inputs, output) if engines else ():
-            main, _ = self._tasks_on(staged[:-1], staged[-1], engines)
+        for form, copies, matrices in self._stager.stagings(inputs, output) if engines else ():
+            main, _ = self._tasks_on(matrices[:-1], matrices[-1], engines)
             if main:
-                before = [self.copy(old, new) for old, new in zip(inputs, staged) if new is not old]
-                after = [self.copy(staged[-1], output)] if staged[-1] is not output else []
+                before = [self.copy(old, new) for old, new in zip(inputs, copies) if new is not old]
+                after = [self.copy(copies[-1], output)] if copies[-1] is not output else []
                 routes += [Route(form, (*before, task, *after), len(before)) for task in main]
         if not routes:
             who = f"engine={self.options.engine!r} declines" if self.options.engine else "every engine declines"
-            terms = [[self.request.names[mode] for mode in tensor.term] for tensor in (*inputs, output)]
-            raise UnsupportedError(f"{who} {show_subscripts(terms[:-1], terms[-1])!r} ({reasons})")
+            raise UnsupportedError(f"{who} {self._subscripts(inputs, output)!r} ({reasons})")
         return routes
-
-    def _stagings(self, inputs: Sequence[Tensor], output: Tensor) -> Iterator[tuple[str, list[Tensor]]]:
-        """For each choice of tensors to copy: the tensors with those replaced by matrices of one type."""
-        tensors, extents = [*inputs, output], self.request.extents
-        narrow = {tensor.dtype for tensor in inputs}
-        keeps_narrow = self.target.is_gpu and len(narrow) == 1 and narrow <= {*dtypes.HALVES, "int8"}
-        for dtype in dict.fromkeys([*narrow, self.arithmetic]) if keeps_narrow else [self.arithmetic]:
-            for copied in itertools.product((False, True), repeat=len(tensors)):
-                misfit = any(tensor.dtype != dtype and not copy for tensor, copy in zip(inputs, copied))
-                if misfit or not any(copied):
-                    continue
-                # Within each group of modes, all follow one tensor's order: a large one's that stays as it is.
-                leaders = sorted(zip(copied, tensors), key=lambda pair: (pair[0], -pair[1].size(extents)))
-                order = list(dict.fromkeys(mode for _, tensor in leaders for mode in tensor.modes))
-                types = [dtype] * len(inputs) + [dtype if output.dtype == dtype else self.arithmetic]
-                staged = [
-                    self._as_matrices(tensor, tensors, order, kind) if copy else tensor
-                    for tensor, copy, kind in zip(tensors, copied, types)
-                ]
-                names = "".join(name for name, copy in zip("ab"[: len(inputs)] + "c", copied) if copy)
-                yield f"copies of {names} in {dtype}", staged
-
-    def _as_matrices(self, tensor: Tensor, tensors: Sequence[Tensor], order: Sequence[int], dtype: str) -> Tensor:
-        """A stack of matrices whose fastest group holds the tensor's fastest mode, which is the cheapest copy."""
-        groups: dict[tuple[bool, ...], list[int]] = {}
-        for mode in tensor.modes:
-            groups.setdefault(tuple(mode in other.strides for other in tensors), []).append(mode)
-        # The batch is slowest. Matrix units want int8's summed modes fastest.
-        place = {key: 2 if all(key) else key[-1] and dtype == "int8" for key in groups}
-        runs = [sorted(groups[key], key=order.index) for key in sorted(groups, key=place.__getitem__)]
-        matrices = temporary(self.request.extents, [mode for run in runs for mode in run], dtype)
-        # Matrix units take 16-bit operands only on aligned rows.
-        is_narrow = self.target.is_gpu and dtypes.ITEMSIZE[dtype] < 4
-        return padded(matrices, self.request.extents, runs[0]) if is_narrow and runs else matrices

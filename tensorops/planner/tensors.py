@@ -45,11 +45,3 @@ def laid_over(buffer: Buffer, term: tuple[int, ...], layout: Layout) -> Tensor:
 def temporary(extents: Sequence[int], fastest_first: Sequence[int], dtype: str) -> Tensor:
     nbytes = math.prod([extents[mode] for mode in fastest_first]) * dtypes.ITEMSIZE[dtype]
     return Tensor(Buffer(nbytes=nbytes), tuple(fastest_first)[::-1], packed(extents, fastest_first), dtype)
-
-
-def padded(tensor: Tensor, extents: Sequence[int], inner: Sequence[int]) -> Tensor:
-    """A temporary like this one, in which each run over the `inner` modes starts at a fully aligned address."""
-    itemsize, run = dtypes.ITEMSIZE[tensor.dtype], math.prod([extents[mode] for mode in inner])
-    pitch = run + -run % max(1, FULL_ALIGNMENT // itemsize)
-    strides = {mode: stride if mode in inner else stride // run * pitch for mode, stride in tensor.strides.items()}
-    return tensor._replace(buffer=Buffer(nbytes=tensor.buffer.nbytes // run * pitch), strides=strides)

@@ -47,27 +47,25 @@ def pack_scalars(dtype: str, alpha: Any, beta: Any) -> bytes:
 
 def starter(launch: Launch, device: Device) -> Callable[..., None]:
     kernel = load_kernel(launch.source, launch.name, launch.shared_bytes, device)
-    return kernel.launcher(launch.threads, struct.Struct(launch.argument_format))
+    return kernel.launcher(launch.blocks, launch.threads, struct.Struct(launch.argument_format))
 
 
 def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
     if libraries.version("nvrtc") is None:
         return Declined(libraries.missing("nvrtc"), always=True)
-    starts = [
-        (starter(launch, device), launch.blocks, launch.pick, launch.shape) for launch in launches(problem, recipe)
-    ]
+    starts = [(starter(launch, device), launch.pick, launch.shape) for launch in launches(problem, recipe)]
     is_scaled = problem.scaling != Scaling.NONE
 
     def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         scalars, addresses = pack_scalars(problem.dtype, alpha, beta) if is_scaled else b"", (*pointers, workspace)
-        for start, blocks, pick, shape in starts:
-            start(blocks, 1, stream, scalars, *pick(addresses), shape)
+        for start, pick, shape in starts:
+            start(stream, (scalars, *pick(addresses), shape))
 
     def run_indirect(tables: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         *addresses, count = tables
-        scalars, ((start, blocks, pick, shape),) = pack_scalars(problem.dtype, alpha, beta), starts
+        scalars, ((start, pick, shape),) = pack_scalars(problem.dtype, alpha, beta), starts
         for first in range(0, count, _MAX_GRID_ROWS):
             shifted = [address + 8 * first for address in (*addresses, 0)]
-            start(blocks, min(count - first, _MAX_GRID_ROWS), stream, scalars, *pick(shifted), shape)
+            start(stream, (scalars, *pick(shifted), shape), min(count - first, _MAX_GRID_ROWS))
 
     return Compiled(run_indirect if problem.indirect else run, recipe.workspace_bytes(problem))

@@ -1,10 +1,11 @@
 """Bank conflicts in shared memory."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...units import round_up
+from ...units import ceil_div, round_up
 
 _BANKS, _BANK_BYTES = 32, 4
 
@@ -65,11 +66,15 @@ def best_skew(starts: Sequence[int], spans: Sequence[int], vector: int, itemsize
     periods = sorted((period for period in multiples if period <= max(starts) and period % vector == 0), reverse=True)
     swizzles = [Skew(period, n * step, line) for period in periods for n in (1, 2) if period % line == 0]
     pads = [Skew(period, n * step) for period in periods for n in (1, 2) if period >= 6 * n * step]
+    # A skew moves whole steps, so what shares a place within its step can only spread over the steps of a line.
+    word = max(1, _BANK_BYTES // itemsize)
+    crowd = max(Counter(at % step for at in {at - at % word for at in starts}).values())
+    least = max(1.0, ceil_div(crowd, line // step) / least_wavefronts(itemsize))
     best = Skew(), math.inf
     for skew in (Skew(), *swizzles, *pads):
         clocks = wavefronts([skew(at) * itemsize for at in starts], itemsize) / least_wavefronts(itemsize)
         if clocks < best[1]:
             best = skew, clocks
-        if clocks <= 1:
+        if clocks <= least:
             break
     return best

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...layout import FULL_ALIGNMENT
@@ -104,6 +105,7 @@ def _boxes(problem: Problem) -> list[Box]:
     ]
 
 
+@lru_cache(maxsize=64)
 def _runs(problem: Problem, box: Box) -> list[Run]:
     return [boxes.run_of(problem.extents, box, tensor, tensor.modes) for tensor in problem.tensors]
 
@@ -153,6 +155,16 @@ def terms_of(problem: Problem, recipe: Permutation, target: Target) -> Terms:
     terms["issue.blocks"] *= recipe.threads / 256
     terms["issue.gathers"] = gathers * len(store.axes[0].far if store.axes else ()) * 0.5 * clock
     terms["issue.conflicts"] = gathers * recipe.conflicts * least_wavefronts(source.itemsize) * 0.5 * clock
+    # Past box.cuh's limit on unrolling, indices are worked out at run time.
+    terms["issue.loops"] = count * store.instructions * store.vector * len(store.axes) * (store.passes > 32) * clock
+    if store.axes:  # A vector that spans modes has each element's place worked out, anew in each pass along it.
+        decodings = count * ceil_div(store.lanes, 32) * store.axes[0].passes * store.vector
+        terms["issue.decoding"] = decodings * (len(store.axes[0].far) - 1) ** 2 * clock
+    terms["issue.narrow_reads"] = terms["issue.reads"] * ((fetch or store).vector * source.itemsize < 4)
+    terms["issue.lines"] = sum(
+        count * math.prod(recipe.box) * tensor.itemsize / min(128, run.length * tensor.itemsize) * clock
+        for tensor, run in zip(problem.tensors, _runs(problem, recipe.box))
+    )
     terms["chain.waves"] = waves * 1e-6
     terms["chain.passes"] = waves * (store.passes * (store.vector if fetch else 1) + (fetch or store).passes) * 1e-8
     if fetch is None:

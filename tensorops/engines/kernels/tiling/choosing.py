@@ -20,6 +20,11 @@ from .values import Structure
 _THREAD_LIMITS = (128, 256, 512)
 _REGISTER_FILE, _MAX_REGISTERS, _BASE_REGISTERS = 65536, 255, 40
 _MAX_RESIDENT_THREADS = 1024
+_PHASES = {
+    "arithmetic": ("pipe.lanes", "pipe.matrices", "shared.wavefronts"),
+    "reads": ("cache.reads", "shared.reads"),
+    "writes": ("cache.writes", "shared.write_lines"),
+}
 
 
 class Priced(NamedTuple):
@@ -285,6 +290,13 @@ class BoxPlan:
         terms["chain.queueing"] = (block_rounds if tiling.depth == 1 else starts) * queued * 0.2
         terms["chain.starting"] = starts * 5e-7
         terms["issue.starting"] = tiling.blocks / target.processors * tiling.threads / 32 * 25 * clock
+        # A block's phases take turns; only other blocks on its multiprocessor fill the gaps.
+        alone = (target.processors / max(running, target.processors)) ** 1.5
+        for phase, names in _PHASES.items():
+            terms[f"serial.lone_{phase}"] = 0.3 * alone * sum(terms[name] for name in names)
+        terms["pipe.uneven_warps"] = (
+            (terms["pipe.lanes"] + terms["pipe.matrices"]) * (-tiling.threads % 128) / tiling.threads
+        )
         terms["serial.launch"] = 3e-6
         terms["serial.first_round"] = queued * 0.5
         terms["serial.last_round"] = (
