@@ -19,7 +19,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from tensorops.engines import costs, library_costs, weights
-from tensorops.engines.base import Candidate
+from tensorops.engines.base import Candidate, matrix_type, multiply_adds
 from tensorops.engines.kernels import general, permute, tiling
 from tensorops.problem import Problem
 from tensorops.target import Target
@@ -34,6 +34,7 @@ class Row(NamedTuple):
     family: str
     terms: costs.Terms
     seconds: float
+    efficiency: float
 
 
 def family_and_terms(problem: Problem, candidate: Candidate, target: Target) -> tuple[str, costs.Terms]:
@@ -49,6 +50,11 @@ def family_and_terms(problem: Problem, candidate: Candidate, target: Target) -> 
     return "tile", tiling.BoxPlan(tiling.Structure(problem, target), recipe.box).terms_of(recipe)
 
 
+def floor(problem: Problem, target: Target) -> float:
+    arithmetic = multiply_adds(problem) / target.matrix_lanes(matrix_type(problem)) / target.clocks_per_second
+    return max(problem.bytes_moved / target.bytes_per_second, arithmetic, 3e-6)
+
+
 def read_rows(paths: list[Path]) -> list[Row]:
     rows, numbers = {}, {}
     for path in paths:
@@ -56,7 +62,13 @@ def read_rows(paths: list[Path]) -> list[Row]:
         for case, problem, candidate, seconds in timings:
             key = numbers.setdefault((problem, target), len(numbers)), candidate.engine, candidate.name
             if key not in rows or seconds < rows[key].seconds:
-                rows[key] = Row(case, key[0], *family_and_terms(problem, candidate, target), seconds)
+                rows[key] = Row(
+                    case,
+                    key[0],
+                    *family_and_terms(problem, candidate, target),
+                    seconds,
+                    floor(problem, target) / seconds,
+                )
     return list(rows.values())
 
 
@@ -72,12 +84,17 @@ def fit(rows: list[Row]) -> dict[str, float]:
     np.minimum.at(best, problems, measured)
     importance = np.exp(best[problems] - measured)
 
+    # A hopeless candidate only needs to be seen as such.
+    stakes = np.clip([3 * row.efficiency for row in rows], 0.3, 2)
+
     def residuals(logs: np.ndarray) -> np.ndarray:
         weighted = values * np.exp(logs)
         seconds = weighted @ serial + np.linalg.norm(weighted @ overlapping, costs.SHARPNESS, axis=1)
         errors = np.log(seconds) - measured
         means = np.bincount(problems, errors * importance) / np.bincount(problems, importance)
-        return np.concatenate([errors, RANKING_WEIGHT * (errors - means[problems]) * importance, PULL_TO_ONE * logs])
+        return np.concatenate(
+            [errors * stakes, RANKING_WEIGHT * (errors - means[problems]) * importance, PULL_TO_ONE * logs]
+        )
 
     found = least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=0.1, max_nfev=40).x
     return {name: float(f"{weight:.3g}") for name, weight in zip(names, np.exp(found))}

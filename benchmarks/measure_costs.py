@@ -32,7 +32,7 @@ from tensorops.problem import Problem, Scaling
 from tensorops.target import Target
 
 POOL_BYTES = 2**32
-SLOWEST_SECONDS = 8e-3
+SLOWEST_SECONDS = {"kernels": 3e-3, "cublas": 3e-2, "cutensor": 3e-2}
 Offers = dict[Problem, list[Candidate]]
 
 
@@ -55,8 +55,8 @@ def generated(problem: Problem, target: Target, rng: random.Random) -> list[Cand
     return list({c.name: c for c in (*offers[:2], *rng.sample(offers[2:], min(2, len(offers[2:]))), *others)}.values())
 
 
-def prepare(job: tuple[Case, Target]) -> tuple[str, Offers]:
-    case, target = job
+def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
+    case, target, libraries_only = job
     rng, terms = random.Random(case["name"]), case["expr"].split("->")[0].split(",")
     tensors = [to.TensorDescriptor(term, shape, case["dtype"]) for term, shape in zip(terms, case["shapes"])]
     specification = api._blueprint(case["expr"], api._Settings(), tensors, False).specification
@@ -64,19 +64,21 @@ def prepare(job: tuple[Case, Target]) -> tuple[str, Offers]:
         [t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False
     )
     planning = Planning(request, target, Options(), {}, find_paths(request, "auto")[0])
-    program = planning.program(planning.choose()[0])
     offers: Offers = defaultdict(list)
     for node in planning.steps:
         routes = planning.router.routes([child.tensor for child in node.children], node.tensor)
         staged = sorted((r for r in routes if r.form != "direct"), key=lambda r: planning.router.cost(r.tasks))
-        for route in [r for r in routes if r.form == "direct"] + staged[:1]:
+        for route in [r for r in routes if r.form == "direct"] + staged[: 3 if libraries_only else 1]:
             task = route.tasks[route.main]
             if (
                 task.candidate.recipe
                 and "workspace" not in task.candidate.name
-                and task.candidate.seconds < SLOWEST_SECONDS
+                and task.candidate.seconds < SLOWEST_SECONDS[task.candidate.engine]
             ):
                 offers[task.problem].append(task.candidate)
+    if libraries_only:
+        return case["name"], {problem: [c for c in found if c.engine != "kernels"] for problem, found in offers.items()}
+    program = planning.program(planning.choose()[0])
     direct = [
         r.tasks[0] for n in planning.steps for r in planning.router.routes([c.tensor for c in n.children], n.tensor)
     ]
@@ -140,7 +142,7 @@ class Bench:
         ):
             print(f"DISAGREES by {error:.1e}: {candidate.engine} {candidate.name}: {problem}", flush=True)
         count = min(8, int(1e-3 / seconds) + 1)
-        return min(timed(count), timed(count))
+        return min(timed(count), timed(count)) if seconds < 2e-3 else seconds
 
 
 def main() -> None:
@@ -149,6 +151,7 @@ def main() -> None:
     parser.add_argument("cases", type=Path, nargs="*")
     parser.add_argument("--seconds", type=float, default=200, help="stop after this long")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--libraries-only", action="store_true", help="skip our kernels, which take long to compile")
     arguments = parser.parse_intermixed_args()
     deadline, target = time.monotonic() + arguments.seconds, get_device(0).target
     listed = [case for path in arguments.cases for case in read_cases(path)]
@@ -157,7 +160,10 @@ def main() -> None:
     cases += itertools.islice(random_cases(arguments.seed + 1000), 2000)
     rows = []
     with multiprocessing.get_context("spawn").Pool(max(1, (os.cpu_count() or 1) - 1)) as pool:
-        prepared, bench = pool.imap_unordered(prepare, [(case, target) for case in cases]), Bench()
+        prepared, bench = (
+            pool.imap_unordered(prepare, [(case, target, arguments.libraries_only) for case in cases]),
+            Bench(),
+        )
         try:
             for name, offers in prepared:
                 for problem, candidates in offers.items():

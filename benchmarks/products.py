@@ -14,10 +14,10 @@ from overhead import seconds
 from tensorops import blas
 
 
-def compare(name: str, theirs: Callable[[], Any], ours: Callable[[], Any]) -> None:
+def compare(name: str, theirs: Callable[[], Any], ours: Callable[[], Any], count: int) -> None:
     for expected, got in zip(theirs(), ours(), strict=True):
         assert (got - expected).double().norm() <= 1e-2 * expected.double().norm(), name
-    rounds = [(seconds(theirs, 20), seconds(ours, 20)) for _ in range(7)]
+    rounds = [(seconds(theirs, count), seconds(ours, count)) for _ in range(7)]
     torch_seconds, our_seconds = map(statistics.median, zip(*rounds))
     print(
         f"{name}: torch {1e6 * torch_seconds:.0f} us, tensorops {1e6 * our_seconds:.0f} us, {torch_seconds / our_seconds:.2f}x"
@@ -27,12 +27,12 @@ def compare(name: str, theirs: Callable[[], Any], ours: Callable[[], Any]) -> No
 def batch(name: str, sizes: list[list[int]]) -> None:
     a_list = [torch.randn(m, k, device="cuda") for m, _, k in sizes]
     b_list = [torch.randn(k, n, device="cuda") for _, n, k in sizes]
-    compare(name, lambda: list(map(torch.matmul, a_list, b_list)), lambda: blas.gemm_batched(a_list, b_list))
+    compare(name, lambda: list(map(torch.matmul, a_list, b_list)), lambda: blas.gemm_batched(a_list, b_list), 5)
 
 
 def large(dtype: torch.dtype) -> None:
     a, b = torch.randn(2, 4096, 4096, dtype=dtype, device="cuda")
-    compare(f"4096^3 in {dtype}", lambda: [a @ b], lambda: [blas.gemm(a, b)])
+    compare(f"4096^3 in {dtype}", lambda: [a @ b], lambda: [blas.gemm(a, b)], 200 if dtype.itemsize == 2 else 15)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,26 @@ def test_lazy_conjugation_and_negation_count(torch, device):
     assert torch.equal(out.imag, a.real.T)
 
 
+def test_a_plan_notices_every_way_in_which_a_tensor_differs_from_the_last(torch, device):
+    a = torch.complex(*torch.arange(34.0, device=device).reshape(2, 17))
+    usual, negated = a[:16].view(4, 4), torch._neg_view(a[:16].view(4, 4))
+    plan = to.plan("ij->ji", usual)
+    for other in (usual.conj(), negated, usual.T, a[1:].view(4, 4), usual.cpu(), usual.cpu().numpy()):
+        assert torch.equal(plan(usual), usual.T) and torch.equal(plan(usual), usual.T)
+        np.testing.assert_array_equal(to.arrays.to_host(plan(other)), to.arrays.to_host(other).T)
+    for bad in (usual.clone().requires_grad_(), usual[:3], usual.real.contiguous()):
+        plan(usual)
+        with pytest.raises(to.TensorOpsError):
+            plan(bad)
+
+
+def test_a_batch_notices_one_member_that_differs(torch, device):
+    members = list(torch.arange(5 * 16.0, device=device).reshape(5, 4, 4))
+    for odd in (members[2], members[2], members[2].T, torch._neg_view(members[2]), members[2][:3], members[2]):
+        batch = [*members[:2], odd, *members[3:]]
+        assert torch.equal(to.blas.gemm_batched(batch, members)[2], odd @ members[2])
+
+
 def test_a_gradient_is_never_dropped_silently(torch, device):
     a = torch.ones(3, device=device, requires_grad=True)
     with pytest.raises(to.TensorOpsError, match="requires a gradient"):

@@ -20,6 +20,8 @@ LOW_BITS = FULL_ALIGNMENT - 1
 Key = tuple[Any, ...]
 # Given a stream, makes a fresh array and tells its address.
 Maker = Callable[[int], tuple[Any, int]]
+# Gives the addresses of arrays that are like some seen before in all but address, else None.
+Recogniser = Callable[[Sequence[Any]], list[int] | None]
 
 
 class Placed(NamedTuple):
@@ -53,6 +55,10 @@ class Kind:
 
     def describe(self, key: Key) -> Placed:
         raise NotImplementedError
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        """A quicker way than `read` to meet such arrays again, if this kind has one."""
+        return None
 
     def read_column(self, arrays: Sequence[Any]) -> Column:
         """Many arrays of one Python type, which a kind may know how to read more quickly together."""

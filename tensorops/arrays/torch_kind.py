@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from itertools import accumulate, chain
+from math import gcd
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +16,13 @@ from ..cuda.device import get_device
 from ..errors import ArrayError, DTypeError
 from ..layout import FULL_ALIGNMENT, Layout
 from ..units import round_up
-from .kind import ALIGNMENTS, HOST, LOW_BITS, Column, Key, Kind, Maker, Placed
+from .kind import ALIGNMENTS, HOST, LOW_BITS, Column, Key, Kind, Maker, Placed, Recogniser
+
+
+@lru_cache(maxsize=64)
+def _columns_seen(*resemblance: Any) -> list[tuple[Recogniser | None, Key]]:
+    """A cell for the latest column of this outward look."""
+    return [(None, ())]
 
 
 class TorchKind(Kind):
@@ -89,7 +97,39 @@ class TorchKind(Kind):
 
         return make
 
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        """Through the guards of torch.compile, which compare types, flags, shapes and strides in one C++ call."""
+        tensor, count, forward_mode = self._torch.Tensor, len(arrays), self._forward_mode
+        if any(type(array) is not tensor or array.requires_grad or array.data_ptr() & LOW_BITS for array in arrays):
+            return None
+        sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
+        guards = self._torch._C._dynamo.guards.TensorGuards(
+            *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        )
+        is_alike, address = guards.check, tensor.data_ptr
+
+        def recognise(others: Sequence[Any]) -> list[int] | None:
+            if len(others) != count or not is_alike(*others) or forward_mode._current_level >= 0:
+                return None
+            pointers = list(map(address, others))
+            return pointers if gcd(FULL_ALIGNMENT, *pointers) == FULL_ALIGNMENT and all(pointers) else None
+
+        return recognise
+
     def read_column(self, arrays: Sequence[Any]) -> Column:
+        first, last = arrays[0], arrays[-1]
+        if first.is_nested or last.is_nested:
+            return super().read_column(arrays)
+        seen = _columns_seen(len(arrays), first.shape, last.shape, first.dtype)
+        recognise, signature = seen[0]
+        if recognise and (pointers := recognise(arrays)):
+            return Column(arrays, pointers, signature)
+        column = self._read_new_column(arrays)
+        if column.signature != signature:
+            seen[0] = self.recogniser(arrays), column.signature
+        return column
+
+    def _read_new_column(self, arrays: Sequence[Any]) -> Column:
         """Each property in one pass at C speed, which is three times quicker for plain tensors on a GPU."""
         tensor, first = self._torch.Tensor, arrays[0]
         try:

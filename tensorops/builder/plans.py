@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import HOST, Key, Placed, describe, read_all
+from ..arrays.kind import Recogniser
 from ..cuda.device import get_device
 from ..errors import ArrayError, OptionError, SubscriptError
 from ..planner.request import MANY_CALLS
@@ -45,6 +46,7 @@ class Plan:
     def __init__(self, workshop: Workshop, primary: Variant) -> None:
         self._workshop, self._primary = workshop, primary
         self._variants: dict[Any, Variant] = {}
+        self._recent: tuple[Recogniser | None, tuple[bool, Scaling], Variant] = None, (False, Scaling.NONE), primary
         self._lock = threading.Lock()
         self._note, self._job = "", PlanJob(workshop)
         workshop.keep(primary.request, primary.runner.device, self._program.choices)
@@ -60,9 +62,14 @@ class Plan:
     ) -> Any:
         """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
         has_out = out is not None
-        owners, pointers, keys = read_all((*operands, out) if has_out else operands)
+        arrays = (*operands, out) if has_out else operands
         scaling, alpha, beta = scaling_of(alpha, beta, has_out)
+        recognise, recent_form, variant = self._recent
+        if recognise and recent_form == (has_out, scaling) and workspace is None and (pointers := recognise(arrays)):
+            return variant.run(arrays, pointers, out, alpha, beta, stream, None)
+        owners, pointers, keys = read_all(arrays)
         variant = self._variants.get((keys, has_out, scaling)) or self._add_variant(keys, has_out, scaling)
+        self._recent = variant.recogniser(arrays), (has_out, scaling), variant
         if workspace is not None:
             workspace = self._borrow(workspace, pointers, keys)
         return variant.run(owners, pointers, out, alpha, beta, stream, workspace)

@@ -33,7 +33,7 @@ class Runner:
 
     def run(
         self,
-        owners: list[Any],
+        owners: Sequence[Any],
         pointers: list[int],
         out: Any,
         alpha: Any,
@@ -56,7 +56,7 @@ class Runner:
 class CpuRunner(Runner):
     def run(
         self,
-        owners: list[Any],
+        owners: Sequence[Any],
         pointers: list[int],
         out: Any,
         alpha: Any,
@@ -86,7 +86,7 @@ class CpuRunner(Runner):
         self.executable.run(pointers, address, 0, alpha, beta)
 
     def _run_on_mirrors(
-        self, owners: list[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, named: int | None, lent: Any
+        self, owners: Sequence[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, named: int | None, lent: Any
     ) -> Any:
         """The CPU was asked for, and some arrays are on a GPU."""
         stream = leading_kind(self._arrays, self._home).current_stream(self._home)
@@ -132,7 +132,7 @@ class GpuRunner(Runner):
 
     def run(
         self,
-        owners: list[Any],
+        owners: Sequence[Any],
         pointers: list[int],
         out: Any,
         alpha: Any,
@@ -169,7 +169,7 @@ class GpuRunner(Runner):
 
     def _run_with_transfers(
         self,
-        owners: list[Any],
+        owners: Sequence[Any],
         pointers: list[int],
         out: Any,
         alpha: Any,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..arrays import HOST, Key, Placed, describe
+from ..arrays.kind import Recogniser
 from ..planner.request import MANY_CALLS, Request, scalar_type
 from ..problem import Scaling
 from .placement import gpu_that_wins, home_of, required_device
@@ -34,6 +35,7 @@ class Variant:
         self._home = home_of(self._arrays)
         self._first_horizon = MANY_CALLS if workshop.preference.tune else calls
         self._calls, self._review_lock = 0, threading.Lock()
+        self._recognisers: list[Recogniser | None] = []
         self._siblings: dict[tuple[Scaling, bool], Variant] = {}
         # A user's CUDA graph may hold the kernels of an earlier runner.
         self._runners: list[Runner] = []
@@ -54,6 +56,11 @@ class Variant:
     ) -> "Variant":
         arrays = [describe(key) for key in keys]
         return Variant(workshop, arrays[: len(keys) - has_out], arrays[-1] if has_out else None, scaling, calls)
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        if not self._recognisers:
+            self._recognisers.append(self._arrays[0].kind.recogniser(arrays))
+        return self._recognisers[0]
 
     def _sibling(self, scaling: Scaling, overlaps: bool) -> "Variant":
         if (scaling, overlaps) not in self._siblings:
@@ -101,7 +108,7 @@ class Variant:
 
     def run(
         self,
-        owners: list[Any],
+        owners: Sequence[Any],
         pointers: list[int],
         out: Any,
         alpha: Any,

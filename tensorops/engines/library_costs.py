@@ -27,7 +27,8 @@ def _product_terms(problem: Problem, target: Target, batch: int, m: int, n: int,
         terms["pipe.vectors"] = batch * ceil_div(m, 8) * 30 / target.clocks_per_second
         terms["chain.vectors"] = (batch > 1) * k * 2e-10
         return terms
-    terms["memory.bytes"] = memory
+    terms["memory.bytes" if n < 32 or k < 32 else "memory.full_tiles"] = memory
+    terms["memory.thin"] = memory * 8 / min(n, k)
     for rows, columns, depth in _TILES:
         padded = batch * round_up(m, rows) * round_up(n, columns) * round_up(k, depth)
         terms[f"pipe.{kind}_{rows}x{columns}"] = padded * per_term * (1 if rows == 1 else 0.1)
@@ -50,9 +51,17 @@ def _is_aligned(problem: Problem) -> bool:
     )
 
 
+def _arithmetic(terms: Terms) -> float:
+    return sum(seconds for name, seconds in terms.items() if name.endswith(("_1x1", "pipe.vectors")))
+
+
 def cublas_terms(problem: Problem, product: Product, target: Target) -> Terms:
     batch = problem.volume(product.batch)
-    return _product_terms(problem, target, batch, product.m, product.n, product.k, _is_aligned(problem))
+    terms = _product_terms(problem, target, batch, product.m, product.n, product.k, _is_aligned(problem))
+    for role, factor in (("a", product.a), ("b", product.b)):
+        along_sum = (factor.operation == "N") == (role == "b")
+        terms[f"pipe.{role}_along_sum_{dtypes.part_size(problem.dtype)}"] = 0.03 * _arithmetic(terms) * along_sum
+    return terms
 
 
 def cutensor_terms(problem: Problem, target: Target) -> Terms:
@@ -61,9 +70,14 @@ def cutensor_terms(problem: Problem, target: Target) -> Terms:
     if is_contraction:
         batch, m, n, k = map(problem.volume, problem.groups)
         terms = _product_terms(problem, target, batch, m, n, k, _is_aligned(problem))
-        arithmetic = sum(seconds for name, seconds in terms.items() if name.endswith(("_1x1", ".vectors")))
-        terms["pipe.many_modes"] = arithmetic * 0.2 * any(len(group) > 1 for group in problem.groups)
-        terms["pipe.many_summed"] = arithmetic * 0.2 * (len(problem.summed) > 1)
+        arithmetic, size = _arithmetic(terms), dtypes.part_size(problem.dtype)
+        fastest = {tensor.modes[0] for tensor in problem.inputs if tensor.modes}
+        is_crossed = len(fastest) == 2 and fastest <= set(problem.summed)
+        terms[f"pipe.many_modes_{size}"] = arithmetic * 0.1 * any(len(group) > 1 for group in problem.groups)
+        terms["pipe.many_summed"] = arithmetic * 0.1 * (len(problem.summed) > 1)
+        # Each operand runs along a different summed mode, so one is read across its rows: from memory, if it is large.
+        terms["memory.crossed_sums"] = memory * 2 * is_crossed
+        terms["memory.many_modes"] = memory * 0.1 * max(0, len(problem.extents) - 3)
         kind = "contraction"
     else:
         kind = "copy" if problem.is_copy else "reduction" if problem.summed else "elementwise"

@@ -33,6 +33,12 @@ template <class S> struct LaneSums {
         }
     }
 
+    INLINE void absorb(LaneSums& other) {
+#pragma unroll
+        for (int r = 0; r < S::SUMS; r++) sums[r] = apply<REDUCE>(sums[r], other.sums[r]);
+        other = LaneSums();
+    }
+
     INLINE void write(unsigned item) const {
         auto* const c = place<typename S::C>(0) + S::c_item(item);
 #pragma unroll

@@ -49,17 +49,25 @@ template <class S> INLINE void run_stage(int slot) {
 
 template <class... S> INLINE void run_stages(List<S...>, int slot) { (run_stage<S>(slot), ...); }
 
-INLINE Vector<Last::C::T, Out::VECTOR> reduce_parts(unsigned pass) {
-    const auto* const first = place<Last::C>(0) + Out::far(threadIdx.x, pass, 0);
-    auto sums = read_vector<Out::VECTOR>(first);
-#pragma unroll 8
-    for (int part = 1; part < PARTS; part++) {
-        const auto more = read_vector<Out::VECTOR>(first + part * PART_STRIDE);
+// Where registers allow, a long sum is taken as a sum of subtotals, which rounds several times less.
+template <class Sums> INLINE void absorb(Sums& total, Sums& subtotal) {
+    if constexpr (HAS_SUBTOTALS) total.absorb(subtotal);
+}
+
+template <int COUNT> INLINE Vector<Sum, Out::VECTOR> reduce_parts(const Sum* first) {
+    if constexpr (COUNT == 1) {
+        return read_vector<Out::VECTOR>(first);
+    } else {
+        constexpr int GROUP = COUNT > 8 ? 8 : 1, REST = COUNT % GROUP;
+        auto sums = reduce_parts<(REST ? REST : GROUP)>(first);
+#pragma unroll(GROUP > 1 ? 1 : 8)
+        for (int part = REST ? REST : GROUP; part < COUNT; part += GROUP) {
+            const auto more = reduce_parts<GROUP>(first + part * PART_STRIDE);
 #pragma unroll
-        for (int j = 0; j < Out::VECTOR; j++)
-            sums.at[j] = convert<Last::C::T>(apply<REDUCE>(convert<Sum>(sums.at[j]), convert<Sum>(more.at[j])));
+            for (int j = 0; j < Out::VECTOR; j++) sums.at[j] = apply<REDUCE>(sums.at[j], more.at[j]);
+        }
+        return sums;
     }
-    return sums;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) tile(const __grid_constant__ Arguments arguments) {
@@ -72,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) tile
     int slot = 0;
 #pragma unroll 1
     for (Cursor now; now.job < JOBS; now.job += gridDim.x) {
-        Last::Sums sums;
+        Last::Sums sums, earlier;
 #pragma unroll 1
         for (unsigned round = 0; round < now.rounds(); round++) {
             if constexpr (DEPTH == 1) {
@@ -85,13 +93,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) tile
             run_stages(EarlyStages{}, slot);
             if constexpr (SUM_BOXES == 1) run_stage<Last>(slot);
             else if (threadIdx.x < Last::ITEMS) sums.add(threadIdx.x, slot);
+            if ((round + 1) % ROUNDS_PER_SUBTOTAL == 0) absorb(earlier, sums);
             slot = slot + 1 == DEPTH ? 0 : slot + 1;
         }
         if constexpr (SUM_BOXES > 1) {
+            absorb(sums, earlier);
             if (threadIdx.x < Last::ITEMS) sums.write(threadIdx.x);
             __syncthreads();
         }
-        store_box<Out, 1>(arguments, now.box(), [](unsigned pass) { return reduce_parts(pass); });
+        store_box<Out, 1>(arguments, now.box(), [](unsigned pass) {
+            return reduce_parts<PARTS>(place<Last::C>(0) + Out::far(threadIdx.x, pass, 0));
+        });
         if constexpr (!IS_PERSISTENT) break;
     }
 }

@@ -70,6 +70,11 @@ class Tiling(NamedTuple):
         return Launch("tile", _source(problem, self), self.blocks, self.threads, self.shared_bytes, tensors)
 
 
+def has_room_for_subtotals(problem: Problem, last: Mapped) -> bool:
+    is_rounded = problem.dtype in ("float32", "complex64") and problem.reduce == "add"
+    return is_rounded and isinstance(last, LaneStage) and count(last.sums) * dtypes.ITEMSIZE[problem.dtype] <= 32
+
+
 def _offsets(name: str, digits: Sequence[Digit], slot: Slot) -> str:
     strides = dict(slot.placement.strides)
     return offset_function(name, [(extent, unit * strides.get(mode, 0)) for mode, extent, unit in digits])
@@ -144,7 +149,7 @@ def _source(problem: Problem, tiling: Tiling) -> str:
     counts, ragged = boxes.box_counts(problem, box), set(boxes.ragged_modes(problem, box))
     kept, summed = ([Digit(mode, counts[mode], 1) for mode in order] for order in (tiling.kept_order, tiling.sum_order))
     text = [box_printing.preamble(problem, box, kept, summed, tiling.splits), printing.header("stages")]
-    offset_bytes = 0
+    rounds, offset_bytes = math.prod(counts[mode] for mode in tiling.sum_order) // tiling.splits, 0
     for n, slot in enumerate(tiling.slots):
         conjugated = n in inputs and problem.inputs[n].conj
         where = {
@@ -186,6 +191,8 @@ def _source(problem: Problem, tiling: Tiling) -> str:
                 THREADS=tiling.threads,
                 BLOCKS_PER_PROCESSOR=tiling.blocks_per_processor,
                 DEPTH=tiling.depth,
+                HAS_SUBTOTALS=rounds >= 4 and has_room_for_subtotals(problem, tiling.stages[-1]),
+                ROUNDS_PER_SUBTOTAL=1 << rounds.bit_length() // 2,
                 IS_PERSISTENT=tiling.is_persistent,
                 PARTS=tiling.stages[-1].parts,
                 PART_STRIDE=dict(tiling.slots[-1].placement.strides).get(PART, 0),
