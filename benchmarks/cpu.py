@@ -40,9 +40,7 @@ def speed_up(case: Case) -> float:
 if __name__ == "__main__":
     for path in map(Path, sys.argv[1:]):
         ratios = [speed_up(case) for case in read_cases(path)]
-        print(
-            f"{path.stem}: {statistics.geometric_mean(ratios):.2f}x the better peer in geomean, {min(ratios):.2f}x at worst"
-        )
+        print(f"{path.stem}: {statistics.geometric_mean(ratios):.2f}x in geomean, {min(ratios):.2f}x at worst")
     a = np.ones((4, 4))
     for contract in (to.contract, opt_einsum.contract):
         best = min(timeit.repeat(lambda contract=contract: contract("ik,kj->ij", a, a), number=1000, repeat=7))

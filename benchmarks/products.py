@@ -18,10 +18,8 @@ def compare(name: str, theirs: Callable[[], Any], ours: Callable[[], Any], count
     for expected, got in zip(theirs(), ours(), strict=True):
         assert (got - expected).double().norm() <= 1e-2 * expected.double().norm(), name
     rounds = [(seconds(theirs, count), seconds(ours, count)) for _ in range(7)]
-    torch_seconds, our_seconds = map(statistics.median, zip(*rounds))
-    print(
-        f"{name}: torch {1e6 * torch_seconds:.0f} us, tensorops {1e6 * our_seconds:.0f} us, {torch_seconds / our_seconds:.2f}x"
-    )
+    their_us, our_us = (1e6 * statistics.median(times) for times in zip(*rounds))
+    print(f"{name}: torch {their_us:.0f} us, ours {our_us:.0f} us, {their_us / our_us:.2f}x")
 
 
 def batch(name: str, sizes: list[list[int]]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .api import contract
 from .arrays import shape_of
-from .builder.batches import run_batch
+from .builder.batches import as_list, run_batch
 from .builder.preference import check_choice
 from .errors import ShapeError
 from .matrix_batches import GemmJob, check_matrices, gemm_subscripts
@@ -82,7 +82,7 @@ def gemm_batched(
     `streams=N` runs one product at a time over N streams, which the caller's stream then waits for.
     The outcome is that of a loop, so several products may add into one `out`.
     """
-    a_list, b_list = list(a_list), list(b_list)
+    a_list, b_list = as_list(a_list, "a_list"), as_list(b_list, "b_list")
     if len(a_list) != len(b_list):
         raise ShapeError(f"a_list has {len(a_list)} matrices but b_list has {len(b_list)}")
     return run_batch(GemmJob.make(trans_a, trans_b, dtype, order), [a_list, b_list], out, alpha, beta, stream, streams)

@@ -1,5 +1,6 @@
 """Element types, held by name so that bfloat16 needs no import until NumPy must hold one."""
 
+import sys
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -92,6 +93,10 @@ def identity(reduce: str, name: str) -> int | float:
 def scalar_for(value: complex, name: str, role: str) -> Any:
     """`alpha` or `beta` as a Python number that arithmetic of type `name` can use. Integers wrap."""
     kind = KIND[name]
+    if kind in "fc" and isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise DTypeError(f"{role} is too large for a result of type {name}")
+    if isinstance(value, np.generic) and np.can_cast(value.dtype, name):  # A long double keeps its digits.
+        return value
     if kind == "c":
         return complex(value)
     if value.imag != 0:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from . import dtypes
 from .api import contract
-from .arrays import shape_of
+from .arrays import describe, read_all, shape_of
 from .errors import ShapeError
 
 
@@ -22,6 +23,10 @@ def matmul(
         np.broadcast_shapes(a[:-2], b[:-2])
     except ValueError:
         raise ShapeError(f"matmul cannot multiply shapes {a} and {b}: their stacks do not broadcast") from None
+    if isinstance(out, tuple) and len(out) == 1:
+        (out,) = out
+    if out is not None and dtype is None:  # Unlike einsum, matmul leaves out's type out of the promotion.
+        dtype = dtypes.promote(describe(key).layout.dtype for key in read_all([x1, x2])[2])
     rows, columns = "i" * (len(a) > 1), "j" * (len(b) > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
     return contract(

@@ -57,6 +57,20 @@ def test_beta_may_be_an_array_and_zero_still_ignores_nan(size, mutable, rng):
         blas.gemm(mutable(a), mutable(a), alpha=mutable(np.array(1j)))
 
 
+def test_a_scalar_may_lie_inside_out(mutable):
+    if mutable.__self__.array_type is to.DeviceArray:
+        pytest.skip("a DeviceArray has no views")
+    a, out = mutable(np.full((900, 1), 3.0)), mutable(np.full((900, 900), 2.0))
+    same(blas.gemm(a, a, out, trans_b="T", alpha=out[0, 0, ...]), np.full((900, 900), 18))
+
+
+def test_matmul_computes_in_the_operands_type_whatever_out_is():
+    big, out = np.array([[2**62 + 1]]), np.zeros((1, 1), "uint64")
+    assert to.matmul(big, [[1]], out, casting="unsafe") == 2**62 + 1
+    small = np.full((2, 2), 100, "int8")
+    same(to.matmul(small, small, (np.zeros((2, 2), "int32"),)), np.matmul(small, small, np.zeros((2, 2), "int32")))
+
+
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("sizes", [(3, 4, 5), (150, 140, 130)])
 def test_all_nine_transpositions(order, sizes, mutable, rng):

@@ -133,6 +133,8 @@ def test_a_plan_takes_other_layouts_but_not_other_shapes_or_types(device, rng):
         plan(a, b[:, :3])
     with pytest.raises(TypeError, match="is float64 but the plan is for float32"):
         plan(a.astype(float), b)
+    with pytest.raises(TypeError, match="out is float64 but the plan is for float32"):
+        plan(a, b, out=np.zeros((6, 8)))
     with pytest.raises(ValueError, match="takes 2 operand"):
         plan(a)
 

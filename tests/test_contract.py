@@ -86,6 +86,13 @@ def test_float16_cannot_overflow_between_steps(device):
     np.testing.assert_array_equal(result, np.full((8, 8), 625, "float16"), strict=True)
 
 
+def test_a_long_float32_sum_keeps_its_digits(device):
+    tenths = np.full((2**22 + 5, 2), 0.1, "float32")
+    for subscripts, operands, term in (("kj->j", [tenths], 0.1), ("k,k->", [tenths[:, 0].copy()] * 2, 0.01)):
+        plan = to.plan(subscripts, *operands, device=device)
+        np.testing.assert_allclose(plan(*operands, alpha=2), 2 * term * len(tenths), rtol=2e-3)
+
+
 def test_float32_is_not_rounded_to_tf32(device):
     a = np.full((512, 512), 1 + 2.0**-12, "float32")
     np.testing.assert_array_equal(to.plan("ik,kj->ij", a, a, device=device)(a, np.eye(512, dtype="float32")), a)
@@ -140,6 +147,8 @@ def test_every_form_of_path(rng):
         [(0, 1, 2, 3)],
         [(1,), (0, 3), (0, 1, 2)],
         opt_einsum.RandomGreedy(),
+        opt_einsum.paths.greedy,
+        "dp",
     ):
         np.testing.assert_array_equal(
             to.contract(subscripts, *operands, optimize=optimize), np.einsum(subscripts, *operands)

@@ -78,6 +78,9 @@ def test_bad_operands():
     refused(ValueError, "cannot be read as an array", to.contract, "ij", [[1, 2], [3]])
     refused(TypeError, "lose its mask", to.contract, "i", np.ma.array([1, 2], mask=[0, 1]))
     refused(TypeError, "does not fit a result of type int64", to.contract, "i", [1, 2], alpha=0.5)
+    refused(TypeError, "only plan takes", to.contract, "i", to.TensorDescriptor("i", (2,), "float32"))
+    refused(TypeError, "too large", to.contract, "i", [1.0], alpha=10**400)
+    refused(TypeError, "b_list must be a sequence", to.blas.gemm_batched, [A], None)
     refused(ValueError, "list of modes", to.contract, A, 3)
 
 

@@ -98,8 +98,22 @@ def test_contract_specialises_a_problem_that_it_meets_often(torch):
     assert loaded().misses > before and torch.equal(result, a.permute(0, 2, 3, 1))
 
 
+def test_a_plan_may_die_inside_a_thread_pool_s_lock():
+    """The garbage collector can run anywhere, so freeing must take no lock."""
+    script = """
+import gc, concurrent.futures.thread as pools, numpy as np, tensorops as to
+to.contract("i->", np.ones(3), device="cuda")
+with pools._global_shutdown_lock:
+    to.cache_clear(), gc.collect()
+print("freed")
+"""
+    assert run_script(script) == "freed\n"
+
+
 def run_script(script):
-    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=120
+    ).stdout
 
 
 def test_the_gpu_works_without_cutensor_and_cublas():

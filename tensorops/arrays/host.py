@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..errors import ArrayError, OutOfMemoryError
+from ..descriptor import TensorDescriptor
+from ..errors import ArrayError, OutOfMemoryError, ShapeError
 from ..layout import Layout
 from ..units import format_bytes
 from .kind import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
+
+_MAX_AXES = 64
 
 
 class NumPyKind(Kind):
@@ -28,13 +31,15 @@ class NumPyKind(Kind):
         return Placed(self, layout, HOST, writable)
 
     def maker(self, layout: Layout, device: int) -> Maker:
+        if len(layout.shape) > _MAX_AXES:
+            raise ShapeError(f"the result has {len(layout.shape)} axes, past NumPy's limit of {_MAX_AXES}")
         shape, strides, dtype = layout.shape, layout.byte_strides, dtypes.to_numpy(layout.dtype)
 
         def make(stream: int) -> tuple[Any, int]:
             try:
                 array = np.ndarray(shape, dtype, strides=strides)
             except MemoryError:
-                raise OutOfMemoryError(f"{format_bytes(layout.nbytes)} of host memory could not be had") from None
+                raise out_of_host_memory(layout.nbytes) from None
             return array, array.ctypes.data
 
         return make
@@ -43,7 +48,13 @@ class NumPyKind(Kind):
         return result if result.ndim else result[()]
 
 
+def out_of_host_memory(needed_bytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(f"{format_bytes(needed_bytes)} of host memory are needed, and the system refused them")
+
+
 def _converted(value: Any) -> np.ndarray:
+    if value is None or isinstance(value, TensorDescriptor):
+        raise ArrayError(f"expected an array, not {value!r:.80}; only plan takes TensorDescriptors")
     if hasattr(value, "mask") and np.ma.is_masked(value):
         raise ArrayError("a masked array would lose its mask; pass array.filled(0)")
     try:

@@ -16,6 +16,7 @@ from ..cuda.device import get_device
 from ..errors import ArrayError, DTypeError
 from ..layout import FULL_ALIGNMENT, Layout
 from ..units import round_up
+from .host import out_of_host_memory
 from .kind import ALIGNMENTS, HOST, LOW_BITS, Column, Key, Kind, Maker, Placed, Recogniser
 
 
@@ -93,6 +94,8 @@ class TorchKind(Kind):
                 array = empty(shape, strides, dtype=dtype, device=place)
             except torch.cuda.OutOfMemoryError:
                 raise get_device(device).out_of_memory(layout.nbytes) from None
+            except RuntimeError as error:  # All that PyTorch raises when the host has too little.
+                raise out_of_host_memory(layout.nbytes) if "allocate memory" in str(error) else error from None
             return array, array.data_ptr()
 
         return make

@@ -12,7 +12,7 @@ from ..arrays import DEVICE_ARRAY, HOST, Column, Key, Placed, describe, read_all
 from ..cuda import memory
 from ..cuda import streams as cuda_streams
 from ..cuda.device import get_device
-from ..errors import OptionError, ShapeError
+from ..errors import ArrayError, OptionError, ShapeError
 from ..layout import FULL_ALIGNMENT, Layout
 from ..planner.request import MANY_CALLS
 from ..problem import Scaling
@@ -20,7 +20,7 @@ from ..program.binding import Executable
 from .cache import cached
 from .ordering import on_stream
 from .placement import required_device
-from .scalars import Lent, for_engine, scaling_of
+from .scalars import Lent, for_engine, lies_within, scaling_of
 from .variants import Variant
 from .workshop import Workshop
 
@@ -68,6 +68,12 @@ class PlanJob:
 
     def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> None:
         return None
+
+
+def as_list(members: Iterable[Any], role: str) -> list[Any]:
+    if not isinstance(members, Iterable):
+        raise ArrayError(f"{role} must be a sequence with an entry for each member of the batch, not {members!r:.80}")
+    return list(members)
 
 
 def upload_table(table: np.ndarray, scratch: Callable[[int], int], stream: int) -> int:
@@ -146,8 +152,8 @@ class _Batch:
         assert self.launch is not None
         return self.kind.column_maker(self.launch.results, self.device)
 
-    def writes_overlap(self, pointers: np.ndarray) -> bool:
-        """Whether an out may meet an operand or another out, which fixes the order of the members."""
+    def writes_overlap(self, pointers: np.ndarray, scalars: Sequence[Lent]) -> bool:
+        """Whether an out may meet an operand, a scalar or another out, which fixes the order of the members."""
         if self._reaches is None:
             return False
         lows, highs = pointers + self._reaches[..., 0], pointers + self._reaches[..., 1]
@@ -155,7 +161,8 @@ class _Batch:
         starts, ends = lows[-1][order], highs[-1][order]
         following = np.searchsorted(ends, lows[:-1], side="right")
         meets_input = np.append(starts, np.iinfo(np.int64).max)[following] < highs[:-1]
-        return bool((starts[1:] < ends[:-1]).any() or meets_input.any())
+        meets_scalar = any(lies_within(scalar, starts, ends).any() for scalar in scalars)
+        return bool((starts[1:] < ends[:-1]).any() or meets_input.any() or meets_scalar)
 
 
 def run_batch(
@@ -168,7 +175,7 @@ def run_batch(
     streams: int | None,
 ) -> list[Any]:
     """`operands` has a column for each operand of the job."""
-    outs, count = None if out is None else list(out), len(operands[0])
+    outs, count = None if out is None else as_list(out, "out"), len(operands[0])
     if outs is not None and len(outs) != count:
         raise ShapeError(f"out has {len(outs)} array(s) for a batch of {count}")
     if streams is not None and not (isinstance(streams, int | np.integer) and 1 <= streams <= MAX_STREAMS):
@@ -184,7 +191,9 @@ def run_batch(
 
     lent = [scalar for scalar in (alpha, beta) if isinstance(scalar, Lent)]
     is_free = (
-        batch.is_resident and all(s.placed.device == batch.device for s in lent) and not batch.writes_overlap(pointers)
+        batch.is_resident
+        and all(s.placed.device == batch.device for s in lent)
+        and not batch.writes_overlap(pointers, lent)
     )
     launch = batch.launch if is_free and streams is None else None
     if launch is None:

@@ -17,7 +17,7 @@ from ..planner.tuning import environment
 from ..problem import Scaling
 from ..program.steps import ARENA_ALIGNMENT, Program
 from . import explanation, saved
-from .batches import PlanJob, run_batch
+from .batches import PlanJob, as_list, run_batch
 from .scalars import Lent, scaling_of
 from .variants import Variant
 from .workshop import Blueprint, Workshop
@@ -97,7 +97,7 @@ class Plan:
         The outcome is that of a loop, so several tuples may add into one `out`. `streams=N` runs them
         one at a time over N streams instead.
         """
-        rows, count = list(operand_tuples), len(self._workshop.specification.inputs)
+        rows, count = as_list(operand_tuples, "operand_tuples"), len(self._workshop.specification.inputs)
         for position, row in enumerate(rows):
             if not isinstance(row, tuple | list) or len(row) != count:
                 raise SubscriptError(f"entry {position} of operand_tuples must be a tuple of {count} operand(s)")
@@ -220,6 +220,12 @@ class Plan:
                 self._program.choices,
             ),
         )
+
+    def __reduce__(self) -> Any:
+        raise OptionError("a Plan holds compiled code, so it cannot be pickled; use Plan.save and load_plan")
+
+    def __deepcopy__(self, memo: Any) -> "Plan":
+        return self  # Nothing that a caller can see ever changes.
 
     def __repr__(self) -> str:
         return f"<Plan {self.subscripts} on {self.device}, {len(self.steps)} step(s)>"

@@ -62,3 +62,8 @@ def for_engine(scalar: Any, dtype: str, role: str) -> Any:
     if not dtypes.can_cast(given, dtype, "same_kind"):
         raise DTypeError(f"{role} is {given}, which does not fit a result of type {dtype}")
     return DeviceScalar(scalar.pointer, given)
+
+
+def lies_within(scalar: Any, low: Any, high: Any) -> Any:
+    """Whether a scalar on the device meets these ranges of addresses, where a kernel would overwrite it."""
+    return isinstance(scalar, Lent) and (low < scalar.pointer + scalar.placed.layout.itemsize) & (scalar.pointer < high)

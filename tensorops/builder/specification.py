@@ -89,7 +89,10 @@ class Specification:
     def check_out(self, layout: Layout) -> None:
         shape = tuple(self.extents[mode] for mode in self.output.modes)
         check_out_layout(layout, shape, self.output.modes)
-        _check_out_type(self.dtype, layout.dtype, self.casting)
+        if layout.dtype != self.output._dtype:
+            raise DTypeError(
+                f"out is {layout.dtype} but the plan is for {self.output._dtype}; pass such an out to plan"
+            )
 
     def request(
         self, inputs: Sequence[Layout], result: Layout, any_order: bool, scaling: Scaling, overlaps: bool

@@ -11,7 +11,7 @@ from ..planner.request import MANY_CALLS, Request, scalar_type
 from ..problem import Scaling
 from .placement import gpu_that_wins, home_of, required_device
 from .runners import CpuRunner, GpuRunner, Runner
-from .scalars import Lent, fetched, for_engine, scaling_of
+from .scalars import Lent, fetched, for_engine, lies_within, scaling_of
 from .workshop import Workshop
 
 # `contract` thinks again once a variant has run for this long, and then each time its calls have grown by this factor.
@@ -36,6 +36,7 @@ class Variant:
         self._first_horizon = MANY_CALLS if workshop.preference.tune else calls
         self._calls, self._review_lock = 0, threading.Lock()
         self._recognisers: list[Recogniser | None] = []
+        self._has_device_scalars = scaling == Scaling.DEVICE
         self._siblings: dict[tuple[Scaling, bool], Variant] = {}
         # A user's CUDA graph may hold the kernels of an earlier runner.
         self._runners: list[Runner] = []
@@ -102,6 +103,10 @@ class Variant:
             finally:
                 self._review_lock.release()
 
+    def _writes_over(self, out_pointer: int, *scalars: Any) -> bool:
+        low, high = self.out.layout.reach if self.out else (0, 0)
+        return high > low and any(lies_within(scalar, out_pointer + low, out_pointer + high) for scalar in scalars)
+
     def checked_scalars(self, alpha: Any, beta: Any) -> tuple[Any, Any]:
         """As the engines take them."""
         return for_engine(alpha, self._scalar_type, "alpha"), for_engine(beta, self._scalar_type, "beta")
@@ -119,7 +124,7 @@ class Variant:
         for position, low, high in self._hazards:
             if low < pointers[-1] - pointers[position] < high:
                 return self._sibling(self._scaling, True).run(owners, pointers, out, alpha, beta, stream, workspace)
-        if self._fetches_scalars:
+        if self._has_device_scalars and (self._fetches_scalars or self._writes_over(pointers[-1], alpha, beta)):
             scaling, alpha, beta = scaling_of(fetched(alpha), fetched(beta), out is not None)
             return self._sibling(scaling, self._overlaps).run(owners, pointers, out, alpha, beta, stream, workspace)
         self._calls += 1

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import DeviceError, LibraryError, OutOfMemoryError
 from ..target import Target
 from ..units import format_bytes
+from . import reaper
 
 INSTALL_HINT = "install tensorops with its cu13 extra (cu12 for a CUDA 12 driver)"
 _AFTER_FORK = "CUDA cannot be used in a process forked after CUDA started; start processes with the 'spawn' method"
@@ -103,6 +104,7 @@ class Device:
         self._context_address, self._current_context = int(self._context), api.cuCtxGetCurrent
         self.total_bytes: int = check(api.cuDeviceTotalMem(self.handle))
         self.target = self._describe()
+        reaper.start(api)
 
     def _describe(self) -> Target:
         def attribute(name: str) -> int:

@@ -4,12 +4,11 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 from ..errors import OptionError
+from . import reaper
 from .device import Device, check, current_index, driver, get_device
 
 DEFAULT_STREAM = 0
@@ -135,15 +134,6 @@ def wait_for(earlier: int, *later: int) -> None:
                 check(driver().cuStreamWaitEvent(stream, event, 0))
 
 
-@cache
-def _reaper() -> ThreadPoolExecutor:
-    def allow_waiting_during_capture() -> None:
-        api = driver()
-        api.cuThreadExchangeStreamCaptureMode(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-
-    return ThreadPoolExecutor(1, "tensorops", allow_waiting_during_capture)
-
-
 def hold(objects: object, stream: int) -> None:
     """Keep `objects` alive until what `stream` holds now is done, so that their memory is not reused under it."""
     api = driver()
@@ -151,11 +141,11 @@ def hold(objects: object, stream: int) -> None:
     event = check(api.cuEventCreate(flags))
     check(api.cuEventRecord(event, stream))
 
-    def release(_held: object) -> None:
+    def release(_held: object = objects) -> None:
         api.cuEventSynchronize(event)
         api.cuEventDestroy(event)
 
-    _reaper().submit(release, objects)
+    reaper.submit(release)
 
 
 def when_idle(device: Device, action: Any, *arguments: Any) -> None:
@@ -166,5 +156,5 @@ def when_idle(device: Device, action: Any, *arguments: Any) -> None:
             driver().cuCtxSynchronize()
             action(*arguments)
 
-    if device.usable and threading.main_thread().is_alive():
-        _reaper().submit(wait_and_act)
+    if device.usable:
+        reaper.submit(wait_and_act)

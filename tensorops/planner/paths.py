@@ -32,7 +32,7 @@ def frozen(optimize: Any) -> Any:
         return optimize
     if hasattr(optimize, "get_path"):  # cotengra's tree
         optimize = optimize.get_path()
-    if optimize is False or callable(optimize):
+    if optimize is False or (callable(optimize) and not isinstance(optimize, type)):
         return optimize
     try:
         steps = list(optimize)
@@ -55,12 +55,20 @@ def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], op
     elif optimize in ("auto", "hq"):
         found = _search(terms, output, dict(enumerate(extents)), optimize)
     else:
-        written = ["".join(map(opt_einsum.get_symbol, sorted(term))) for term in (*terms, output)]
-        shapes = [tuple(extents[mode] for mode in sorted(term)) for term in terms]
-        subscripts = ",".join(written[:-1]) + "->" + written[-1]
-        found = [opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=optimize)[0]]
+        found = [_ask(optimize, terms, output, extents)]
     distinct = {_tree_of(path, count): path for path in (_in_pairs(p, terms, output, extents) for p in found[::-1])}
     return list(distinct.values())[::-1]
+
+
+def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Any:
+    """Optimisers expect letters for modes."""
+    search = searches.get_path_fn(optimiser) if isinstance(optimiser, str) else optimiser
+    *inputs, kept = (frozenset(map(opt_einsum.get_symbol, term)) for term in (*terms, output))
+    sizes = {opt_einsum.get_symbol(mode): extents[mode] for term in terms for mode in term}
+    try:
+        return search(inputs, kept, sizes)
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"the optimiser {optimiser!r:.80} failed: {error}") from error
 
 
 def _search(terms: Sequence[Any], output: Any, sizes: dict[Any, int], quality: str) -> list[Any]:

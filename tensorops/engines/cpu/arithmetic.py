@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from .views import viewer
 
 _BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+# The second bounds the double-precision total, which no workspace counts.
+_CHUNK_TERMS, _CHUNKED_RESULTS = 2**17, 2**12
 _Viewers = list[Callable[[int], np.ndarray]]
 
 
@@ -85,7 +88,43 @@ def _loops(problem: Problem) -> tuple[_Viewers, Callable[..., Any]]:
     return viewers, lambda a, out: _UFUNCS[problem.reduce].reduce(a, axes, options["dtype"], out)
 
 
-def prepare(problem: Problem, recipe: Product | str) -> Run:
+def _chunk(problem: Problem) -> tuple[int, int] | None:
+    """A summed mode and how much of it to take at a time, if one running sum would lose too many digits."""
+    terms = problem.volume(problem.summed)
+    is_rounded = problem.dtype in ("float32", "complex64") and problem.reduce == "add"
+    if not is_rounded or terms <= 2 * _CHUNK_TERMS or problem.volume(problem.kept) > _CHUNKED_RESULTS:
+        return None
+    mode = max(problem.summed, key=problem.extents.__getitem__)
+    return mode, max(1, _CHUNK_TERMS * problem.extents[mode] // terms)
+
+
+def _in_chunks(problem: Problem, recipe: Product | str, mode: int, size: int) -> Run:
+    """The chunks' sums are added in double precision."""
+    extent, view = problem.extents[mode], viewer(problem, problem.output, problem.kept)
+    steps = [tensor.strides[mode] * tensor.itemsize for tensor in problem.inputs]
+
+    def part(length: int) -> Run:
+        extents = (*problem.extents[:mode], length, *problem.extents[mode + 1 :])
+        piece = replace(problem, extents=extents, scaling=Scaling.NONE)
+        return prepare(piece, recipe._replace(k=length) if isinstance(recipe, Product) else recipe, False)
+
+    parts = {length: part(length) for length in (size, extent % size) if length}
+
+    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        out = view(pointers[-1])
+        total = np.zeros(out.shape, np.result_type(out, np.float64))
+        for first in range(0, extent, size):
+            shifted = [pointer + first * step for pointer, step in zip(pointers, steps)]
+            parts[min(size, extent - first)]([*shifted, pointers[-1]], 0, 0, 1, 0)
+            total += out
+        out[...] = total * alpha if problem.scaling else total
+
+    return run
+
+
+def prepare(problem: Problem, recipe: Product | str, may_chunk: bool = True) -> Run:
+    if may_chunk and (chunk := _chunk(problem)):
+        return _in_chunks(problem, recipe, *chunk)
     viewers, operate = _matmul(problem, recipe) if isinstance(recipe, Product) else _loops(problem)
     scale = dtypes.to_numpy(problem.dtype).type if problem.scaling == Scaling.ALPHA else None
 
