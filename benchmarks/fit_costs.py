@@ -25,6 +25,8 @@ from tensorops.problem import Problem
 from tensorops.target import Target
 
 RANKING_WEIGHT = 2.0
+# The libraries are harder to predict than our kernels, and the planner would pick out each lucky estimate.
+LIBRARY_OPTIMISM = 2.0
 PULL_TO_ONE = 0.08
 
 
@@ -87,13 +89,19 @@ def fit(rows: list[Row]) -> dict[str, float]:
     # A hopeless candidate only needs to be seen as such.
     stakes = np.clip([3 * row.efficiency for row in rows], 0.3, 2)
 
+    optimism = LIBRARY_OPTIMISM if rows[0].family in ("cublas", "cutensor") else 1
+
     def residuals(logs: np.ndarray) -> np.ndarray:
         weighted = values * np.exp(logs)
         seconds = weighted @ serial + np.linalg.norm(weighted @ overlapping, costs.SHARPNESS, axis=1)
         errors = np.log(seconds) - measured
         means = np.bincount(problems, errors * importance) / np.bincount(problems, importance)
         return np.concatenate(
-            [errors * stakes, RANKING_WEIGHT * (errors - means[problems]) * importance, PULL_TO_ONE * logs]
+            [
+                errors * stakes * np.where(errors < 0, optimism, 1),
+                RANKING_WEIGHT * (errors - means[problems]) * importance,
+                PULL_TO_ONE * logs,
+            ]
         )
 
     found = least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=0.1, max_nfev=40).x

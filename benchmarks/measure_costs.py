@@ -78,7 +78,7 @@ def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
                 offers[task.problem].append(task.candidate)
     if libraries_only:
         return case["name"], {problem: [c for c in found if c.engine != "kernels"] for problem, found in offers.items()}
-    program = planning.program(planning.choose()[0])
+    program = planning.program(planning.choose().chosen)
     direct = [
         r.tasks[0] for n in planning.steps for r in planning.router.routes([c.tensor for c in n.children], n.tensor)
     ]

@@ -15,6 +15,7 @@ import tensorops as to
 from tensorops import blas
 from tensorops.arrays import describe, read_all, to_host
 from tensorops.engines import kernels
+from tensorops.engines.kernels import grouped
 from tensorops.problem import Scaling
 
 OPERATIONS = {"N": lambda x: x, "T": lambda x: x.T, "C": lambda x: x.conj().T}
@@ -230,7 +231,7 @@ def test_the_grouped_kernel_on_the_host(dtype, rng):
     _, pointers, keys = zip(*map(read_all, members))
     arithmetic = to.dtypes.arithmetic(dtype)
     layouts = [tuple(describe(key).layout for key in member) for member in keys]
-    launch, products, jobs = to.matrix_batches.grouped.group(layouts, arithmetic, Scaling.BETA)
+    launch, products, jobs = grouped.group(layouts, arithmetic, Scaling.BETA)
     tables = [*np.array(pointers).T.copy(), products, jobs]
     packed = struct.pack(
         launch.argument_format, kernels.pack_scalars(arithmetic, 1, 1), *(t.ctypes.data for t in tables), b""

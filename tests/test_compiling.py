@@ -13,6 +13,9 @@ from test_kernels import CHAINS, FAMILIES, draw
 from tensorops import store
 from tensorops.cuda import compiler, libraries
 from tensorops.engines import kernels
+from tensorops.engines.kernels import grouped
+from tensorops.layout import Layout
+from tensorops.problem import Scaling
 
 needs_nvrtc = pytest.mark.skipif(libraries.version("nvrtc") is None, reason="needs NVRTC, from the cu13 or cu12 extra")
 SOURCE = 'extern "C" __global__ void nothing() {}'
@@ -47,6 +50,20 @@ def test_every_family_compiles(architecture, rng):
         task = plan_case(case, rng, wanted, target, precision=precision, engine="kernels").tasks[-1]
         for launch in kernels.launches(task.problem, task.candidate.recipe):
             assert compiler.compile_cubin(launch.source, architecture).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_batches_and_device_scalars_compile(architecture, rng):
+    matrix = Layout.dense((5, 5), "complex64")
+    launches = [grouped.group([(matrix,) * 3], "complex64", Scaling.DEVICE).launch]
+    for wanted in ("general", "tile"):
+        task = plan_case(draw(rng, FAMILIES["outer"], "float32"), rng, wanted).tasks[-1]
+        launches += kernels.launches(
+            replace(task.problem, indirect=True, scaling=Scaling.DEVICE), task.candidate.recipe
+        )
+    for launch in launches:
+        assert compiler.compile_cubin(launch.source, architecture).startswith(b"\x7fELF")
 
 
 @needs_nvrtc

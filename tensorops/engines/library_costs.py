@@ -22,12 +22,15 @@ def _product_terms(problem: Problem, target: Target, batch: int, m: int, n: int,
     memory = problem.bytes_moved / target.bytes_per_second
     terms = {"serial.launch": 4e-6, "serial.sum": 1e-6 * math.log2(k) / 10}
     if n == 1 and k > 1:
-        terms["memory.vectors" if batch == 1 else "memory.batched_vectors"] = memory
+        terms[f"memory.{'batched_' * (batch > 1)}{'dots' if m == 1 else 'vectors'}"] = memory
         terms["memory.short_vectors"] = memory * 16 / min(k, m if m > 1 else k)
         terms["pipe.vectors"] = batch * ceil_div(m, 8) * 30 / target.clocks_per_second
         terms["chain.vectors"] = (batch > 1) * k * 2e-10
         return terms
-    terms["memory.bytes" if n < 32 or k < 32 else "memory.full_tiles"] = memory
+    is_split = batch * m * n < 64 * 64 * target.processors and k > 8 * m
+    shape = "split_sum" if is_split else "bytes" if n < 32 or k < 32 else "full_tiles"
+    terms[f"memory.{shape}{'_batched' * (batch > 1)}"] = memory
+    terms[f"pipe.split_sum_{kind}"] = is_split * 0.2 * batch * round_up(m, 64) * round_up(n, 64) * k * per_term
     terms["memory.thin"] = memory * 8 / min(n, k)
     for rows, columns, depth in _TILES:
         padded = batch * round_up(m, rows) * round_up(n, columns) * round_up(k, depth)
@@ -58,6 +61,11 @@ def _arithmetic(terms: Terms) -> float:
 def cublas_terms(problem: Problem, product: Product, target: Target) -> Terms:
     batch = problem.volume(product.batch)
     terms = _product_terms(problem, target, batch, product.m, product.n, product.k, _is_aligned(problem))
+    if product.m == product.n == 1 and max(product.a.leading, product.b.leading) > product.k:
+        terms["memory.gapped_dots"] = 2 * problem.bytes_moved / target.bytes_per_second
+    if product.n == 1 or product.m == 1:
+        terms[f"memory.vectors_of_{problem.inputs[0].itemsize}"] = 0.2 * problem.bytes_moved / target.bytes_per_second
+        terms["memory.narrow_dots"] = terms.get("memory.dots", 0.0) * 2 / problem.inputs[0].itemsize
     for role, factor in (("a", product.a), ("b", product.b)):
         along_sum = (factor.operation == "N") == (role == "b")
         terms[f"pipe.{role}_along_sum_{dtypes.part_size(problem.dtype)}"] = 0.03 * _arithmetic(terms) * along_sum
@@ -77,6 +85,10 @@ def cutensor_terms(problem: Problem, target: Target) -> Terms:
         terms["pipe.many_summed"] = arithmetic * 0.1 * (len(problem.summed) > 1)
         # Each operand runs along a different summed mode, so one is read across its rows: from memory, if it is large.
         terms["memory.crossed_sums"] = memory * 2 * is_crossed
+        terms["pipe.crossed_sums"] = arithmetic * 0.5 * is_crossed
+        # Its tiles seem to be cut from single modes.
+        firsts = [problem.extents[group[0]] for group in problem.groups[1:3] if len(group) > 1]
+        terms["pipe.ragged_modes"] = arithmetic * 0.3 * sum(round_up(e, 128) / e - 1 for e in firsts if 32 < e < 512)
         terms["memory.many_modes"] = memory * 0.1 * max(0, len(problem.extents) - 3)
         kind = "contraction"
     else:

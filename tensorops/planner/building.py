@@ -41,11 +41,14 @@ def plan_program(
         if fitting and not frugal and fitting[0] * options.calls < _STEP_PLANNING_SECONDS * len(path):
             break
         planning = Planning(request, target, options, refusals, path)
+        to_beat = math.inf if frugal else min(fitting, default=math.inf)
         for allowance in [0] if frugal else [math.inf, limit, limit / 2, limit / 4, 0]:
-            program = planning.program(planning.choose(allowance, dict(choices.routes) if choices else None)[0])
-            if program.workspace_bytes <= limit:
+            decision = planning.choose(allowance, choices.routes if choices else (), to_beat=to_beat)
+            if decision is None:
                 break
-        programs.append(program)
+            programs.append(planning.program(decision.chosen))
+            if programs[-1].workspace_bytes <= limit:
+                break
     least = min(programs, key=lambda program: program.workspace_bytes)
     if least.workspace_bytes > limit:
         raise OutOfMemoryError(

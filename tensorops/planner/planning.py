@@ -26,6 +26,11 @@ class Pick(NamedTuple):
     sources: tuple[Node, ...]
 
 
+class Decision(NamedTuple):
+    chosen: dict[Node, Pick]
+    totals: dict[Node, float]  # the time to compute each node from the operands
+
+
 class Planning:
     """One request along one path."""
 
@@ -86,55 +91,60 @@ class Planning:
         mains = router.searched(main) if everything or main.candidate.recipe is None else [main]
         return [pick._replace(route=route._replace(tasks=(*before, task, *after))) for task in mains]
 
-    def ranked(self, node: Node, totals: dict[Node, float], allowance: float, slack: float) -> list[tuple[float, Pick]]:
-        """Picks by their time from the operands on. Only those within `slack` of the best are searched."""
+    def _total(self, pick: Pick, totals: dict[Node, float]) -> float:
+        """The time from the operands on."""
+        return self.router.cost(pick.route.tasks) + sum(totals.get(source, 0.0) for source in pick.sources)
 
-        def total(pick: Pick) -> float:
-            return self.router.cost(pick.route.tasks) + sum(totals.get(source, 0.0) for source in pick.sources)
+    def ranked(self, node: Node, totals: dict[Node, float], ceiling: float = math.inf) -> list[tuple[float, Pick]]:
+        """Every pick for the node that might take less than `ceiling`, those kept for tuning too; quickest first."""
+        hopeful = [rough for rough in self._picks(node) if self._total(rough, totals) <= ceiling]
+        found = {pick.route.name: pick for rough in hopeful for pick in self._settle(rough, everything=True)}
+        return sorted(((self._total(pick, totals), pick) for pick in found.values()), key=lambda entry: entry[0])
 
-        found: dict[str, tuple[float, Pick]] = {}
-        best = math.inf
-        for rough in sorted(self._picks(node), key=total):
-            if total(rough) > best * slack:
-                break
-            for pick in self._settle(rough, everything=slack > 1):
-                found[pick.route.name] = total(pick), pick
-                if self._is_plain(pick) and pick.route.extra_bytes <= allowance:
-                    best = min(best, total(pick))
-        return sorted(found.values(), key=lambda entry: entry[0])
-
-    def every_pick(self, node: Node) -> list[Pick]:
-        return [pick for _, pick in self.ranked(node, {}, math.inf, math.inf)]
-
-    @staticmethod
-    def _is_plain(pick: Pick) -> bool:
-        return not pick.route.tasks[pick.route.main].candidate.tuning_only
-
-    def _pinned(self, node: Node, name: str) -> Pick | None:
-        alike = (pick for pick in self._picks(node) if name.startswith(pick.route.family))
-        return next((pick for rough in alike for pick in self._settle(rough, True) if pick.route.name == name), None)
+    def _pinned(self, node: Node, name: str | None, allowance: float) -> list[Pick]:
+        alike = [pick for pick in self._picks(node) if name and name.startswith(pick.route.family)]
+        settled = (pick for rough in alike for pick in self._settle(rough, everything=True))
+        return [pick for pick in settled if pick.route.name == name and pick.route.extra_bytes <= allowance][:1]
 
     def choose(
-        self, allowance: float = math.inf, pins: dict[int, str] | None = None
-    ) -> tuple[dict[Node, Pick], dict[Node, float]]:
-        """A pick for each node: the pinned one, else the quickest whose copies and workspace fit `allowance`."""
-        chosen: dict[Node, Pick] = {}
-        totals: dict[Node, float] = {}
-        for position, node in enumerate(self.steps):
-            pick = self._pinned(node, pins[position]) if pins and position in pins else None
-            if pick is None or pick.route.extra_bytes > allowance:
-                ranked = [pick for _, pick in self.ranked(node, totals, allowance, 1.0) if self._is_plain(pick)]
-                pick = min(ranked, key=lambda pick: max(pick.route.extra_bytes, allowance))
-            chosen[node] = pick
-            totals[node] = self.router.cost(pick.route.tasks) + sum(totals.get(s, 0.0) for s in pick.sources)
-        return chosen, totals
+        self,
+        allowance: float = math.inf,
+        pins: Sequence[tuple[int, str]] = (),
+        *,
+        everywhere: bool = False,
+        to_beat: float = math.inf,
+    ) -> Decision | None:
+        """For each node the pinned pick, else the quickest whose copies and workspace fit `allowance`.
 
-    def program(self, chosen: dict[Node, Pick]) -> Program:
+        Bounds stand in for searches until they are part of the best whole, so most searches never run.
+        Nodes that fusion leaves out keep their bounds, unless recipes are wanted `everywhere`.
+        Gives up once it is clear that the whole takes longer than `to_beat`.
+        """
+        names = dict(pins)
+        options = {n: self._pinned(n, names.get(i), allowance) or self._picks(n) for i, n in enumerate(self.steps)}
+        while True:
+            chosen, totals = decision = Decision({}, {})
+            for node, picks in options.items():
+                priced = ((max(p.route.extra_bytes, allowance), self._total(p, totals), p) for p in picks)
+                _, totals[node], chosen[node] = min(priced, key=lambda entry: entry[:2])
+            if self.steps and totals[self.steps[-1]] > to_beat:
+                return None
+            unsearched = [n for n in (self.steps if everywhere else self._used(chosen)) if chosen[n].route.has_bounds]
+            if not unsearched:
+                return decision
+            for node in unsearched:
+                settled = [pick for pick in self._settle(chosen[node], False) if not pick.route.candidate.tuning_only]
+                options[node] = [pick for pick in options[node] if pick is not chosen[node]] + settled
+
+    def _used(self, chosen: dict[Node, Pick]) -> list[Node]:
         needed = set(self.steps[-1:])
         for node in reversed(self.steps):
             if node in needed:
                 needed.update(chosen[node].sources)
-        used = [node for node in self.steps if node in needed]
+        return [node for node in self.steps if node in needed]
+
+    def program(self, chosen: dict[Node, Pick]) -> Program:
+        used = self._used(chosen)
         boundary = self._boundary
         middle: Sequence[Task] = [task for node in used for task in chosen[node].route.tasks] or [boundary.empty_sum()]
         tasks = [*map(self.router.settled, boundary.before), *middle, *map(self.router.settled, boundary.after)]

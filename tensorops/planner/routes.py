@@ -30,12 +30,21 @@ class Route(NamedTuple):
     main: int = 0  # the task that does the arithmetic; the others are copies
 
     @property
+    def candidate(self) -> Candidate:
+        return self.tasks[self.main].candidate
+
+    @property
+    def has_bounds(self) -> bool:
+        """Whether a search must still turn an estimate into a recipe."""
+        return any(task.candidate.recipe is None for task in self.tasks)
+
+    @property
     def family(self) -> str:
-        return f"{self.form}: {self.tasks[self.main].candidate.engine} "
+        return f"{self.form}: {self.candidate.engine} "
 
     @property
     def name(self) -> str:
-        return self.family + self.tasks[self.main].candidate.name
+        return self.family + self.candidate.name
 
     @property
     def extra_bytes(self) -> int:

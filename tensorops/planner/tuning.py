@@ -86,8 +86,11 @@ class _Tuner:
         with tqdm(desc="tuning", unit=" candidates", total=0, disable=None, leave=False, delay=0.5) as self._progress:
             for path in paths:
                 planning = Planning(self._request, target, self._options, known_refusals(self._device), path)
-                pins = dict(untuned.choices.routes) if path == untuned.choices.path else None
-                trial = self._descend(planning, *planning.choose(self._limit, pins), untuned.seconds)
+                pins = untuned.choices.routes if path == untuned.choices.path else ()
+                decision = planning.choose(
+                    self._limit, pins, everywhere=True, to_beat=math.inf if pins else 1.5 * untuned.seconds
+                )
+                trial = decision and self._descend(planning, *decision)
                 if trial and self._beats(trial, best):
                     best = trial.executable
         return best.program.choices
@@ -104,12 +107,10 @@ class _Tuner:
             self._agreements[executable] = self._bench.agree(self._bench.result(executable), self._reference)
         return self._agreements[executable]
 
-    def _descend(
-        self, planning: Planning, chosen: dict[Node, Pick], totals: dict[Node, float], rival_seconds: float
-    ) -> _Trial | None:
+    def _descend(self, planning: Planning, chosen: dict[Node, Pick], totals: dict[Node, float]) -> _Trial | None:
         """From the last node to the first, keep whichever route makes the whole program quickest."""
         program = planning.program(chosen)
-        best = next(iter(self._trials(planning, [chosen])), None) if program.seconds < 1.5 * rival_seconds else None
+        best = next(iter(self._trials(planning, [chosen])), None)
         needed = set(planning.steps[-1:])
         for node in reversed(planning.steps):
             if best is None or node not in needed:
@@ -124,11 +125,11 @@ class _Tuner:
         return best
 
     def _rivals(self, planning: Planning, node: Node, totals: dict[Node, float], holder: Pick) -> list[Pick]:
-        ranked = planning.ranked(node, totals, self._limit, _SLACK)
-        least = ranked[0][0]
+        ranked = planning.ranked(node, totals, _SLACK * totals[node])
+        least = min([totals[node], *(seconds for seconds, _ in ranked)])
         plain, variants = [], []
         for seconds, pick in ranked:
-            main = pick.route.tasks[pick.route.main].candidate
+            main = pick.route.candidate
             if pick.route.name == holder.route.name or "least workspace" in main.name or seconds > _SLACK * least:
                 continue
             # Seconds of compiling are spent only where the library already looks best.

@@ -43,11 +43,11 @@ def plan_case(case, rng, wanted="", target=TINY, **options):
         case.subscripts, arrays, case.out is not None, scaling, case.options.get("conj", ()), case.options.get("dtype")
     )
     planning = Planning(request, target, Options(**options), {}, find_paths(request, "auto")[0])
-    chosen, root = planning.choose()[0], planning.steps[-1]
+    chosen, root = planning.choose(everywhere=True).chosen, planning.steps[-1]
     picks = [
         pick
-        for pick in planning.every_pick(root)
-        if wanted in pick.route.name and not pick.route.tasks[pick.route.main].candidate.tuning_only
+        for _, pick in planning.ranked(root, {})
+        if wanted in pick.route.name and not pick.route.candidate.tuning_only
     ]
     if not picks:
         return None

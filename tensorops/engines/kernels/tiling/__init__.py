@@ -13,24 +13,22 @@ from .choosing import BoxPlan, Priced
 from .values import Structure
 
 COMPILE_SECONDS = 0.5
-_BOXES, _FINALISTS = 10, 6
+# Boxes drafted, and drafts worked out in full. Each stage adds to what either costs.
+_EFFORT, _FUSED_EFFORT = (10, 6), (7, 4)
 _OFFERS_PER_FINALIST = 2
 
 
 def _bound(structure: Structure) -> float:
     """What a good tiling might reach."""
     problem, target = structure.problem, structure.target
-    rate = min(
-        max(target.lanes(problem.dtype), target.matrix_lanes(structure.factor_type(stage) or problem.dtype) / 3)
-        if structure.factor_type(stage) != "float64"
-        else target.matrix_lanes("float64")
-        for stage in structure.stages[-1:]
-    )
+    factor, rate = structure.factor_type(structure.last), target.lanes(problem.dtype)
+    if factor:  # Our loads of narrow factors keep up with about a third of what the matrix units can do.
+        rate = max(rate, target.matrix_lanes(factor) / (1 if factor == "float64" else 3))
     arithmetic = multiply_adds(problem) / (0.6 * rate * target.clocks_per_second)
     return 3e-6 + max(1.1 * problem.bytes_moved / target.bytes_per_second, arithmetic) + 0.1 * arithmetic
 
 
-def search(structure: Structure, boxes: int = _BOXES, finalists: int = _FINALISTS) -> list[list[Priced]]:
+def search(structure: Structure, boxes: int, finalists: int) -> list[list[Priced]]:
     """For each finalist, its variants in depth and splits, best first."""
     drafts = []
     for box in box_search.promising_boxes(structure)[:boxes]:
@@ -60,7 +58,7 @@ def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]
         tiling.name: Candidate(
             "kernels", tiling.name, seconds, tiling, tiling.workspace_bytes(problem), COMPILE_SECONDS
         )
-        for variants in search(structure)
+        for variants in search(structure, *(_FUSED_EFFORT if len(structure.stages) > 2 else _EFFORT))
         for seconds, tiling in variants[:_OFFERS_PER_FINALIST]
     }
     return list(offers.values())
