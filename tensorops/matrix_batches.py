@@ -9,7 +9,8 @@ import numpy as np
 
 from . import api, dtypes
 from .arrays import Key, Placed, describe
-from .builder.batches import Launch, Member, upload_table
+from .builder.batch_launches import Launch, upload_table
+from .builder.batches import Member
 from .builder.cache import cached
 from .builder.preference import DEVICE_VARIABLE, check_choice
 from .builder.specification import check_out_layout

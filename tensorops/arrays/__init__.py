@@ -1,6 +1,5 @@
 """Reading and making the arrays of each framework."""
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -10,8 +9,8 @@ import numpy as np
 
 from .. import dtypes
 from ..cuda import streams
-from ..cuda.device import current_index, get_device
-from ..errors import ArrayError, OptionError
+from ..cuda.device import get_device, get_gpu
+from ..errors import ArrayError
 from . import transfer
 from .cupy_kind import CuPyKind
 from .device_array import DEVICE_ARRAY, DeviceArray
@@ -92,22 +91,9 @@ def to_host(array: Any) -> np.ndarray:
     return np.negative(values, out=values) if layout.negated else values
 
 
-def parse_device(device: Any) -> str:
-    """One of "auto", "cpu", "cuda" and "cuda:N"."""
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", str(device)):
-        raise OptionError(f"device must be 'auto', 'cpu', 'cuda' or such as 'cuda:1', not {device!r:.80}")
-    return str(device)
-
-
-def gpu_index(device: str) -> int:
-    return int(device.partition(":")[2] or current_index())
-
-
 def to_device(array: Any, device: str = "cuda", *, stream: Any = None) -> DeviceArray:
     """Copy a host array to a GPU. The order of its axes in memory is kept."""
-    if not parse_device(device).startswith("cuda"):
-        raise OptionError(f"to_device copies to 'cuda' or such as 'cuda:1', not {device!r}")
-    gpu = get_device(gpu_index(str(device)))
+    gpu = get_gpu(device)
     (owner,), (pointer,), (key,) = read_all([array])
     placed = describe(key)
     if placed.device != HOST:

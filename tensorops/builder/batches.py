@@ -9,14 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..arrays import DEVICE_ARRAY, HOST, Column, Key, Placed, describe, read_all, read_column
-from ..cuda import memory
 from ..cuda import streams as cuda_streams
 from ..cuda.device import get_device
 from ..errors import ArrayError, OptionError, ShapeError
-from ..layout import FULL_ALIGNMENT, Layout
+from ..layout import FULL_ALIGNMENT
 from ..planner.request import MANY_CALLS
 from ..problem import Scaling
-from ..program.binding import Executable
+from .batch_launches import Launch, over_streams, through_tables
 from .cache import cached
 from .ordering import on_stream
 from .placement import required_device
@@ -27,8 +26,6 @@ from .workshop import Workshop
 MAX_STREAMS = 128
 _LARGE_MEMBER_BYTES, _MAX_ARENAS_BYTES = 2**25, 2**30
 Member = tuple[Placed, ...]  # the operands of one call, and then its out if there is one
-# (addresses, with a row for each operand and then the result; a maker of scratch memory; stream; alpha; beta)
-Launcher = Callable[[np.ndarray, Callable[[int], int], int, Any, Any], None]
 
 
 class Job(Protocol):
@@ -44,15 +41,8 @@ class Job(Protocol):
     def calls(self) -> int:
         """How often a launch is expected."""
 
-    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> "Launch | None":
+    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> Launch | None:
         """One launch for members of different layouts, if there is one."""
-
-
-@dataclass(frozen=True)
-class Launch:
-    run: Launcher
-    results: Sequence[Layout]
-    scalar_type: str
 
 
 @dataclass(frozen=True)
@@ -74,32 +64,6 @@ def as_list(members: Iterable[Any], role: str) -> list[Any]:
     if not isinstance(members, Iterable):
         raise ArrayError(f"{role} must be a sequence with an entry for each member of the batch, not {members!r:.80}")
     return list(members)
-
-
-def upload_table(table: np.ndarray, scratch: Callable[[int], int], stream: int) -> int:
-    if cuda_streams.is_capturing(stream):
-        raise OptionError("a CUDA graph cannot capture a batch's table of addresses; pass streams=1")
-    address = scratch(table.nbytes)
-    memory.upload(address, table.ctypes.data, table.nbytes, stream)
-    return address
-
-
-def _through_tables(executable: Executable) -> Launcher:
-    """Each task is launched once, on tables of every member's addresses. Every member has an arena of its own."""
-    arena_bytes = executable.program.arena_bytes
-    places = list(dict.fromkeys(place for _, call in executable.calls for place in call))
-
-    def run(pointers: np.ndarray, scratch: Callable[[int], int], stream: int, alpha: Any, beta: Any) -> None:
-        count = pointers.shape[1]
-        size = arena_bytes * (count - 1) + executable.workspace_bytes
-        arenas = scratch(size) if size else 0
-        bases = [*pointers, arenas + arena_bytes * np.arange(count)]
-        first = upload_table(np.stack([bases[base] + offset for base, offset in places]), scratch, stream)
-        for call, own in executable.calls:
-            tables = [first + 8 * count * places.index(place) for place in own]
-            call([*tables, count], arenas + arena_bytes * count, stream, alpha, beta)
-
-    return run
 
 
 class _Batch:
@@ -145,7 +109,7 @@ class _Batch:
         executable = workshop.executable(request, self.device, min(job.calls * count, MANY_CALLS))
         if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.calls:
             return None
-        return Launch(_through_tables(executable), [executable.program.result] * count, request.scalar_type)
+        return Launch(through_tables(executable), [executable.program.result] * count, request.scalar_type)
 
     @cached_property
     def make_results(self) -> Callable[[int], tuple[list[Any], Sequence[int]]]:
@@ -206,34 +170,13 @@ def run_batch(
                 variant.run(owners, addresses, None if outs is None else outs[n], alpha, beta, stream, None)
                 for n, (variant, (owners, addresses, _)) in enumerate(zip(variants, calls))
             ]
-        launch = _over_streams(variants, operator.index(streams), batch.device)
-    make_results = batch.make_results if streams is None and outs is None else None
-    return _run_resident(batch, launch, make_results, columns, pointers, outs, alpha, beta, stream)
-
-
-def _over_streams(variants: Sequence[Variant], count: int, device: int) -> Launch:
-    """One member at a time, dealt over streams that start after the caller's and that it then waits for."""
-    executables = [variant.runner.executable for variant in variants]
-    count, size = min(count, len(variants)), max(executable.workspace_bytes for executable in executables)
-
-    def run(pointers: np.ndarray, scratch: Callable[[int], int], stream: int, alpha: Any, beta: Any) -> None:
-        sides = [cuda_streams.side_stream(device, number) for number in range(count)]
-        workspaces = [scratch(size) if size else 0 for _ in sides]
-        cuda_streams.wait_for(stream, *sides)
-        try:
-            for n, (executable, addresses) in enumerate(zip(executables, pointers.T.tolist())):
-                executable.run(addresses, workspaces[n % count], sides[n % count], alpha, beta)
-        finally:
-            for side in sides:
-                cuda_streams.wait_for(side, stream)
-
-    return Launch(run, [executable.program.result for executable in executables], variants[0].request.scalar_type)
+        launch = over_streams(variants, operator.index(streams), batch.device)
+    return _run_resident(batch, launch, columns, pointers, outs, alpha, beta, stream)
 
 
 def _run_resident(
     batch: _Batch,
     launch: Launch,
-    make_results: Any,
     columns: Sequence[Column],
     pointers: np.ndarray,
     outs: list[Any] | None,
@@ -259,7 +202,9 @@ def _run_resident(
                 launch.run(pointers, scratch, stream, alpha, beta)
                 kind.note_all_written(outs, columns[-1].owners, stream)
                 return outs
-            results, addresses = (make_results or kind.separate_maker(launch.results, device))(stream)
+            # Members planned one by one count on the alignment of an allocation each.
+            make = batch.make_results if launch.is_shared else kind.separate_maker(launch.results, device)
+            results, addresses = make(stream)
             launch.run(np.vstack([pointers, addresses]), scratch, stream, alpha, beta)
             for result in results if kind is DEVICE_ARRAY else ():
                 kind.adopt(result, stream)

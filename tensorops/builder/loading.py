@@ -4,8 +4,8 @@ import os
 import warnings
 from dataclasses import replace
 
-from ..arrays import HOST, NUMPY, Placed, gpu_index
-from ..cuda.device import device_count
+from ..arrays import HOST, NUMPY, Placed
+from ..cuda.device import device_count, gpu_index
 from ..errors import OptionError, PlanFileError, ShapeError
 from . import saved
 from .placement import described

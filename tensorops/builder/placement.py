@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from .. import dtypes
-from ..arrays import DEVICE_ARRAY, HOST, NUMPY, Kind, Placed, gpu_index
+from ..arrays import DEVICE_ARRAY, HOST, NUMPY, Kind, Placed
 from ..cuda import libraries
-from ..cuda.device import current_index, device_count, get_device, is_started
+from ..cuda.device import current_index, device_count, get_device, gpu_index, is_started
 from ..descriptor import TensorDescriptor
 from ..errors import ArrayError
 from ..program.steps import Program

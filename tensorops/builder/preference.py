@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from ..arrays import parse_device
+from ..cuda.device import parse_device
 from ..engines import ENGINES
 from ..errors import OptionError
 from ..planner import paths

@@ -40,14 +40,12 @@ class Variant:
         self._siblings: dict[tuple[Scaling, bool], Variant] = {}
         # A user's CUDA graph may hold the kernels of an earlier runner.
         self._runners: list[Runner] = []
-        self._scalar_type = scalar_type(
-            workshop.specification.dtype, (out.layout.dtype if out else workshop.specification.output._dtype)
-        )
+        specification = workshop.specification
+        self._scalar_type = scalar_type(specification.dtype, specification.output._dtype)
         self._hazards = self._overlap_tests() if out and not overlaps else []
-        self._fetches_scalars = scaling == Scaling.DEVICE and HOST in (
-            self._home,
-            required_device(workshop.preference, self._home),
-        )
+        # Only a call that is sure to run on the GPU can leave its scalars there.
+        is_on_gpu = HOST not in (self._home, required_device(workshop.preference, self._home))
+        self._fetches_scalars = self._has_device_scalars and not is_on_gpu
         if not self._fetches_scalars:
             self._prepare(self._first_horizon)
 

@@ -1,13 +1,14 @@
 """Finding GPUs, and working in a GPU's primary context, which the frameworks share."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from ..errors import DeviceError, LibraryError, OutOfMemoryError
+from ..errors import DeviceError, LibraryError, OptionError, OutOfMemoryError
 from ..target import Target
 from ..units import format_bytes
 from . import reaper
@@ -80,6 +81,23 @@ def current_index() -> int:
         return 0
     status, device = driver().cuCtxGetDevice()
     return 0 if status else int(device)
+
+
+def parse_device(device: Any) -> str:
+    """One of "auto", "cpu", "cuda" and "cuda:N"."""
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", str(device)):
+        raise OptionError(f"device must be 'auto', 'cpu', 'cuda' or such as 'cuda:1', not {device!r:.80}")
+    return str(device)
+
+
+def gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or current_index())
+
+
+def get_gpu(device: Any) -> "Device":
+    if not parse_device(device).startswith("cuda"):
+        raise OptionError(f"device must be 'cuda' or such as 'cuda:1' here, not {device!r}")
+    return get_device(gpu_index(str(device)))
 
 
 def _forget_devices() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import OptionError
 from . import reaper
-from .device import Device, check, current_index, driver, get_device
+from .device import Device, check, driver, get_device, get_gpu
 
 DEFAULT_STREAM = 0
 # The exchange protocols, and the driver, also know the default stream by this number.
@@ -32,8 +32,8 @@ _per_thread = _PerThread()
 class Stream:
     """A CUDA stream. Inside `with stream:` it is the current stream for NumPy arrays and DeviceArrays."""
 
-    def __init__(self, device: int | None = None) -> None:
-        self._device = get_device(current_index() if device is None else device)
+    def __init__(self, device: str = "cuda") -> None:
+        self._device = get_gpu(device)
         self._home = _idle[self._device.index]
         try:
             self._handle = self._home.pop()

@@ -12,7 +12,7 @@ from ..cuda.streams import when_idle
 from ..errors import LibraryError
 from ..problem import Problem, Scaling
 from ..target import Target
-from .base import CUDA_TYPES, Candidate, Compiled, Declined, host_scalars, sums_in_int32
+from .base import CUDA_TYPES, Candidate, Compiled, Declined, host_scalars, soft_max, sums_in_int32
 from .costs import predict
 from .library_costs import cublas_terms
 from .matrices import Product, as_product
@@ -23,6 +23,8 @@ _TYPE_CODES = {**CUDA_TYPES, "int8": 3, "int32": 10}
 _CHEAPER = {"tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF", "fp16": "32F_FAST_16F"}
 # NVIDIA's advice for Hopper, and the least that never fails.
 _AMPLE_WORKSPACE, _LEAST_WORKSPACE = 32 * 2**20, 16 * 2**10
+# What a call costs the host, workspace included. The fitted times are the GPU's alone, and this one is long.
+_HOST_SECONDS = 25e-6
 _INT32_LIMIT = 2**31
 
 
@@ -79,7 +81,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     tensors = problem.inputs[product.a.position], problem.inputs[product.b.position], problem.output
     a, b, c = (tensor.strides[product.batch[0]] if product.batch else 0 for tensor in tensors)
     gemm = Gemm(product, count, (a, b, c), compute, _AMPLE_WORKSPACE)
-    seconds = predict("cublas", cublas_terms(problem, product, target))
+    seconds = soft_max(predict("cublas", cublas_terms(problem, product, target)), _HOST_SECONDS, sharpness=2)
     frugal = gemm._replace(workspace_bytes=_LEAST_WORKSPACE)
     is_small = problem.bytes_moved < 2**16
     return [

@@ -29,7 +29,7 @@ class Bench:
     """Use with the device current."""
 
     def __init__(self, request: Request, result: Layout, device: Device | None, precision: str) -> None:
-        self._result, self._stream = result, Stream(device.index) if device else None
+        self._result, self._stream = result, Stream(f"cuda:{device.index}") if device else None
         self._place = (DEVICE_ARRAY, device.index) if device else (NUMPY, HOST)
         self._handle = self._stream.handle if self._stream else 0
         self._held: list[Any] = []

@@ -49,7 +49,8 @@ template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& 
 #pragma unroll(M::PASSES <= 64 ? 64 : 16)
         for (unsigned pass = 0; pass < M::PASSES; pass++) {
             const bool in_box = M::in_box(lane, pass), in_tensor = M::in_tensor(lane, pass, box);
-            copy_async<BYTES, M::THROUGH_L1, M::AHEAD>(shared, M::far(lane, pass, 0), from + M::near_pass(pass), in_box & in_tensor);
+            const T* const source = from + M::near_pass(pass);
+            copy_async<BYTES, M::THROUGH_L1, M::AHEAD>(shared, M::far(lane, pass, 0), source, in_box & in_tensor);
             if (M::FILLS && in_box && !in_tensor) write_vector(shared + M::far(lane, pass, 0), filler);
         }
     } else {
@@ -62,9 +63,12 @@ template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& 
             for (unsigned i = 0; i < GROUP; i++) {
                 const bool wanted = in_box(i) && M::in_tensor(lane, first + i, box);
                 const T* const source = from + M::near_pass(first + i);
-                if constexpr (BYTES == 2 && M::AHEAD)
-                    held[i] = reinterpreted<decltype(filler)>(load_2_bytes_ahead(source, wanted, reinterpreted<unsigned short>(filler)));
-                else held[i] = wanted ? read_vector<M::VECTOR>(source) : filler;
+                if constexpr (BYTES == 2 && M::AHEAD) {
+                    const auto bits = load_2_bytes_ahead(source, wanted, reinterpreted<unsigned short>(filler));
+                    held[i] = reinterpreted<decltype(filler)>(bits);
+                } else {
+                    held[i] = wanted ? read_vector<M::VECTOR>(source) : filler;
+                }
             }
 #pragma unroll
             for (unsigned i = 0; i < GROUP; i++)
@@ -74,14 +78,17 @@ template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& 
 }
 
 // Writes a box of the result. `values(pass)` gives this thread's vector; GROUP of them are read before any is written.
-template <class M, int GROUP, class Values> INLINE void store_box(const Arguments& arguments, const Box& box, Values values) {
+template <class M, int GROUP, class Values>
+INLINE void store_box(const Arguments& arguments, const Box& box, Values values) {
     using Out = typename M::T;
     const unsigned lane = threadIdx.x;
     if (lane >= M::LANES) return;
     Out* const to = lane_start<M>(arguments, box);
     Scaling scaling = SCALING;
     const Scalars<Sum> scalars = arguments.block.scalars.resolved(scaling);
-    const auto exists = [&](unsigned pass) { return pass < M::PASSES && M::in_box(lane, pass) && M::in_tensor(lane, pass, box); };
+    const auto exists = [&](unsigned pass) {
+        return pass < M::PASSES && M::in_box(lane, pass) && M::in_tensor(lane, pass, box);
+    };
 #pragma unroll(M::PASSES <= 32 ? 32 : GROUP > 4 ? 1 : 4)
     for (unsigned first = 0; first < M::PASSES; first += GROUP) {
         decltype(values(0)) held[GROUP] = {};
@@ -91,15 +98,16 @@ template <class M, int GROUP, class Values> INLINE void store_box(const Argument
 #pragma unroll
         for (unsigned i = 0; i < GROUP; i++) {
             if (!exists(first + i)) continue;
+            Out* const place = to + M::near_pass(first + i);
             Vector<Out, M::VECTOR> result;
-            if (scaling == ALPHA_AND_BETA) result = read_vector<M::VECTOR>(to + M::near_pass(first + i));
+            if (scaling == ALPHA_AND_BETA) result = read_vector<M::VECTOR>(place);
 #pragma unroll
             for (int j = 0; j < M::VECTOR; j++) {
                 if constexpr (M::KEEPS_BITS) result.at[j] = convert<Out>(held[i].at[j]);
                 else result.at[j] = scalars.finish(scaling, M::prepared(convert<Sum>(held[i].at[j])), result.at[j]);
             }
-            if constexpr (sizeof result == 16) store_16_bytes(to + M::near_pass(first + i), reinterpreted<Vector<unsigned, 4>>(result).at);
-            else write_vector(to + M::near_pass(first + i), result);
+            if constexpr (sizeof result == 16) store_16_bytes(place, reinterpreted<Vector<unsigned, 4>>(result).at);
+            else write_vector(place, result);
         }
     }
 }

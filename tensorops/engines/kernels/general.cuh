@@ -48,8 +48,9 @@ INLINE Sum reduce_terms(const Arguments& p, const A* a, const B* b, Index first,
 #pragma unroll
         for (int i = 0; i < BATCH; i++) terms[i] = term(p, a[at_a[i]], INPUTS == 2 ? b[at_b[i]] : B{});
 #pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            if (first + i * step < (Index)p.terms) sum = apply<REDUCE>(sum, terms[i]);
+        for (int i = 1; i < BATCH; i++)  // A subtotal first, which halves the rounding.
+            if (first + i * step < (Index)p.terms) terms[0] = apply<REDUCE>(terms[0], terms[i]);
+        sum = apply<REDUCE>(sum, terms[0]);
     }
     return sum;
 }

@@ -14,7 +14,8 @@ struct Arguments {
 
 // Copies TILE x DEPTH elements to shared[term][line], with neighbouring threads along the smaller stride.
 template <class T>
-INLINE void stage(Sum* shared, const T* from, long long line_stride, long long term_stride, long long lines, long long terms, bool conjugate) {
+INLINE void stage(Sum* shared, const T* from, long long line_stride, long long term_stride,
+                  long long lines, long long terms, bool conjugate) {
     const bool along_terms = term_stride * term_stride < line_stride * line_stride;
 #pragma unroll
     for (int i = threadIdx.x; i < TILE * DEPTH; i += THREADS) {
@@ -39,14 +40,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped(const __grid_const
     Sum sums[SIDE][SIDE] = {};
     for (long long first = 0; first < p.terms; first += DEPTH) {
         __syncthreads();
-        stage(left, a + first * p.a.column_stride, p.a.row_stride, p.a.column_stride, p.rows - top, p.terms - first, p.conjugate_a);
-        stage(right, b + first * p.b.row_stride, p.b.column_stride, p.b.row_stride, p.columns - side, p.terms - first, p.conjugate_b);
+        stage(left, a + first * p.a.column_stride, p.a.row_stride, p.a.column_stride,
+              p.rows - top, p.terms - first, p.conjugate_a);
+        stage(right, b + first * p.b.row_stride, p.b.column_stride, p.b.row_stride,
+              p.columns - side, p.terms - first, p.conjugate_b);
         __syncthreads();
 #pragma unroll 4
         for (int term = 0; term < DEPTH; term++) {
 #pragma unroll
             for (int n = 0; n < SIDE * SIDE; n++)
-                accumulate<ADD, MUL>(sums[n / SIDE][n % SIDE], left[term * PITCH + row + n / SIDE], right[term * PITCH + column + n % SIDE * 8]);
+                accumulate<ADD, MUL>(sums[n / SIDE][n % SIDE],
+                                     left[term * PITCH + row + n / SIDE], right[term * PITCH + column + n % SIDE * 8]);
         }
     }
 

@@ -48,7 +48,8 @@ template <int PENDING> INLINE void await_copies() { asm volatile("cp.async.wait_
 
 // The compiler would split some of these.
 INLINE void store_16_bytes(void* global, const unsigned (&words)[4]) {
-    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};"
+                 ::"l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
 // A warp adds a 16 x K by K x 8 product to c. Lane 4g + t holds a quarter t of the terms, for rows g
@@ -84,7 +85,9 @@ INLINE void multiply_tile(float (&c)[4], const BFloat (&a)[2][4], const BFloat (
                   pair(a[0]), pair(a[1]), pair(a[0] + 2), pair(a[1] + 2), pair(b), pair(b + 2));
 }
 
-INLINE unsigned quad(const signed char* x) { return x[0] & 255 | (x[1] & 255) << 8 | (x[2] & 255) << 16 | (unsigned)x[3] << 24; }
+INLINE unsigned quad(const signed char* x) {
+    return (x[0] & 255) | (x[1] & 255) << 8 | (x[2] & 255) << 16 | (unsigned)x[3] << 24;
+}
 
 INLINE void multiply_tile(int (&c)[4], const signed char (&a)[2][8], const signed char (&b)[8]) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"

@@ -70,7 +70,8 @@ template <int COUNT> INLINE Vector<Sum, Out::VECTOR> reduce_parts(const Sum* fir
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) tile(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
+tile(const __grid_constant__ Arguments arguments) {
     Cursor ahead;
     await_predecessor<!IS_PERSISTENT>();
     fetch<true>(Inputs{}, arguments, ahead.box(), 0);
