@@ -10,6 +10,7 @@ from ..cuda.device import get_device
 from ..errors import ArrayError
 from ..layout import Layout
 from ..planner.building import build
+from ..planner.networks import horizon
 from ..planner.planning import find_paths
 from ..planner.request import Options, Request
 from ..planner.tuning import environment, tune
@@ -37,6 +38,7 @@ class Workshop:
         self.was_tuned = wishes.tune
         self._options = Options(wishes.optimize, wishes.precision, wishes.engine, blueprint.memory_limit)
         self._paths: list[Path] = []
+        self._horizon = 0  # of the latest search for paths
         self._saved: tuple[Choices, dict[str, str]] | None = None
         self._kept: dict[tuple[Any, ...], Choices] = {}
         self._built: WeakValueDictionary[tuple[Request, int, int], Executable] = WeakValueDictionary()
@@ -73,7 +75,10 @@ class Workshop:
     def executable(
         self, request: Request, device: int, calls: int, *, frugal: bool = False, may_tune: bool = True
     ) -> Executable:
-        self._paths = paths = self._paths or find_paths(request, self._options.optimize)
+        # A user's optimiser is asked once; our own search goes further as `contract`'s calls add up.
+        if not self._paths or (self._options.optimize == "auto" and horizon(calls) > self._horizon):
+            self._paths, self._horizon = find_paths(request, self._options.optimize, calls), horizon(calls)
+        paths = self._paths
         gpu = None if device == HOST else get_device(device)
         options = replace(self._options, calls=calls)
         if frugal or (self.preference.tune and not may_tune):

@@ -10,13 +10,11 @@ from opt_einsum import paths as searches
 
 from ..errors import OptionError
 from ..program.steps import Path
+from . import networks
+from .networks import Modes
 
-Modes = frozenset[int]
 # Dynamic programming finds the best path in milliseconds up to here.
 _EXACT_OPERANDS = {"auto": 8, "hq": 11}
-_RANDOM_TRIALS = {"auto": 8, "hq": 128}
-# A multiply-add on the GPU costs about this fraction of writing and reading back an element.
-_WRITE_COST = 64
 
 
 def frozen(optimize: Any) -> Any:
@@ -45,19 +43,24 @@ def frozen(optimize: Any) -> Any:
         raise OptionError(f"optimize must be a name, False, a path or an optimiser, not {optimize!r:.80}") from None
 
 
-def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], optimize: Any) -> list[Path]:
+def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], optimize: Any, calls: int) -> list[Path]:
     """Paths worth planning, the likeliest first."""
     count = len(terms)
     if isinstance(optimize, tuple):
         found: list[Any] = [optimize]
     elif count <= 2 or optimize is False:
         return [tuple((0, left - 1) if left < count else (0, 1) for left in range(count, 1, -1))]
+    elif optimize in ("auto", "hq") and count <= _EXACT_OPERANDS[optimize]:
+        found = _optimal(list(terms), output, dict(enumerate(extents)))
     elif optimize in ("auto", "hq"):
-        found = _search(terms, output, dict(enumerate(extents)), optimize)
+        found = networks.search(terms, output, extents, optimize, calls)
     else:
         found = [_ask(optimize, terms, output, extents)]
-    distinct = {_tree_of(path, count): path for path in (_in_pairs(p, terms, output, extents) for p in found[::-1])}
-    return list(distinct.values())[::-1]
+    distinct: dict[frozenset[int], Path] = {}
+    for path in dict.fromkeys(tuple(map(tuple, path)) for path in found):
+        pairs = _in_pairs(path, terms, output, extents)
+        distinct.setdefault(_tree_of(pairs, count), pairs)
+    return list(distinct.values())
 
 
 def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Any:
@@ -71,14 +74,10 @@ def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequenc
         raise OptionError(f"the optimiser {optimiser!r:.80} failed: {error}") from error
 
 
-def _search(terms: Sequence[Any], output: Any, sizes: dict[Any, int], quality: str) -> list[Any]:
-    inputs = list(terms)
-    if len(terms) <= _EXACT_OPERANDS[quality]:
-        goals = (f"combo-{_WRITE_COST}", "flops")
-        return [searches.DynamicProgramming(goal, search_outer=True)(inputs, output, sizes) for goal in goals]
-    # The first trial is plain greedy, and trial n is seeded with n.
-    trials = max(1, min(_RANDOM_TRIALS[quality], _RANDOM_TRIALS[quality] * 500 // len(terms)))
-    return [opt_einsum.RandomGreedy(max_repeats=trials)(inputs, output, sizes)]
+def _optimal(terms: Any, output: Any, sizes: Any) -> list[Any]:
+    """For the least predicted time, and for the least arithmetic."""
+    goals = (f"combo-{networks.WRITE_COST}", "flops")
+    return [searches.DynamicProgramming(goal, search_outer=True)(terms, output, sizes) for goal in goals]
 
 
 def _tree_of(path: Path, count: int) -> frozenset[int]:

@@ -10,7 +10,7 @@ from ..program.steps import Choices, Path, Program, Task, assemble
 from ..target import Target
 from . import paths
 from .boundary import Boundary
-from .request import Options, Request
+from .request import MANY_CALLS, Options, Request
 from .routes import Refusals, Route, Router
 from .tree import Node, grow, lay_out
 
@@ -152,10 +152,10 @@ class Planning:
         return assemble(tasks, self._result, Choices(self.path, routes))
 
 
-def find_paths(request: Request, optimize: object) -> list[Path]:
+def find_paths(request: Request, optimize: object, calls: int = MANY_CALLS) -> list[Path]:
     def modes(term: Sequence[int], shape: Sequence[int]) -> frozenset[int]:
         return frozenset(mode for mode, extent in zip(term, shape) if extent > 1)
 
     terms = [modes(term, layout.shape) for term, layout in zip(request.terms, request.inputs)]
     output = modes(request.output, request.result.shape)
-    return paths.candidates(terms, output, [max(extent, 1) for extent in request.extents], optimize)
+    return paths.candidates(terms, output, [max(extent, 1) for extent in request.extents], optimize, calls)

@@ -1,6 +1,8 @@
 """The tree of steps that a path describes, and the layout of each intermediate."""
 
+import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from .tensors import Tensor, temporary
 
 # About how many times a node's routes are priced in choosing its layout.
 _PRICINGS = 15
+# In a large network only so many nodes, the largest, are worth that.
+_MOST_NODES_PRICED = 32
 
 
 @dataclass(eq=False)
@@ -106,12 +110,15 @@ def lay_out(steps: Sequence[Node], router: Router) -> None:
             return seconds(inputs, parent.tensor)
         return min(seconds(inputs, held(order)) for order in _distinct(_natural_orders(inputs, parent.modes, extents)))
 
+    priced = set(heapq.nlargest(_MOST_NODES_PRICED, steps, key=lambda node: math.prod(extents[m] for m in node.modes)))
     for node in steps:
         if node.laid_out:
             continue
         inputs = [child.tensor for child in node.children]
         orders = _natural_orders(inputs, node.modes, extents)
         node.laid_out = held(orders[0])
+        if node not in priced:
+            continue
         at_stake = seconds(inputs, node.tensor) + (reading_seconds(node, node.tensor) if node.parent else 0)
         if at_stake < 3e-5 or not router.repays(at_stake / 4, _PRICINGS * STAGING_SECONDS):
             continue

@@ -1,0 +1,92 @@
+"""Paths for many operands, searched by cotengra for a time in proportion to what the contraction will cost.
+
+The effort is counted in estimated seconds, never by the clock, so the same network always gets the same path.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import opt_einsum
+
+Modes = frozenset[int]
+# A multiply-add on the GPU costs about this fraction of writing and reading back an element.
+WRITE_COST = 64
+# A cautious rate for the irregular steps of a network.
+_MULTIPLY_ADDS_PER_SECOND = 3e11
+_FEWEST_CALLS, _MOST_CALLS = 30, 1000
+_MOST_SECONDS = {"auto": 8.0, "hq": 60.0}
+_MOST_ROUNDS = 12
+
+
+class _Found(NamedTuple):
+    multiply_adds: int
+    written: int
+    path: Any
+
+    @property
+    def time(self) -> int:
+        return self.multiply_adds + WRITE_COST * self.written
+
+
+def _measure(path: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> _Found:
+    live, uses = list(terms), Counter(mode for term in (*terms, output) for mode in term)
+    multiply_adds = written = 0
+    for step in path:
+        joined = [live.pop(position) for position in sorted(step, reverse=True)]
+        modes = frozenset().union(*joined)
+        uses.subtract(mode for term in joined for mode in term)
+        live.append(frozenset(mode for mode in modes if uses[mode]))
+        uses.update(live[-1])
+        multiply_adds += math.prod(extents[mode] for mode in modes)
+        written += math.prod(extents[mode] for mode in live[-1])
+    return _Found(multiply_adds, written, path)
+
+
+def _improvers(
+    terms: Sequence[Modes], output: Modes, extents: Sequence[int]
+) -> Iterator[tuple[float, Callable[[Any], Any]]]:
+    """Each takes a path and returns another. With it comes about what it costs, in seconds for each operand."""
+    *inputs, kept = (tuple(map(opt_einsum.get_symbol, sorted(term))) for term in (*terms, output))
+    sizes = {opt_einsum.get_symbol(mode): extent for mode, extent in enumerate(extents)}
+
+    def restart(seed: int) -> Any:
+        import cotengrust
+
+        return cotengrust.optimize_random_greedy_track_flops(inputs, kept, sizes, ntrials=128, seed=seed)[0]
+
+    def refine(path: Any, seed: int, temperatures: int) -> Any:
+        from cotengra import ContractionTree
+
+        tree = ContractionTree.from_path(inputs, kept, sizes, path=path)
+        if temperatures:
+            tree.simulated_anneal_(tsteps=temperatures, numiter=20, minimize="flops", seed=seed)
+        return tree.subtree_reconfigure_(subtree_size=8, minimize="flops", seed=seed).get_path()
+
+    yield 1e-3, lambda path: restart(0)
+    yield 4e-3, lambda path: refine(path, 0, 0)
+    yield 15e-3, lambda path: refine(path, 0, 30)
+    for seed in range(1, _MOST_ROUNDS):
+        # By turns from the best so far and from a fresh start, since annealing seldom leaves a deep basin.
+        yield 30e-3, lambda path, seed=seed: refine(path if seed % 2 else restart(seed), seed, 60)  # type: ignore[misc]
+
+
+def horizon(calls: int) -> int:
+    """The calls whose time the search may take. Equal horizons give equal paths."""
+    return min(max(calls, _FEWEST_CALLS), _MOST_CALLS)
+
+
+def search(terms: Sequence[Modes], output: Modes, extents: Sequence[int], quality: str, calls: int) -> list[Any]:
+    """The path of least predicted time, and then that of least arithmetic, which fusion may make the quicker."""
+    greedy: Any = opt_einsum.paths.greedy
+    found = [_measure(greedy(list(terms), output, dict(enumerate(extents))), terms, output, extents)]
+    spent = 0.0
+    for seconds_each, improve in _improvers(terms, output, extents):
+        best = min(found, key=lambda entry: entry.multiply_adds)
+        worth = math.inf if quality == "hq" else horizon(calls) * min(best.time, 2**100) / _MULTIPLY_ADDS_PER_SECOND
+        spent += seconds_each * len(terms)
+        if spent > min(worth, _MOST_SECONDS[quality]):
+            break
+        found.append(_measure(improve(best.path), terms, output, extents))
+    return [min(found, key=lambda entry: entry.time).path, min(found, key=lambda entry: entry.multiply_adds).path]
