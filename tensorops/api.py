@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from . import notation
-from .arrays import Key, Placed, describe, read_all
+from .arrays import Key, Placed, describe, read_all, read_one
 from .builder.cache import cached
 from .builder.placement import described
 from .builder.plans import Plan, make_plan
@@ -98,7 +98,7 @@ def plan(
     """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors."""
     subscripts, operands = notation.split_arguments(subscripts, operands)
     tensors = [
-        tensor if isinstance(tensor, TensorDescriptor) else describe(read_all([tensor])[2][0])
+        tensor if isinstance(tensor, TensorDescriptor) else read_one(tensor)[2]
         for tensor in (operands if out is None else (*operands, out))
     ]
     settings = _Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune)
@@ -118,7 +118,7 @@ def _variant(
 ) -> Variant:
     arrays = [describe(key) for key in keys]
     workshop = Workshop(_blueprint(subscripts, _Settings(*settings), arrays, has_out))
-    return Variant.for_keys(workshop, keys, has_out, scaling, calls=1)
+    return Variant.for_arrays(workshop, arrays, has_out, scaling, calls=1)
 
 
 def _blueprint(

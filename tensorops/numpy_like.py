@@ -6,7 +6,7 @@ import numpy as np
 
 from . import dtypes
 from .api import contract
-from .arrays import describe, read_all, shape_of
+from .arrays import read_one, shape_of
 from .errors import ShapeError
 
 
@@ -26,7 +26,7 @@ def matmul(
     if isinstance(out, tuple) and len(out) == 1:
         (out,) = out
     if out is not None and dtype is None:  # Unlike einsum, matmul leaves out's type out of the promotion.
-        dtype = dtypes.promote(describe(key).layout.dtype for key in read_all([x1, x2])[2])
+        dtype = dtypes.promote(read_one(x)[2].layout.dtype for x in (x1, x2))
     rows, columns = "i" * (len(a) > 1), "j" * (len(b) > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
     return contract(

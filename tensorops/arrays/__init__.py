@@ -30,6 +30,7 @@ __all__ = [
     "Placed",
     "describe",
     "read_all",
+    "read_one",
     "to_device",
 ]
 
@@ -74,14 +75,19 @@ def describe(key: Key) -> Placed:
     return key[0].describe(key)
 
 
+def read_one(array: Any) -> tuple[Any, int, Placed]:
+    """What keeps the array's memory alive, its address, and its description."""
+    (owner,), (pointer,), (key,) = read_all([array])
+    return owner, pointer, describe(key)
+
+
 def shape_of(array: Any) -> tuple[int, ...]:
-    return tuple(array.shape) if hasattr(array, "shape") else describe(read_all([array])[2][0]).layout.shape
+    return tuple(array.shape) if hasattr(array, "shape") else read_one(array)[2].layout.shape
 
 
 def to_host(array: Any) -> np.ndarray:
     """A NumPy copy of any array."""
-    (owner,), (pointer,), (key,) = read_all([array])
-    kind, layout, device, _ = describe(key)
+    owner, pointer, (kind, layout, device, _) = read_one(array)
     if device != HOST:
         with get_device(device).current():
             _mirror, pointer = transfer.download_span(pointer, layout, kind.home_stream(owner, device))
@@ -94,8 +100,7 @@ def to_host(array: Any) -> np.ndarray:
 def to_device(array: Any, device: str = "cuda", *, stream: Any = None) -> DeviceArray:
     """Copy a host array to a GPU. The order of its axes in memory is kept."""
     gpu = get_gpu(device)
-    (owner,), (pointer,), (key,) = read_all([array])
-    placed = describe(key)
+    owner, pointer, placed = read_one(array)
     if placed.device != HOST:
         raise ArrayError(f"the array is already on cuda:{placed.device}; pass it as it is")
     if placed.layout.conj or placed.layout.negated:

@@ -10,6 +10,7 @@ from ..errors import OptionError, PlanFileError, ShapeError
 from . import saved
 from .placement import described
 from .plans import Plan
+from .preference import engine_fits
 from .variants import Variant
 from .workshop import Workshop
 
@@ -22,7 +23,7 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None) -> Pla
     blueprint, operands_on_host, environment, choices = saved.read(path)
     preference, notes = replace(blueprint.preference, tune=False), []
     if device is not None:
-        keeps_engine = device == "auto" or (str(device) == "cpu") == (preference.engine == "cpu")
+        keeps_engine = engine_fits(preference.engine, str(device))
         preference = replace(preference, device=device, engine=preference.engine if keeps_engine else None)
     wanted = str(preference.device)
     needs_gpu = wanted.startswith("cuda") or preference.engine not in (None, "cpu")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import HOST, Key, Placed, describe, read_all
+from ..arrays import HOST, Key, Placed, describe, read_all, read_one
 from ..arrays.kind import Recogniser
 from ..cuda.device import get_device
 from ..errors import ArrayError, OptionError, SubscriptError
@@ -105,8 +105,8 @@ class Plan:
         return run_batch(self._job, columns, out, alpha, beta, stream, streams)
 
     def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> Lent | None:
-        (owner,), (pointer,), (key,) = read_all([workspace])
-        placed, needed = describe(key), self.workspace_size
+        owner, pointer, placed = read_one(workspace)
+        needed = self.workspace_size
         nbytes, device = placed.layout.nbytes, self._primary.runner.device
         if nbytes < needed:
             raise OptionError(f"workspace has {nbytes} bytes but the plan needs {needed}")

@@ -18,6 +18,10 @@ def check_choice(option: str, value: Any, allowed: tuple[Any, ...]) -> None:
         raise OptionError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r:.80}")
 
 
+def engine_fits(engine: str | None, device: str) -> bool:
+    return engine is None or device == "auto" or (device == "cpu") == (engine == "cpu")
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlanPreference:
     """The options of `contract` that do not change the operation. `device=None` means TENSOROPS_DEVICE, or "auto"."""
@@ -35,15 +39,12 @@ class PlanPreference:
         vars(self).update(optimize=paths.frozen(self.optimize), device=self._device())
 
     def _device(self) -> str:
-        def fits(device: str) -> bool:
-            return self.engine is None or device == "auto" or (device == "cpu") == (self.engine == "cpu")
-
         if self.device is not None:
-            if not fits(device := parse_device(self.device)):
+            if not engine_fits(self.engine, device := parse_device(self.device)):
                 raise OptionError(f"engine={self.engine!r} cannot run on device={device!r}")
             return device
         try:
             device = parse_device(os.environ.get(DEVICE_VARIABLE) or "auto")
         except OptionError as error:
             raise OptionError(f"{DEVICE_VARIABLE}: {error}") from None
-        return device if fits(device) else "auto"
+        return device if engine_fits(self.engine, device) else "auto"

@@ -4,7 +4,7 @@ import numbers
 from typing import Any, NamedTuple
 
 from .. import dtypes
-from ..arrays import HOST, Placed, describe, read_all, to_host
+from ..arrays import HOST, Placed, read_one, to_host
 from ..engines.base import DeviceScalar
 from ..errors import DTypeError, OptionError
 from ..problem import Scaling
@@ -33,14 +33,14 @@ def scaling_of(alpha: Any, beta: Any, has_out: bool) -> tuple[Scaling, Any, Any]
 
 
 def _read(value: Any, role: str) -> Any:
-    if type(value) in (int, float, complex, bool, Lent):
+    if type(value) in (int, float, complex, bool):
         return value
     if not hasattr(value, "shape"):
         if not isinstance(value, numbers.Complex):
             raise DTypeError(f"{role} must be a number or a 0-d array, not {value!r:.80}")
         return value
-    (owner,), (pointer,), (key,) = read_all([value])
-    layout = (placed := describe(key)).layout
+    owner, pointer, placed = read_one(value)
+    layout = placed.layout
     if layout.shape != ():
         raise DTypeError(f"{role} must be a number or a 0-d array, not an array of shape {layout.shape}")
     if placed.device == HOST or layout.conj or layout.negated or not layout.is_regular:

@@ -50,11 +50,14 @@ class Variant:
             self._prepare(self._first_horizon)
 
     @staticmethod
-    def for_keys(
-        workshop: Workshop, keys: Sequence[Key], has_out: bool, scaling: Scaling, calls: int = MANY_CALLS
+    def for_arrays(
+        workshop: Workshop, arrays: Sequence[Placed], has_out: bool, scaling: Scaling, calls: int = MANY_CALLS
     ) -> "Variant":
-        arrays = [describe(key) for key in keys]
-        return Variant(workshop, arrays[: len(keys) - has_out], arrays[-1] if has_out else None, scaling, calls)
+        return Variant(workshop, arrays[: len(arrays) - has_out], arrays[-1] if has_out else None, scaling, calls)
+
+    @staticmethod
+    def for_keys(workshop: Workshop, keys: Sequence[Key], has_out: bool, scaling: Scaling) -> "Variant":
+        return Variant.for_arrays(workshop, [describe(key) for key in keys], has_out, scaling)
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         if not self._recognisers:

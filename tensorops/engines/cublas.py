@@ -38,7 +38,7 @@ class Gemm(NamedTuple):
 
 def _int8_compute_type(problem: Problem, product: Product) -> str | Declined:
     """Only the form that reaches the matrix units; cuBLAS refuses many others, and only when it is called."""
-    sizes = product.m, product.a.leading // 4, product.b.leading // 4, product.c_leading, product.k
+    sizes = product.m, product.c_leading, product.k
     is_aligned = all(size % 4 == 0 for size in sizes) and all(tensor.alignment == 16 for tensor in problem.tensors)
     is_aligned = is_aligned and product.a.leading % 16 == product.b.leading % 16 == 0
     if (product.a.operation, product.b.operation) != ("T", "N") or not is_aligned:

@@ -8,7 +8,7 @@ from typing import Any
 from ..cuda.device import Device
 from ..engines.base import Compiled, Declined
 from ..errors import OutOfMemoryError
-from ..program.binding import Executable, compile_offers, link
+from ..program.binding import Executable, compile_offers, link, offers_of
 from ..program.steps import Choices, Path, Program, assemble
 from ..target import CPU, Target
 from ..units import format_bytes
@@ -76,7 +76,7 @@ def build(
             request, device.target.share(request.repeats) if device else CPU, options, paths, refusals, choices, frugal
         )
         limit = program.workspace_bytes if frugal else options.memory_limit
-        offers = [(task.problem, task.candidate) for task in program.tasks]
+        offers = offers_of(program)
         compiled = compile_offers(offers, device, None if limit is None else limit - program.arena_bytes)
         for (problem, candidate), answer in compiled.items():
             if isinstance(answer, Declined) and answer.always:

@@ -14,8 +14,8 @@ from .. import store
 from ..cuda import libraries
 from ..cuda.device import Device
 from ..engines.base import Compiled, Declined
-from ..program.binding import Executable, Offer, compile_offers, link
-from ..program.steps import Choices, Path, Program
+from ..program.binding import Executable, Offer, compile_offers, link, offers_of
+from ..program.steps import Choices, Path
 from ..target import CPU
 from ..version import __version__
 from .bench import Bench
@@ -150,11 +150,11 @@ class _Tuner:
         """Quickest first, without those that an engine refuses or that exceed the memory limit."""
         programs = [planning.program(chosen) for chosen in options]
         self._progress.total += len(programs)
-        offers = [offer for program in programs for offer in _offers(program) if offer not in self._compiled]
+        offers = [offer for program in programs for offer in offers_of(program) if offer not in self._compiled]
         self._compiled |= compile_offers(offers, self._device, self._options.memory_limit)
         trials = []
         for program, chosen in zip(programs, options):
-            code = [answer for offer in _offers(program) if isinstance(answer := self._compiled[offer], Compiled)]
+            code = [answer for offer in offers_of(program) if isinstance(answer := self._compiled[offer], Compiled)]
             if len(code) == len(program.tasks) and program.result == self._untuned.program.result:
                 executable = link(program, code, len(self._request.inputs))
                 if executable.workspace_bytes <= self._limit and self._bench.has_room_for(executable):
@@ -162,7 +162,3 @@ class _Tuner:
                     to_beat = min(to_beat, trials[-1].seconds)
             self._progress.update()
         return sorted(trials, key=lambda trial: trial.seconds)
-
-
-def _offers(program: Program) -> list[Offer]:
-    return [(task.problem, task.candidate) for task in program.tasks]

@@ -28,6 +28,10 @@ class Executable:
     calls: Sequence[tuple[Run, Sequence[Place]]]
 
 
+def offers_of(program: Program) -> list[Offer]:
+    return [(task.problem, task.candidate) for task in program.tasks]
+
+
 def compile_offers(
     offers: Sequence[Offer], device: Device | None, workspace_limit: int | None
 ) -> dict[Offer, Compiled | Declined]:
