@@ -1,6 +1,6 @@
 """A fast einsum for NumPy, CuPy, PyTorch and JAX arrays, on NVIDIA GPUs and the CPU."""
 
-from . import blas
+from . import blas, distributed
 from .api import contract, plan
 from .arrays import DeviceArray, to_device
 from .builder.cache import cache_clear, cache_info
@@ -33,6 +33,7 @@ __all__ = [
     "cache_info",
     "contract",
     "device_count",
+    "distributed",
     "load_plan",
     "matmul",
     "plan",

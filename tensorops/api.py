@@ -3,11 +3,12 @@
 import operator
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from . import notation
-from .arrays import Key, Placed, describe, read_all, read_one
+from .arrays import Key, Placed, aliases_of, describe, read_all, read_one
 from .builder.cache import cached
+from .builder.constants import PlanWithConstants
 from .builder.placement import described
 from .builder.plans import Plan, make_plan
 from .builder.preference import DEVICE_VARIABLE, PlanPreference, check_choice
@@ -19,8 +20,13 @@ from .descriptor import TensorDescriptor
 from .errors import OptionError
 from .notation import Subscripts
 from .planner import paths
+from .planner.request import Aliases
 from .problem import Scaling
+from .semirings import ORDINARY
 from .units import parse_bytes
+
+# Operands, for two steps to be the same.
+_FEWEST_TO_SHARE = 4
 
 
 class _Settings(NamedTuple):
@@ -34,6 +40,7 @@ class _Settings(NamedTuple):
     engine: str | None = None
     conj: Any = ()
     tune: bool = False
+    semiring: str = ORDINARY
 
 
 def contract(
@@ -53,6 +60,7 @@ def contract(
     engine: str | None = None,
     tune: bool = False,
     conj: Iterable[int] = (),
+    semiring: str = ORDINARY,
     stream: Any = None,
 ) -> Any:
     """Return alpha * einsum(subscripts, *operands) + beta * out, as a fresh array of the operands' kind or in `out`.
@@ -68,11 +76,13 @@ def contract(
     if type(optimize) is not str:
         optimize = paths.frozen(optimize)
     if type(conj) is not tuple:
-        conj = _positions(conj)
-    settings = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune
+        conj = _positions(conj, "conj", len(operands))
+    settings = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
     default_device = os.environ.get(DEVICE_VARIABLE)
+    may_share = len(operands) >= _FEWEST_TO_SHARE and len(set(pointers)) < len(pointers)
+    aliases = aliases_of(pointers, keys[: len(operands)]) if may_share else ()
     try:
-        variant = cached(_variant, subscripts, settings, default_device, keys, has_out, scaling)
+        variant = cached(_variant, subscripts, settings, default_device, keys, has_out, scaling, aliases)
     except TypeError:
         _refuse_unhashable(_Settings(*settings))
         raise
@@ -94,18 +104,30 @@ def plan(
     engine: str | None = None,
     tune: bool = False,
     conj: Iterable[int] = (),
+    semiring: str = ORDINARY,
+    constants: Iterable[int] = (),
 ) -> Plan:
     """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors."""
     subscripts, operands = notation.split_arguments(subscripts, operands)
-    tensors = [
-        tensor if isinstance(tensor, TensorDescriptor) else read_one(tensor)[2]
-        for tensor in (operands if out is None else (*operands, out))
-    ]
-    settings = _Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune)
+    given = operands if out is None else (*operands, out)
+    # A descriptor stands for an array at an address of its own.
+    found = [(-1 - n, t) if isinstance(t, TensorDescriptor) else read_one(t)[1:] for n, t in enumerate(given)]
+    pointers, tensors = [pointer for pointer, _ in found], [tensor for _, tensor in found]
+    settings = _Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
     blueprint = _blueprint(subscripts, settings, tensors, out is not None)
     placed = described(tensors, blueprint.preference)
     example_out = None if out is None else placed[-1]._replace(writable=True)
-    return cached(make_plan, blueprint, tuple(placed[: len(operands)]), example_out)
+    inputs = tuple(placed[: len(operands)])
+    if positions := _positions(constants, "constants", len(operands)):
+        for position in positions:
+            if isinstance(operands[position], TensorDescriptor):
+                raise OptionError(f"operand {position} is a constant, so it must be an array and not a descriptor")
+        return PlanWithConstants(
+            blueprint, inputs, example_out, {position: operands[position] for position in positions}
+        )
+    return cached(
+        make_plan, blueprint, inputs, example_out, aliases_of(pointers, inputs) * (len(inputs) >= _FEWEST_TO_SHARE)
+    )
 
 
 def _variant(
@@ -115,10 +137,11 @@ def _variant(
     keys: tuple[Key, ...],
     has_out: bool,
     scaling: Scaling,
+    aliases: Aliases = (),
 ) -> Variant:
     arrays = [describe(key) for key in keys]
     workshop = Workshop(_blueprint(subscripts, _Settings(*settings), arrays, has_out))
-    return Variant.for_arrays(workshop, arrays, has_out, scaling, calls=1)
+    return Variant.for_arrays(workshop, arrays, has_out, scaling, calls=1, aliases=aliases)
 
 
 def _blueprint(
@@ -134,9 +157,7 @@ def _blueprint(
         [layout.dtype for layout in layouts], out.dtype if out else None, settings.dtype, settings.casting
     )
 
-    conjugated = set(_positions(settings.conj))
-    if not conjugated <= set(range(len(terms))):
-        raise OptionError(f"conj={settings.conj!r} must list positions among the {len(terms)} operand(s), from 0")
+    conjugated = set(_positions(settings.conj, "conj", len(terms)))
     conjugated ^= {n for n, tensor in enumerate(tensors) if isinstance(tensor, TensorDescriptor) and tensor.conjugated}
     inputs = [TensorDescriptor(term, layout.shape, layout.dtype) for term, layout in zip(terms, layouts)]
     inputs = [tensor.conj() if position in conjugated else tensor for position, tensor in enumerate(inputs)]
@@ -148,7 +169,9 @@ def _blueprint(
         result = TensorDescriptor(output, shape, dtype, order="F" if settings.order == "F" else "C")
     result = result.conj() if len(terms) in conjugated else result
     any_order = settings.order == "any" and out is None
-    specification = Specification(tuple(inputs), result, dtype, settings.casting, any_order=any_order)
+    specification = Specification(
+        tuple(inputs), result, dtype, settings.casting, any_order=any_order, semiring=settings.semiring
+    )
     preference = PlanPreference(
         optimize=settings.optimize,
         precision=settings.precision,
@@ -160,14 +183,16 @@ def _blueprint(
     return Blueprint(specification, preference, limit)
 
 
-def _positions(conj: Any) -> tuple[int, ...]:
+def _positions(given: Any, option: str, count: int) -> tuple[int, ...]:
     try:
-        positions = tuple(conj)
-        if not any(isinstance(position, bool) for position in positions):
-            return tuple(map(operator.index, positions))
+        positions = tuple(None if isinstance(position, bool) else operator.index(position) for position in given)
     except TypeError:
-        pass
-    raise OptionError(f"conj lists the positions of operands, such as (0,), not {conj!r:.80}")
+        positions = (None,)
+    if None in positions:
+        raise OptionError(f"{option} lists the positions of operands, such as (0,), not {given!r:.80}")
+    if not set(positions) <= set(range(count)):
+        raise OptionError(f"{option}={positions!r:.80} must list positions among the {count} operand(s), from 0")
+    return cast(tuple[int, ...], positions)
 
 
 def _refuse_unhashable(settings: _Settings) -> None:

@@ -22,7 +22,7 @@ def name_of(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         name = str(dtype).removeprefix("torch.")
     elif isinstance(dtype, str) and dtype in ITEMSIZE:
-        name = dtype
+        name = str(dtype)  # numpy.result_type would take a numpy.str_ for a value.
     else:
         try:
             name = np.dtype(dtype).name
@@ -87,7 +87,7 @@ def identity(reduce: str, name: str) -> int | float:
         return int(reduce == "min")
     if KIND[name] in "iu":
         return int(np.iinfo(name).max if reduce == "min" else np.iinfo(name).min)
-    return np.inf if reduce == "min" else -np.inf
+    return np.inf if reduce == "min" else -np.inf  # Also for "logaddexp".
 
 
 def scalar_for(value: complex, name: str, role: str) -> Any:

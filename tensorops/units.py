@@ -31,6 +31,8 @@ def format_bytes(count: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    if seconds > 2 * 24 * 3600:
+        return f"{seconds / 24 / 3600:.3g} days"
     scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{seconds * scale:.1f} {unit}"
 

@@ -11,7 +11,9 @@ import opt_einsum
 from . import dtypes, notation
 from .api import contract
 from .arrays import to_host
+from .errors import OptionError
 from .notation import Term
+from .semirings import ORDINARY
 
 # Past this, or past its 52 labels, NumPy's one loop gives way to NumPy's steps along a path.
 _ONE_LOOP_TERMS = 10**8
@@ -50,6 +52,8 @@ def _einsum(terms: Sequence[Term], output: Term, arrays: Sequence[np.ndarray]) -
 @np.errstate(all="ignore")
 def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
     """Run `contract` with these arguments, and compare with numpy.einsum in double precision."""
+    if options.get("semiring", ORDINARY) != ORDINARY:
+        raise OptionError("verify compares with numpy.einsum, which has no other semiring")
     written, tensors = notation.split_arguments(subscripts, operands)
     if "conj" in options and hasattr(options["conj"], "__iter__"):
         options["conj"] = tuple(options["conj"])

@@ -98,8 +98,8 @@ def test_the_memory_limit_holds_or_is_refused(device, rng):
         plan = operation.plan(preference, memory_limit=limit)
         assert plan.workspace_size <= limit
         np.testing.assert_array_equal(plan(*operands), np.einsum("aeb,cbe,cd->da", *operands, optimize=True))
-    with pytest.raises(MemoryError, match=r"needs .* but memory_limit is 1\.0 KiB"):
-        operation.plan(preference, memory_limit="1KiB")
+    with pytest.raises(MemoryError, match=r"needs .* but memory_limit is 100 B"):
+        operation.plan(preference, memory_limit=100)
 
 
 def test_a_lent_workspace_is_used_and_not_overrun(backend, rng):

@@ -53,9 +53,8 @@ def test_the_gpu_is_planned_for_without_the_libraries():
 def test_live_temporaries_never_share_the_arena():
     subscripts = "abi,bcj,cdk,del,efm,fan->ijklmn"
     program = program_for(subscripts, dict.fromkeys("abcdef", 70) | dict.fromkeys("ijklmn", 6), engine="cublas")
-    uses = {
-        b: [n for n, t in enumerate(program.tasks) if b in [r.buffer for r in t.references]] for b in program.offsets
-    }
+    touched = [(*task.reads, *task.outputs, own) for task, own in zip(program.tasks, program.scratch)]
+    uses = {buffer: [n for n, buffers in enumerate(touched) if buffer in buffers] for buffer in program.offsets}
     for buffer, start in program.offsets.items():
         assert start % 256 == 0 and start + buffer.nbytes <= program.arena_bytes
         for other, other_start in program.offsets.items():

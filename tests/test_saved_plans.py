@@ -101,7 +101,9 @@ def test_a_plan_from_elsewhere_keeps_its_path_and_says_so(file, operands):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2.* upgrade"),
+        ({"version": 3}, "version 3.* upgrade"),
+        ({"semiring": "max-max"}, "semiring must be one of"),
+        ({"constants": [3]}, "'constants' cannot be"),
         ({"format": "other"}, "not a tensorops plan"),
         ({"path": [[0, 7], [0, 1]]}, "does not pick"),
         ({"path": [[0, 1]]}, "leaves 2"),

@@ -17,12 +17,14 @@ from .device_array import DEVICE_ARRAY, DeviceArray
 from .exchange import EXCHANGE, JaxKind
 from .host import NUMPY
 from .kind import HOST, Column, Key, Kind, Placed, host_viewer
+from .stored import STORED
 from .torch_kind import TorchKind
 
 __all__ = [
     "DEVICE_ARRAY",
     "HOST",
     "NUMPY",
+    "STORED",
     "Column",
     "DeviceArray",
     "Key",
@@ -34,10 +36,11 @@ __all__ = [
     "to_device",
 ]
 
-_FRAMEWORKS = (
+_FRAMEWORKS: tuple[tuple[str, str, Callable[[], Kind]], ...] = (
     ("torch", "Tensor", cache(TorchKind)),
     ("cupy", "ndarray", cache(CuPyKind)),
     ("jax", "Array", cache(JaxKind)),
+    ("h5py", "Dataset", lambda: STORED),
 )
 _readers: dict[type, Callable[[Any], tuple[Any, int, Key]]] = {DeviceArray: DEVICE_ARRAY.read}
 
@@ -81,6 +84,13 @@ def read_one(array: Any) -> tuple[Any, int, Placed]:
     return owner, pointer, describe(key)
 
 
+def aliases_of(pointers: Sequence[int], keys: Sequence[Any]) -> tuple[tuple[int, int], ...]:
+    """The position of each array that an earlier one repeats, with that one's."""
+    first: dict[Any, int] = {}
+    pairs = ((n, first.setdefault(array, n)) for n, array in enumerate(zip(pointers, keys)))
+    return tuple(pair for pair in pairs if pair[0] != pair[1])
+
+
 def shape_of(array: Any) -> tuple[int, ...]:
     return tuple(array.shape) if hasattr(array, "shape") else read_one(array)[2].layout.shape
 
@@ -88,6 +98,8 @@ def shape_of(array: Any) -> tuple[int, ...]:
 def to_host(array: Any) -> np.ndarray:
     """A NumPy copy of any array."""
     owner, pointer, (kind, layout, device, _) = read_one(array)
+    if kind is STORED:
+        return to_host(np.asarray(array))
     if device != HOST:
         with get_device(device).current():
             _mirror, pointer = transfer.download_span(pointer, layout, kind.home_stream(owner, device))
@@ -103,6 +115,8 @@ def to_device(array: Any, device: str = "cuda", *, stream: Any = None) -> Device
     owner, pointer, placed = read_one(array)
     if placed.device != HOST:
         raise ArrayError(f"the array is already on cuda:{placed.device}; pass it as it is")
+    if placed.kind is STORED:
+        return to_device(np.asarray(array), device, stream=stream)
     if placed.layout.conj or placed.layout.negated:
         return to_device(owner.resolve_conj().resolve_neg(), device, stream=stream)
     handle = streams.current_stream(gpu.index) if stream is None else streams.handle_of(stream)

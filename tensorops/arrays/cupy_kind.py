@@ -49,6 +49,10 @@ class CuPyKind(Kind):
 
         return make
 
+    def cached_bytes(self, device: int) -> int:
+        with self._cupy.cuda.Device(device):
+            return self._cupy.get_default_memory_pool().free_bytes()
+
     def current_stream(self, device: int) -> int:
         return self._cupy.cuda.get_current_stream(device).ptr
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import dtypes
-from ..cuda import streams
+from ..cuda import memory, streams
+from ..cuda.device import get_device
 from ..layout import FULL_ALIGNMENT, Layout
 
 HOST = -1
@@ -95,6 +96,11 @@ class Kind:
     def scratch_maker(self, nbytes: int, device: int) -> Maker:
         return self.maker(Layout.dense((nbytes,), "uint8"), device)
 
+    def cached_bytes(self, device: int) -> int:
+        """What this kind's allocator has taken from a GPU and does not use."""
+        with get_device(device).current():
+            return memory.cached_bytes(get_device(device))
+
     def adopt(self, result: Any, stream: int) -> None:
         """Called once the work that fills a fresh `result` is queued on `stream`."""
 
@@ -123,5 +129,5 @@ def host_viewer(layout: Layout) -> Callable[[int], np.ndarray]:
     shape, strides, (low, high) = layout.shape, layout.byte_strides, layout.reach
     if 0 in shape:
         return lambda pointer: np.empty(shape, dtype)
-    memory: Callable[[int], Any] = (ctypes.c_char * (high - low)).from_address
-    return lambda pointer: np.ndarray(shape, dtype, memory(pointer + low), -low, strides)
+    span: Callable[[int], Any] = (ctypes.c_char * (high - low)).from_address
+    return lambda pointer: np.ndarray(shape, dtype, span(pointer + low), -low, strides)

@@ -200,6 +200,9 @@ class TorchKind(Kind):
 
         return make
 
+    def cached_bytes(self, device: int) -> int:
+        return self._torch.cuda.memory_reserved(device) - self._torch.cuda.memory_allocated(device)
+
     def note_all_written(self, outs: Sequence[Any], owners: Sequence[Any], stream: int) -> None:
         self._increment_version(outs)
 

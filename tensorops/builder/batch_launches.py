@@ -35,7 +35,7 @@ def upload_table(table: np.ndarray, scratch: Callable[[int], int], stream: int) 
 def through_tables(executable: Executable) -> Launcher:
     """Each task is launched once, on tables of every member's addresses. Every member has an arena of its own."""
     arena_bytes = executable.program.arena_bytes
-    places = list(dict.fromkeys(place for _, call in executable.calls for place in call))
+    places = list(dict.fromkeys(place for call in executable.calls for place in call.places))
 
     def run(pointers: np.ndarray, scratch: Callable[[int], int], stream: int, alpha: Any, beta: Any) -> None:
         count = pointers.shape[1]
@@ -43,9 +43,9 @@ def through_tables(executable: Executable) -> Launcher:
         arenas = scratch(size) if size else 0
         bases = [*pointers, arenas + arena_bytes * np.arange(count)]
         first = upload_table(np.stack([bases[base] + offset for base, offset in places]), scratch, stream)
-        for call, own in executable.calls:
+        for code, own, _ in executable.calls:
             tables = [first + 8 * count * places.index(place) for place in own]
-            call([*tables, count], arenas + arena_bytes * count, stream, alpha, beta)
+            code.run([*tables, count], arenas + arena_bytes * count, stream, alpha, beta)
 
     return run
 

@@ -106,7 +106,7 @@ class _Batch:
         request = replace(
             workshop.request(inputs, out, self.device, self._scaling), repeats=1 << (count - 1).bit_length()
         )
-        executable = workshop.executable(request, self.device, min(job.calls * count, MANY_CALLS))
+        executable = workshop.whole(request, self.device, min(job.calls * count, MANY_CALLS))
         if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.calls:
             return None
         return Launch(through_tables(executable), [executable.program.result] * count, request.scalar_type)

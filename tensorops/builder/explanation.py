@@ -11,10 +11,11 @@ def explain(title: str, executable: Executable) -> str:
         f"result {program.result.shape} {program.result.dtype}, workspace {format_bytes(executable.workspace_bytes)}, "
         f"estimated {format_seconds(program.seconds)}",
     ]
+    lines += [executable.note] * bool(executable.note)
     for number, task in enumerate(program.tasks, 1):
         problem, candidate = task.problem, task.candidate
         lines += [
-            f"{number:3}. {task.subscripts}",
+            f"{number:3}. {task.subscripts}" + f", {task.runs} times" * (task.runs > 1),
             f"     {candidate.engine} ({candidate.name}): {format_seconds(candidate.seconds)}, "
             f"{problem.flops:.3g} flops, {format_bytes(problem.bytes_moved)} moved",
         ]

@@ -2,12 +2,15 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from ..arrays import HOST, NUMPY, Placed
+from ..arrays import HOST, NUMPY, Placed, read_one
 from ..cuda.device import device_count, gpu_index
 from ..errors import OptionError, PlanFileError, ShapeError
 from . import saved
+from .constants import PlanWithConstants
 from .placement import described
 from .plans import Plan
 from .preference import engine_fits
@@ -15,12 +18,18 @@ from .variants import Variant
 from .workshop import Workshop
 
 
-def load_plan(path: str | os.PathLike[str], *, device: str | None = None) -> Plan:
-    """Open what `Plan.save` wrote. `device` replaces the saved one.
+def load_plan(path: str | os.PathLike[str], *, device: str | None = None, constants: Sequence[Any] = ()) -> Plan:
+    """Open what `Plan.save` wrote. `device` replaces the saved one; `constants` are those arrays again, in order.
 
     On another card or with other libraries the plan keeps its path, chooses the rest anew, and warns.
     """
-    blueprint, operands_on_host, environment, choices = saved.read(path)
+    blueprint, operands_on_host, environment, choices, positions = saved.read(path)
+    arrays = list(constants) if isinstance(constants, list | tuple) else [constants]
+    if len(arrays) != len(positions):
+        raise OptionError(
+            f"{path} has constants at positions {list(positions)}, but constants= lists {len(arrays)} array(s)"
+        )
+    was_tuned = blueprint.preference.tune
     preference, notes = replace(blueprint.preference, tune=False), []
     if device is not None:
         keeps_engine = engine_fits(preference.engine, str(device))
@@ -31,14 +40,26 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None) -> Pla
         preference = replace(preference, device="auto", engine=preference.engine if device_count() else None)
         notes.append("asks for a GPU that is not here")
 
-    tensors = [*blueprint.specification.inputs, blueprint.specification.output]
-    *inputs, out = (
-        [Placed(NUMPY, t._layout(), HOST) for t in tensors] if operands_on_host else described(tensors, preference)
+    tensors: list[Any] = [*blueprint.specification.inputs, blueprint.specification.output]
+    for position, array in zip(positions, arrays):
+        tensors[position] = read_one(array)[2]
+    *inputs, out = described(tensors, preference)
+    if not positions and operands_on_host:
+        *inputs, out = (Placed(NUMPY, tensor._layout(), HOST) for tensor in tensors)
+    blueprint, example_out = (
+        replace(blueprint, preference=preference),
+        None if blueprint.specification.any_order else out,
     )
-    workshop = Workshop(replace(blueprint, preference=preference))
-    workshop.restore(choices, environment)
+    blueprint.specification.check_inputs([array.layout for array in inputs])
     try:
-        plan = Plan(workshop, Variant(workshop, inputs, None if blueprint.specification.any_order else out))
+        if positions:
+            plan: Plan = PlanWithConstants(
+                blueprint, inputs, example_out, dict(zip(positions, arrays)), (choices, environment)
+            )
+        else:
+            workshop = Workshop(blueprint)
+            workshop.restore(choices, environment)
+            plan = Plan(workshop, Variant(workshop, inputs, example_out))
     except (OptionError, ShapeError) as error:
         raise PlanFileError(f"{path} is damaged: {error}") from None
 
@@ -52,5 +73,5 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None) -> Pla
         plan._note = f"{path} {' and '.join(notes)}; its path is kept, and the rest is replanned for {plan.device}"
         warnings.warn(plan._note, stacklevel=2)
     else:
-        workshop.was_tuned = blueprint.preference.tune
+        plan._workshop.was_tuned = was_tuned
     return plan

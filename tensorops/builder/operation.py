@@ -85,7 +85,7 @@ class Operation:
         return self._specification.subscripts
 
     def estimate_workspace(self, size: str = "default", preference: PlanPreference | None = None) -> int:
-        """Bytes of workspace: the least that `plan` accepts ("min"), what it takes unasked, or the most it can use."""
+        """Bytes of workspace: the least that needs no slices ("min"), what it takes unasked, or the most it can use."""
         check_choice("size", size, ("min", "default", "max"))
         default = self.plan(preference)
         if size == "min":

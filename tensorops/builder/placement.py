@@ -16,6 +16,7 @@ _TRANSFER_BYTES_PER_SECOND = 8e9
 _GPU_FLOPS_PER_SECOND = 5e12
 _ROUND_TRIP_SECONDS = 5e-4
 _START_SECONDS = 2.0
+_ENOUGH_TO_STREAM_BYTES = 2**30
 
 
 def home_of(arrays: Sequence[Placed]) -> int:
@@ -46,9 +47,8 @@ def required_device(preference: PlanPreference, home: int) -> int | None:
 def gpu_that_wins(on_cpu: Program, arrays: Sequence[Placed], calls: int) -> int:
     """The GPU, if it beats the CPU with transfers included; else HOST. Small problems never ask the driver."""
     nbytes = sum(array.layout.nbytes for array in arrays) + on_cpu.result.nbytes
-    flops = sum(task.problem.flops for task in on_cpu.tasks)
     gain = on_cpu.seconds - 1.5 * (
-        _ROUND_TRIP_SECONDS + nbytes / _TRANSFER_BYTES_PER_SECOND + flops / _GPU_FLOPS_PER_SECOND
+        _ROUND_TRIP_SECONDS + nbytes / _TRANSFER_BYTES_PER_SECOND + on_cpu.flops / _GPU_FLOPS_PER_SECOND
     )
     if gain * calls <= (0 if is_started() else _START_SECONDS):
         return HOST
@@ -57,7 +57,7 @@ def gpu_that_wins(on_cpu: Program, arrays: Sequence[Placed], calls: int) -> int:
     if not device_count() or libraries.version("nvrtc") is None:
         return HOST
     gpu = get_device(current_index())
-    return gpu.index if 3 * (nbytes + on_cpu.arena_bytes) < gpu.free_bytes() else HOST
+    return gpu.index if min(3 * (nbytes + on_cpu.arena_bytes), _ENOUGH_TO_STREAM_BYTES) < gpu.free_bytes() else HOST
 
 
 def described(tensors: Sequence[TensorDescriptor | Placed], preference: PlanPreference) -> list[Placed]:

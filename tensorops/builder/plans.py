@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import HOST, Key, Placed, describe, read_all, read_one
+from ..arrays import HOST, STORED, Key, Placed, describe, read_all, read_one
 from ..arrays.kind import Recogniser
 from ..cuda.device import get_device
 from ..errors import ArrayError, OptionError, SubscriptError
-from ..planner.request import MANY_CALLS
+from ..planner.request import MANY_CALLS, Aliases
 from ..planner.tuning import environment
 from ..problem import Scaling
-from ..program.steps import ARENA_ALIGNMENT, Program
+from ..program.arena import ARENA_ALIGNMENT
+from ..program.steps import Program
 from . import explanation, saved
 from .batches import PlanJob, as_list, run_batch
 from .scalars import Lent, scaling_of
@@ -27,7 +28,7 @@ _MAX_VARIANTS = 64
 
 @dataclass(frozen=True)
 class Step:
-    """One engine call of a plan. `seconds` is the cost model's estimate."""
+    """One engine call of a plan, counted over all slices. `seconds` is the cost model's estimate."""
 
     engine: str
     subscripts: str
@@ -40,7 +41,7 @@ class Step:
 class Plan:
     """An operation, planned and compiled. `plan` and `Operation.plan` make one; call it with the operands.
 
-    It holds no arrays, and is safe to share between threads and streams.
+    It holds no arrays but its constants, and is safe to share between threads and streams.
     """
 
     def __init__(self, workshop: Workshop, primary: Variant) -> None:
@@ -75,7 +76,7 @@ class Plan:
         return variant.run(owners, pointers, out, alpha, beta, stream, workspace)
 
     def _add_variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
-        variant = Variant.for_keys(self._workshop, keys, has_out, scaling)
+        variant = Variant.for_keys(self._workshop, keys, has_out, scaling, self._primary.aliases)
         with self._lock:
             self._variants[keys, has_out, scaling] = variant
             if len(self._variants) > _MAX_VARIANTS:
@@ -97,12 +98,16 @@ class Plan:
         The outcome is that of a loop, so several tuples may add into one `out`. `streams=N` runs them
         one at a time over N streams instead.
         """
-        rows, count = as_list(operand_tuples, "operand_tuples"), len(self._workshop.specification.inputs)
+        rows = self._rows(as_list(operand_tuples, "operand_tuples"))
+        columns = [[row[n] for row in rows] for n in range(len(self._workshop.specification.inputs))]
+        return run_batch(self._job, columns, out, alpha, beta, stream, streams)
+
+    def _rows(self, rows: list[Any]) -> list[Any]:
+        count = len(self._workshop.specification.inputs)
         for position, row in enumerate(rows):
             if not isinstance(row, tuple | list) or len(row) != count:
                 raise SubscriptError(f"entry {position} of operand_tuples must be a tuple of {count} operand(s)")
-        columns = [[row[n] for row in rows] for n in range(count)]
-        return run_batch(self._job, columns, out, alpha, beta, stream, streams)
+        return rows
 
     def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> Lent | None:
         owner, pointer, placed = read_one(workspace)
@@ -112,7 +117,8 @@ class Plan:
             raise OptionError(f"workspace has {nbytes} bytes but the plan needs {needed}")
         if not needed:
             return None
-        if not placed.writable or placed.layout.reach != (0, nbytes) or placed.layout.may_self_overlap:
+        is_dense = placed.layout.reach == (0, nbytes) and not placed.layout.may_self_overlap
+        if not placed.writable or not is_dense or placed.kind is STORED:
             raise ArrayError("workspace must be a writable array with no gaps")
         arrays = [describe(key) for key in keys]
         if placed.device not in (device, *(array.device for array in arrays)):
@@ -132,9 +138,7 @@ class Plan:
 
     def _least_workspace(self) -> int:
         device = self._primary.runner.device
-        return self._workshop.executable(
-            self._primary.request_for(device), device, MANY_CALLS, frugal=True
-        ).workspace_bytes
+        return self._workshop.draft(self._primary.request_for(device), device, MANY_CALLS, frugal=True).workspace_bytes
 
     @property
     def subscripts(self) -> str:
@@ -173,9 +177,9 @@ class Plan:
                 t.candidate.engine,
                 t.subscripts,
                 t.candidate.name,
-                t.problem.flops,
-                t.problem.bytes_moved,
-                t.candidate.seconds,
+                t.problem.flops * t.runs,
+                t.problem.bytes_moved * t.runs,
+                t.candidate.seconds * t.runs,
             )
             for t in self._program.tasks
         )
@@ -202,6 +206,9 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the operation and the planner's choices as JSON, for `load_plan`."""
+        saved.write(path, self._saved())
+
+    def _saved(self) -> saved.Saved:
         blueprint, primary = self._workshop.blueprint, self._primary
         specification = blueprint.specification
         laid_out = replace(
@@ -211,15 +218,8 @@ class Plan:
         )
         preference = replace(blueprint.preference, tune=self._workshop.was_tuned)
         on_host = all(array.device == HOST for array in primary.inputs)
-        saved.write(
-            path,
-            saved.Saved(
-                Blueprint(laid_out, preference, blueprint.memory_limit),
-                on_host,
-                self._environment,
-                self._program.choices,
-            ),
-        )
+        laid_out_blueprint = Blueprint(laid_out, preference, blueprint.memory_limit)
+        return saved.Saved(laid_out_blueprint, on_host, self._environment, self._program.choices)
 
     def __reduce__(self) -> Any:
         raise OptionError("a Plan holds compiled code, so it cannot be pickled; use Plan.save and load_plan")
@@ -231,6 +231,6 @@ class Plan:
         return f"<Plan {self.subscripts} on {self.device}, {len(self.steps)} step(s)>"
 
 
-def make_plan(blueprint: Blueprint, inputs: tuple[Placed, ...], out: Placed | None) -> Plan:
+def make_plan(blueprint: Blueprint, inputs: tuple[Placed, ...], out: Placed | None, aliases: Aliases = ()) -> Plan:
     workshop = Workshop(blueprint)
-    return Plan(workshop, Variant(workshop, inputs, out))
+    return Plan(workshop, Variant(workshop, inputs, out, aliases=aliases))

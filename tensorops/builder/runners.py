@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DEVICE_ARRAY, HOST, NUMPY, Placed, transfer
+from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, Placed, transfer
 from ..cuda import memory, streams
 from ..cuda.device import get_device
 from ..problem import Scaling
@@ -28,6 +28,7 @@ class Runner:
         self._kind = out.kind if out else leading_kind(inputs, self._home)
         self._make_result = self._kind.maker(self._result, self._home) if out is None else None
         self._lead = leading_kind(self._arrays, device)
+        self._stored = [n for n, array in enumerate(self._arrays) if array.kind is STORED]
         size = executable.workspace_bytes
         self._make_scratch = (NUMPY if device == HOST else self._lead).scratch_maker(size, device) if size else None
 
@@ -46,6 +47,10 @@ class Runner:
 
     def is_capturing(self, stream: Any) -> bool:
         return False
+
+    def _sources(self, owners: Sequence[Any], pointers: list[int]) -> list[Any]:
+        """A dataset has no address, so the program gets the dataset."""
+        return [owners[n] if n in self._stored else pointer for n, pointer in enumerate(pointers)]
 
     def _usable(self, lent: Lent | None) -> bool:
         """A variant may run elsewhere, or need more, than the plan that the buffer was sized for."""
@@ -67,6 +72,8 @@ class CpuRunner(Runner):
     ) -> Any:
         if stream is not None:
             stream = streams.handle_of(stream)
+        if self._stored:
+            pointers = self._sources(owners, pointers)
         if self._home != HOST:
             with get_device(self._home).current():
                 return self._run_on_mirrors(owners, pointers, out, alpha, beta, stream, lent)
@@ -178,9 +185,10 @@ class GpuRunner(Runner):
         lent: Lent | None,
     ) -> Any:
         scratch = lent[:2] if lent else self._make_scratch(stream) if self._make_scratch else (None, 0)
-        copies, addresses = [], list(pointers)
+        copies, addresses = [], self._sources(owners, pointers) if self._stored else list(pointers)
+        moves_whole = not self.executable.moves_data
         for position, array in enumerate(self._arrays):
-            if array.device == HOST:
+            if array.device == HOST and moves_whole:
                 if out is not None and position == len(pointers) - 1 and not self._reads_out:
                     copy = DEVICE_ARRAY.maker(self._result, self.device)(stream)
                 else:
@@ -190,13 +198,12 @@ class GpuRunner(Runner):
                 copies.append(copy)
                 addresses[position] = copy[1]
         result, destination = self._make_result(stream) if self._make_result else (out, pointers[-1])
+        downloads = self._ends_on_host and moves_whole
         if out is None:
-            copies.append(
-                DEVICE_ARRAY.maker(self._result, self.device)(stream) if self._ends_on_host else (result, destination)
-            )
+            copies.append(DEVICE_ARRAY.maker(self._result, self.device)(stream) if downloads else (result, destination))
             addresses.append(copies[-1][1])
         self.executable.run(addresses, scratch[1], stream, alpha, beta)
-        if self._ends_on_host:
+        if downloads:
             transfer.download_into(destination, self._out.layout if self._out else self._result, addresses[-1], stream)
         if lent and lent.placed.kind is DEVICE_ARRAY:
             DEVICE_ARRAY.adopt(lent.owner, stream)

@@ -19,8 +19,9 @@ from .preference import PlanPreference, check_choice
 from .specification import OPERATORS, Specification, arithmetic_type
 from .workshop import Blueprint
 
-FORMAT, VERSION = "tensorops plan", 1
+FORMAT, VERSION = "tensorops plan", 2
 MAX_FILE_BYTES = 8 * 2**20
+_ADDED_IN_VERSION_2 = {"semiring": "sum-product", "constants": []}
 
 
 class Saved(NamedTuple):
@@ -29,7 +30,8 @@ class Saved(NamedTuple):
     blueprint: Blueprint
     operands_on_host: bool
     environment: dict[str, str]
-    choices: Choices
+    choices: Choices  # with constants, the routes are those of the plan that is left once they are folded
+    constants: tuple[int, ...] = ()
 
 
 def _checksum(document: dict[str, Any]) -> str:
@@ -50,6 +52,8 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "inputs": [_tensor_entry(tensor) for tensor in specification.inputs],
         "output": _tensor_entry(specification.output),
         **{name: getattr(specification, name) for name in ("dtype", "casting", "reduce", "combine", "any_order")},
+        "semiring": specification.semiring,
+        "constants": saved.constants,
         **{name: getattr(preference, name) for name in ("precision", "device", "engine", "tune")},
         "memory_limit": saved.blueprint.memory_limit,
         "operands_on_host": saved.operands_on_host,
@@ -111,7 +115,11 @@ def _interpret(document: dict[str, Any]) -> Saved:
     check_choice("reduce", reduce, OPERATORS)
     check_choice("combine", combine, OPERATORS)
     dtype = arithmetic_type([tensor._dtype for tensor in inputs], output._dtype, _type_name(document), casting)
-    specification = Specification(inputs, output, dtype, casting, reduce, combine, _field(document, "any_order", bool))
+    any_order, semiring = _field(document, "any_order", bool), _field(document, "semiring", str)
+    constants = _field(document, "constants", [int])
+    if constants != sorted(set(constants).intersection(range(len(inputs)))):
+        raise PlanFileError(f"'constants' cannot be {constants!r:.60}")
+    specification = Specification(inputs, output, dtype, casting, reduce, combine, any_order, semiring)
     path = tuple(map(tuple, _field(document, "path", [[int, int]])))
     preference = PlanPreference(
         optimize=path,
@@ -124,9 +132,8 @@ def _interpret(document: dict[str, Any]) -> Saved:
     if (limit is not None and not 0 <= limit < 2**63) or not _matches(list(environment.values()), [str]):
         raise PlanFileError("'memory_limit' or 'environment' is out of range")
     choices = Choices(path, tuple(map(tuple, _field(document, "routes", [[int, str]]))))
-    return Saved(
-        Blueprint(specification, preference, limit), _field(document, "operands_on_host", bool), environment, choices
-    )
+    on_host = _field(document, "operands_on_host", bool)
+    return Saved(Blueprint(specification, preference, limit), on_host, environment, choices, tuple(constants))
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
@@ -144,8 +151,8 @@ def read(path: str | os.PathLike[str]) -> Saved:
     if type(version) is int and version > VERSION:
         raise PlanFileError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade tensorops")
     try:
-        if version != VERSION or document.get("checksum") != _checksum(document):
+        if version not in (1, VERSION) or document.get("checksum") != _checksum(document):
             raise PlanFileError("its content does not match its version and checksum")
-        return _interpret(document)
+        return _interpret(document | _ADDED_IN_VERSION_2 if version == 1 else document)
     except (TensorOpsError, RecursionError) as error:
         raise PlanFileError(f"{path} is damaged: {error}") from None

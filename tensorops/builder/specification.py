@@ -1,11 +1,12 @@
 """What an operation computes, checked once and frozen."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from .. import dtypes, notation
+from .. import dtypes, notation, semirings
 from ..descriptor import TensorDescriptor
 from ..errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ..layout import Layout
@@ -48,12 +49,14 @@ class Specification:
     reduce: str = "add"
     combine: str = "mul"
     any_order: bool = False
+    semiring: str = semirings.ORDINARY  # any other takes the place of `reduce` and `combine`
 
     def __post_init__(self) -> None:
         if not self.inputs:
             raise SubscriptError("an operation needs at least one operand")
         if not self._is_supported_algebra:
             raise OptionError(f"no operation reduces by {self.reduce!r} what it combines by {self.combine!r}")
+        semirings.check_type(self.semiring, self.dtype)
         if self.output.conjugated:
             raise OptionError("out cannot be conjugated; conjugate the operands")
         if dtypes.is_complex(self.dtype) and {self.reduce, self.combine} & {"max", "min"}:
@@ -65,12 +68,28 @@ class Specification:
     def extents(self) -> dict[Mode, int]:
         return notation.extents_of([t.modes for t in self.inputs], [t.extents for t in self.inputs])
 
+    @cached_property
+    def uses(self) -> Counter[Mode]:
+        """On how many axes each mode lies, the result's included."""
+        return Counter(mode for tensor in (*self.inputs, self.output) for mode in tensor.modes)
+
     @property
     def _is_supported_algebra(self) -> bool:
         """A contraction, a reduction of one operand, or an elementwise operation."""
+        if self.semiring != semirings.ORDINARY:
+            return (self.reduce, self.combine) == ("add", "mul")
         if self.combine != "mul":
             return self.reduce == "add" and len(self.extents) == len(self.output.modes)
         return self.reduce == "add" or len(self.inputs) == 1
+
+    @property
+    def _operators(self) -> tuple[str, str]:
+        """How to reduce, and how to combine."""
+        if self.semiring == semirings.ORDINARY:
+            return self.reduce, self.combine
+        if self.semiring == "max-product" and 0 in self.extents.values():
+            return "add", "mul"  # Its zero is 0, where the maximum of nothing would be -inf.
+        return semirings.SEMIRINGS[self.semiring][:2]
 
     @property
     def subscripts(self) -> str:
@@ -97,6 +116,8 @@ class Specification:
     def request(
         self, inputs: Sequence[Layout], result: Layout, any_order: bool, scaling: Scaling, overlaps: bool
     ) -> Request:
+        if scaling and self.semiring != semirings.ORDINARY:
+            raise OptionError(f"semiring={self.semiring!r} takes no alpha or beta")
         number = {mode: index for index, mode in enumerate(self.extents)}
         return Request(
             terms=tuple(tuple(number[mode] for mode in tensor.modes) for tensor in self.inputs),
@@ -106,8 +127,8 @@ class Specification:
             inputs=tuple(layout._replace(conj=layout.conj != t.conjugated) for t, layout in zip(self.inputs, inputs)),
             result=result,
             dtype=self.dtype,
-            reduce=self.reduce,
-            combine=self.combine,
+            reduce=self._operators[0],
+            combine=self._operators[1],
             scaling=scaling,
             any_order=any_order,
             overlaps=overlaps,

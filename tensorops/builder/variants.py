@@ -3,13 +3,18 @@
 import math
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from ..arrays import HOST, Key, Placed, describe
+from ..arrays import HOST, NUMPY, Key, Placed, describe
 from ..arrays.kind import Recogniser
-from ..planner.request import MANY_CALLS, Request, scalar_type
+from ..errors import OutOfMemoryError
+from ..planner.request import MANY_CALLS, Aliases, Request, scalar_type
+from ..planner.slicing import LONG_SECONDS
 from ..problem import Scaling
-from .placement import gpu_that_wins, home_of, required_device
+from ..program.binding import Executable
+from . import budget
+from .placement import gpu_that_wins, home_of, leading_kind, required_device
 from .runners import CpuRunner, GpuRunner, Runner
 from .scalars import Lent, fetched, for_engine, lies_within, scaling_of
 from .workshop import Workshop
@@ -28,16 +33,19 @@ class Variant:
         scaling: Scaling = Scaling.NONE,
         calls: int = MANY_CALLS,
         overlaps: bool = False,
+        aliases: Aliases = (),
     ) -> None:
+        """`aliases` are the operands that are expected to repeat earlier ones."""
         workshop.check(inputs, out)
         self._workshop, self.inputs, self.out, self._scaling, self._overlaps = workshop, inputs, out, scaling, overlaps
         self._arrays = [*inputs, out] if out else inputs
         self._home = home_of(self._arrays)
+        self.aliases = tuple((n, earlier) for n, earlier in aliases if inputs[n] == inputs[earlier])
         self._first_horizon = MANY_CALLS if workshop.preference.tune else calls
         self._calls, self._review_lock = 0, threading.Lock()
         self._recognisers: list[Recogniser | None] = []
         self._has_device_scalars = scaling == Scaling.DEVICE
-        self._siblings: dict[tuple[Scaling, bool], Variant] = {}
+        self._siblings: dict[tuple[Any, ...], Variant] = {}
         # A user's CUDA graph may hold the kernels of an earlier runner.
         self._runners: list[Runner] = []
         specification = workshop.specification
@@ -51,24 +59,34 @@ class Variant:
 
     @staticmethod
     def for_arrays(
-        workshop: Workshop, arrays: Sequence[Placed], has_out: bool, scaling: Scaling, calls: int = MANY_CALLS
+        workshop: Workshop,
+        arrays: Sequence[Placed],
+        has_out: bool,
+        scaling: Scaling,
+        calls: int = MANY_CALLS,
+        aliases: Aliases = (),
     ) -> "Variant":
-        return Variant(workshop, arrays[: len(arrays) - has_out], arrays[-1] if has_out else None, scaling, calls)
+        inputs, out = arrays[: len(arrays) - has_out], arrays[-1] if has_out else None
+        return Variant(workshop, inputs, out, scaling, calls, aliases=aliases)
 
     @staticmethod
-    def for_keys(workshop: Workshop, keys: Sequence[Key], has_out: bool, scaling: Scaling) -> "Variant":
-        return Variant.for_arrays(workshop, [describe(key) for key in keys], has_out, scaling)
+    def for_keys(
+        workshop: Workshop, keys: Sequence[Key], has_out: bool, scaling: Scaling, aliases: Aliases = ()
+    ) -> "Variant":
+        return Variant.for_arrays(workshop, [describe(key) for key in keys], has_out, scaling, aliases=aliases)
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         if not self._recognisers:
             self._recognisers.append(self._arrays[0].kind.recogniser(arrays))
         return self._recognisers[0]
 
-    def _sibling(self, scaling: Scaling, overlaps: bool) -> "Variant":
-        if (scaling, overlaps) not in self._siblings:
-            sibling = Variant(self._workshop, self.inputs, self.out, scaling, self._first_horizon, overlaps)
-            self._siblings[scaling, overlaps] = sibling
-        return self._siblings[scaling, overlaps]
+    def _sibling(self, *form: Any) -> "Variant":
+        """For another scaling, overlap or aliases."""
+        if form not in self._siblings:
+            self._siblings[form] = Variant(
+                self._workshop, self.inputs, self.out, form[0], self._first_horizon, *form[1:]
+            )
+        return self._siblings[form]
 
     def _overlap_tests(self) -> list[tuple[int, int, int]]:
         """For each input: the open range of out's address minus its own within which the two meet."""
@@ -78,16 +96,34 @@ class Variant:
         return [(position, first - high, last - low) for position, (first, last) in reaches]
 
     def request_for(self, device: int) -> Request:
-        return self._workshop.request(self.inputs, self.out, device, self._scaling, self._overlaps)
+        request = self._workshop.request(self.inputs, self.out, device, self._scaling, self._overlaps)
+        return replace(request, aliases=self.aliases)
+
+    def _fitted(self, device: int, calls: int) -> tuple[Request, Executable]:
+        workshop, request, allocator = self._workshop, self.request_for(device), leading_kind(self._arrays, device)
+        arrays = [*self.inputs, self.out or Placed(NUMPY, request.result, self._home)]
+        moved, limit = budget.apportion(arrays, device, workshop.blueprint.memory_limit, allocator)
+        name = "the free memory" if workshop.blueprint.memory_limit is None else "memory_limit"
+        if moved:
+            request = replace(self.request_for(HOST), moved=moved)
+        elif limit is None:
+            draft = workshop.draft(request, device, calls)
+            if draft.workspace_bytes > budget.SURELY_FREE_BYTES:
+                # Copies of host arrays, and a fresh result, are still to be allocated.
+                taken = (a.layout.nbytes for n, a in enumerate(arrays) if a.device != device or n == len(self._arrays))
+                free = max(budget.room(device, allocator) - sum(taken), budget.SURELY_FREE_BYTES)
+                limit = free if draft.workspace_bytes > free else None
+            if limit is None and draft.program.seconds < LONG_SECONDS:
+                return request, workshop.whole(request, device, calls)
+        return request, workshop.within(request, device, calls, limit, name)
 
     def _prepare(self, calls: int) -> None:
-        workshop = self._workshop
-        device = required_device(workshop.preference, self._home)
+        device = required_device(self._workshop.preference, self._home)
         if device is None:
-            on_cpu = workshop.executable(self.request_for(HOST), HOST, calls, may_tune=False)
+            on_cpu = self._workshop.draft(self.request_for(HOST), HOST, calls)
             device = gpu_that_wins(on_cpu.program, self.inputs, calls)
-        self.request = request = self.request_for(device)
-        executable = workshop.executable(request, device, calls)
+        self.request, executable = self._fitted(device, calls)
+        self._horizon = calls
         self.runner = (CpuRunner if device == HOST else GpuRunner)(
             executable, self.inputs, self.out, self._scaling, device
         )
@@ -124,16 +160,35 @@ class Variant:
     ) -> Any:
         for position, low, high in self._hazards:
             if low < pointers[-1] - pointers[position] < high:
-                return self._sibling(self._scaling, True).run(owners, pointers, out, alpha, beta, stream, workspace)
+                sibling = self._sibling(self._scaling, True, self.aliases)
+                return sibling.run(owners, pointers, out, alpha, beta, stream, workspace)
+        for position, earlier in self.aliases:
+            if pointers[position] != pointers[earlier]:
+                sibling = self._sibling(self._scaling, self._overlaps, ())
+                return sibling.run(owners, pointers, out, alpha, beta, stream, workspace)
         if self._has_device_scalars and (self._fetches_scalars or self._writes_over(pointers[-1], alpha, beta)):
             scaling, alpha, beta = scaling_of(fetched(alpha), fetched(beta), out is not None)
-            return self._sibling(scaling, self._overlaps).run(owners, pointers, out, alpha, beta, stream, workspace)
+            sibling = self._sibling(scaling, self._overlaps, self.aliases)
+            return sibling.run(owners, pointers, out, alpha, beta, stream, workspace)
         self._calls += 1
         if self._calls >= self._review_at:
             self._review(stream)
-        if not self._scaling:
-            return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace)
-        lent = [scalar for scalar in (alpha, beta) if isinstance(scalar, Lent)]
-        if lent:
-            home_of([*self._arrays, *(scalar.placed for scalar in lent)])
-        return self.runner.run(owners, pointers, out, *self.checked_scalars(alpha, beta), stream, workspace, lent)
+        lent: Sequence[Lent] = ()
+        if self._scaling:
+            if lent := [scalar for scalar in (alpha, beta) if isinstance(scalar, Lent)]:
+                home_of([*self._arrays, *(scalar.placed for scalar in lent)])
+            alpha, beta = self.checked_scalars(alpha, beta)
+        try:
+            return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace, lent)
+        except OutOfMemoryError:
+            if not self._shrink(stream):
+                raise
+        return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace, lent)
+
+    def _shrink(self, stream: Any) -> bool:
+        """Plan for the memory that is free now, which may be less than there was. Tells whether that needs less."""
+        before = self.runner.executable.workspace_bytes
+        is_open = self._workshop.blueprint.memory_limit is None and before > budget.SURELY_FREE_BYTES
+        if is_open and not self.runner.is_capturing(stream):
+            self._prepare(self._horizon)
+        return self.runner.executable.workspace_bytes < before

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,7 @@ from ..planner.building import build
 from ..planner.networks import horizon
 from ..planner.planning import find_paths
 from ..planner.request import Options, Request
+from ..planner.slicing import fit
 from ..planner.tuning import environment, tune
 from ..problem import Scaling
 from ..program.binding import Executable
@@ -36,12 +38,12 @@ class Workshop:
         self.blueprint, wishes = blueprint, blueprint.preference
         self.specification, self.preference = blueprint.specification, wishes
         self.was_tuned = wishes.tune
-        self._options = Options(wishes.optimize, wishes.precision, wishes.engine, blueprint.memory_limit)
+        self.options = Options(wishes.optimize, wishes.precision, wishes.engine, blueprint.memory_limit)
         self._paths: list[Path] = []
         self._horizon = 0  # of the latest search for paths
         self._saved: tuple[Choices, dict[str, str]] | None = None
         self._kept: dict[tuple[Any, ...], Choices] = {}
-        self._built: WeakValueDictionary[tuple[Request, int, int], Executable] = WeakValueDictionary()
+        self._built: WeakValueDictionary[tuple[Any, ...], Executable] = WeakValueDictionary()
 
     def restore(self, choices: Choices, made_in: dict[str, str]) -> None:
         """Follow saved choices, if they were made in the environment where the plan will run."""
@@ -61,7 +63,7 @@ class Workshop:
     def request(
         self, inputs: Sequence[Placed], out: Placed | None, device: int, scaling: Scaling, overlaps: bool = False
     ) -> Request:
-        """For the arrays as they will lie on `device`."""
+        """For the arrays as they will lie on `device`; with HOST, as they lie now."""
 
         def there(array: Placed) -> Layout:
             return array.layout.compacted() if array.device == HOST and device != HOST else array.layout
@@ -72,22 +74,40 @@ class Workshop:
             result, any_order = Layout.dense(result.shape, result.dtype), False
         return self.specification.request(list(map(there, inputs)), result, any_order, scaling, overlaps)
 
-    def executable(
-        self, request: Request, device: int, calls: int, *, frugal: bool = False, may_tune: bool = True
-    ) -> Executable:
+    def _paths_for(self, request: Request, calls: int) -> list[Path]:
         # A user's optimiser is asked once; our own search goes further as `contract`'s calls add up.
-        if not self._paths or (self._options.optimize == "auto" and horizon(calls) > self._horizon):
-            self._paths, self._horizon = find_paths(request, self._options.optimize, calls), horizon(calls)
-        paths = self._paths
-        gpu = None if device == HOST else get_device(device)
-        options = replace(self._options, calls=calls)
-        if frugal or (self.preference.tune and not may_tune):
-            return build(request, gpu, options, paths, frugal=frugal)
-        if built := self._built.get((request, device, calls)):
+        if not self._paths or (self.options.optimize == "auto" and horizon(calls) > self._horizon):
+            self._paths, self._horizon = find_paths(request, self.options.optimize, calls), horizon(calls)
+        return self._paths
+
+    def draft(self, request: Request, device: int, calls: int, *, frugal: bool = False) -> Executable:
+        """Untuned, unsliced and with no limit on memory."""
+        options = replace(self.options, calls=calls, memory_limit=None)
+        if frugal or self.preference.tune:
+            gpu = None if device == HOST else get_device(device)
+            return build(request, gpu, options, self._paths_for(request, calls), frugal=frugal)
+        return self._whole(device, request, options, self._paths_for(request, calls))
+
+    def within(self, request: Request, device: int, calls: int, limit: int | None, limit_name: str) -> Executable:
+        """In slices, if it would not fit whole or would run for long."""
+        options = replace(self.options, calls=calls, memory_limit=limit, limit_name=limit_name)
+        paths, gpu = self._paths_for(request, calls), None if device == HOST else get_device(device)
+        return fit(request, gpu, options, paths, partial(self._whole, device))
+
+    def whole(self, request: Request, device: int, calls: int) -> Executable:
+        """Unsliced, and with no limit on memory."""
+        return self._whole(
+            device, request, replace(self.options, calls=calls, memory_limit=None), self._paths_for(request, calls)
+        )
+
+    def _whole(self, device: int, request: Request, options: Options, paths: Sequence[Path]) -> Executable:
+        key = request, device, options.calls, options.memory_limit
+        if built := self._built.get(key):
             return built
+        gpu = None if device == HOST else get_device(device)
         choices = None if request.repeats else self._kept.get((request.inputs, device))
         if self._saved and self._saved[1] == environment(gpu):
             choices = Choices(paths[0], self._saved[0].routes)
         if choices is None and self.preference.tune and not request.repeats:
             choices = tune(request, gpu, options, paths)
-        return self._built.setdefault((request, device, calls), build(request, gpu, options, paths, choices))
+        return self._built.setdefault(key, build(request, gpu, options, paths, choices))

@@ -13,7 +13,7 @@ from .. import store
 from ..errors import LibraryError
 from . import libraries
 from .device import Device, check, driver
-from .streams import when_idle
+from .streams import retire
 
 _OPTIONS = ("--std=c++17", "--minimal")
 _MAX_PARAMETER_BYTES = 4096
@@ -65,6 +65,13 @@ class _Parameters(threading.local):
 _parameters = _Parameters()
 
 
+def parameters_at(arguments: bytes) -> int:
+    """What the driver takes for a kernel's parameters. Valid until this thread's next launch."""
+    block, addresses = _parameters.slot
+    block.raw = arguments
+    return addresses
+
+
 class Kernel:
     """A loaded kernel that takes one struct."""
 
@@ -72,16 +79,16 @@ class Kernel:
         api, cubin = driver(), compile_cubin(source, device.target.architecture)
         with device.current():
             module = check(api.cuModuleLoadData(cubin))
-            weakref.finalize(self, when_idle, device, api.cuModuleUnload, module).atexit = False
+            weakref.finalize(self, retire, device, api.cuModuleUnload, module).atexit = False
             self.function, self.shared_bytes = check(api.cuModuleGetFunction(module, name.encode())), shared_bytes
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(api.cuFuncSetAttribute(self.function, limit, shared_bytes))
-        self._overlaps_predecessor = device.target.architecture >= 90
+        self.overlaps_predecessor = device.target.architecture >= 90
 
     def launcher(self, blocks: int, threads: int, layout: struct.Struct) -> Callable[..., None]:
         """A function of a stream, the struct's fields, and the number of rows in the grid."""
         fill, start, function = layout.pack_into, driver().cuLaunchKernelEx, self.function
-        configure = partial(_configuration, blocks, threads, self.shared_bytes, self._overlaps_predecessor)
+        configure = partial(_configuration, blocks, threads, self.shared_bytes, self.overlaps_predecessor)
         configuration = lru_cache(maxsize=16)(configure)
 
         def launch(stream: int, fields: Sequence[Any], rows: int = 1, _loaded: Kernel = self) -> None:

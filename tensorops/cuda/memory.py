@@ -73,11 +73,20 @@ def upload(device_pointer: int, host_pointer: int, nbytes: int, stream: int) -> 
         check(driver().cuMemcpyHtoDAsync(device_pointer, host_pointer, nbytes, stream))
 
 
+def start_download(host_pointer: int, device_pointer: int, nbytes: int, stream: int) -> None:
+    check(driver().cuMemcpyDtoHAsync(host_pointer, device_pointer, nbytes, stream))
+
+
 def download(host_pointer: int, device_pointer: int, nbytes: int, stream: int) -> None:
     """Returns once the host memory has been written."""
     if nbytes:
-        check(driver().cuMemcpyDtoHAsync(host_pointer, device_pointer, nbytes, stream))
-        check(driver().cuStreamSynchronize(stream))
+        start_download(host_pointer, device_pointer, nbytes, stream)
+        streams.synchronize(stream)
+
+
+def pinned(nbytes: int) -> int:
+    """Host memory that the GPU copies at full speed. It is never freed."""
+    return int(check(driver().cuMemHostAlloc(nbytes, 0)))
 
 
 def fill(device_pointer: int, nbytes: int, pattern_pointer: int, pattern_bytes: int, stream: int) -> None:
@@ -92,6 +101,16 @@ def fill(device_pointer: int, nbytes: int, pattern_pointer: int, pattern_bytes: 
 def release_unused(device: Device) -> None:
     """Give what the pool does not need back to the frameworks."""
     check(driver().cuMemPoolTrimTo(_pool(device), 0))
+
+
+def cached_bytes(device: Device) -> int:
+    """What the pool holds and does not use."""
+    names = driver().CUmemPool_attribute
+    held, used = (
+        int(check(driver().cuMemPoolGetAttribute(_pool(device), name)))
+        for name in (names.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, names.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+    )
+    return held - used
 
 
 def device_of(pointer: int) -> int:

@@ -2,9 +2,8 @@
 
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict, deque
+from contextlib import suppress
 from typing import Any
 
 from ..errors import OptionError
@@ -18,6 +17,8 @@ LEGACY_STREAM = 1
 # Handles are reused and never destroyed, because arrays remember the stream that made them.
 _idle: dict[int, list[int]] = defaultdict(list)
 _ours = {DEFAULT_STREAM}
+_retired: deque[tuple[Any, ...]] = deque()
+_MOST_RETIRED = 64
 
 
 class _PerThread(threading.local):
@@ -85,7 +86,7 @@ def side_stream(device: int, number: int) -> int:
     if (device, number) not in _per_thread.sides:
         handle = int(check(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
         weakref.finalize(
-            threading.current_thread(), when_idle, get_device(device), driver().cuStreamDestroy, handle
+            threading.current_thread(), retire, get_device(device), driver().cuStreamDestroy, handle
         ).atexit = False
         _per_thread.sides[device, number] = handle
     return _per_thread.sides[device, number]
@@ -115,23 +116,35 @@ def is_capturing(stream: int) -> bool:
     return bool(status or capture)
 
 
-@contextmanager
-def _mark(stream: int) -> Iterator[Any]:
-    api = driver()
-    event = check(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    try:
-        check(api.cuEventRecord(event, stream))
-        yield event
-    finally:
-        api.cuEventDestroy(event)
+class Event:
+    """The moment when what a stream holds now is done."""
+
+    def __init__(self, stream: int) -> None:
+        api = driver()
+        self._handle, self._destroy = (
+            check(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)),
+            api.cuEventDestroy,
+        )
+        check(api.cuEventRecord(self._handle, stream))
+
+    def synchronize(self) -> None:
+        check(driver().cuEventSynchronize(self._handle))
+
+    def hold_back(self, stream: int) -> None:
+        """What is queued on `stream` from now on comes after this moment."""
+        check(driver().cuStreamWaitEvent(stream, self._handle, 0))
+
+    def __del__(self) -> None:
+        if hasattr(self, "_handle"):
+            self._destroy(self._handle)
 
 
 def wait_for(earlier: int, *later: int) -> None:
     """What is queued on the `later` streams from now on runs after what `earlier` holds now."""
     if any(stream != earlier for stream in later):
-        with _mark(earlier) as event:
-            for stream in later:
-                check(driver().cuStreamWaitEvent(stream, event, 0))
+        event = Event(earlier)
+        for stream in later:
+            event.hold_back(stream)
 
 
 def hold(objects: object, stream: int) -> None:
@@ -158,3 +171,16 @@ def when_idle(device: Device, action: Any, *arguments: Any) -> None:
 
     if device.usable:
         reaper.submit(wait_and_act)
+
+
+def retire(device: Device, action: Any, *arguments: Any) -> None:
+    """`when_idle` for small things, but put off: waiting for the GPU would spoil a graph that a user is capturing."""
+    _retired.append((device, action, *arguments))
+
+
+def free_retired() -> None:
+    """Called when compiling, which is what adds to them, and which is no part of a capture."""
+    if len(_retired) > _MOST_RETIRED:
+        with suppress(IndexError):
+            while True:
+                when_idle(*_retired.popleft())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .. import dtypes
+from ..cuda.graphs import Node
 from ..problem import Problem
 from ..target import Target
 
@@ -24,6 +25,7 @@ class Candidate:
     workspace_bytes: int = 0
     setup_seconds: float = 0.0  # paid once, when compiling
     tuning_only: bool = False
+    is_fallback: bool = False  # the same code as another offer, in less memory; not worth timing
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class DeviceScalar(NamedTuple):
 class Compiled(NamedTuple):
     run: Run
     workspace_bytes: int = 0
+    # Given the addresses and the workspace: the same work as nodes of a graph, if the engine can say that.
+    nodes: Callable[[Sequence[int], int], list[Node]] | None = None
 
 
 class Engine(Protocol):

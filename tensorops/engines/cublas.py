@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .. import dtypes
 from ..cuda import libraries
 from ..cuda.device import Device
-from ..cuda.streams import when_idle
+from ..cuda.streams import retire
 from ..errors import LibraryError
 from ..problem import Problem, Scaling
 from ..target import Target
@@ -86,7 +86,14 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     is_small = problem.bytes_moved < 2**16
     return [
         Candidate("cublas", "gemm", seconds, gemm, _AMPLE_WORKSPACE),
-        Candidate("cublas", "gemm, least workspace", seconds * (0.99 if is_small else 1.2), frugal, _LEAST_WORKSPACE),
+        Candidate(
+            "cublas",
+            "gemm, least workspace",
+            seconds * (0.99 if is_small else 1.2),
+            frugal,
+            _LEAST_WORKSPACE,
+            is_fallback=True,
+        ),
     ]
 
 
@@ -102,7 +109,7 @@ class _Handle:
         from nvmath.bindings import cublas
 
         self.value = cublas.create()
-        weakref.finalize(self, when_idle, device, cublas.destroy, self.value).atexit = False
+        weakref.finalize(self, retire, device, cublas.destroy, self.value).atexit = False
         # Otherwise partial sums may be added in float16.
         cublas.set_math_mode(self.value, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 

@@ -11,7 +11,7 @@ import numpy as np
 from .. import dtypes
 from ..cuda import libraries
 from ..cuda.device import Device
-from ..cuda.streams import when_idle
+from ..cuda.streams import retire
 from ..errors import LibraryError
 from ..layout import FULL_ALIGNMENT
 from ..problem import Access, Problem, Scaling
@@ -62,6 +62,8 @@ def lower(problem: Problem) -> Call | Declined:
         return Declined(f"cuTENSOR has no {problem.dtype} arithmetic on {' and '.join(sorted(types))}")
     if {problem.reduce, problem.combine} & {"max", "min"}:
         return Declined("cuTENSOR's max and min do not promise to pass NaN on")
+    if "logaddexp" in (problem.reduce, problem.combine):
+        return Declined("cuTENSOR has no log-sum-exp")
     if any(tensor.negated or min(tensor.strides, default=0) < 0 for tensor in problem.tensors):
         return Declined("a stride is negative, or an operand is negated")
     if 0 in problem.extents:
@@ -119,7 +121,7 @@ class _Plan:
         from nvmath.bindings import cutensor as ct
 
         self._owned: list[tuple[Any, int]] = []
-        weakref.finalize(self, when_idle, device, _destroy, self._owned).atexit = False
+        weakref.finalize(self, retire, device, _destroy, self._owned).atexit = False
         self.handle = handle = _handle(device)
         operation = self._own(ct.destroy_operation_descriptor, self._describe(ct, problem, call))
         jit = ct.JitMode.DEFAULT if call.jit else ct.JitMode.NONE

@@ -18,6 +18,9 @@ class Boundary:
         self.after: list[Task] = []
         request = router.request
         self.is_empty_sum = 0 in request.extents
+        self._buffers = [Buffer(position) for position in range(len(request.inputs))]
+        for position, original in request.aliases:
+            self._buffers[position] = self._buffers[original]
         self.inputs = [] if self.is_empty_sum else [self._input(position) for position in range(len(request.inputs))]
         self._restore_broadcast_sums()
         self.output = self._output()
@@ -35,7 +38,7 @@ class Boundary:
 
     def _input(self, position: int) -> Tensor:
         request = self._request
-        buffer, term, layout = Buffer(position), request.terms[position], request.inputs[position]
+        buffer, term, layout = self._buffers[position], request.terms[position], request.inputs[position]
         if not layout.is_regular:
             regular = Buffer(nbytes=layout.nbytes), layout.compacted()
             self.before.append(self._bytewise(term, (buffer, layout), regular))

@@ -8,8 +8,9 @@ from typing import Any
 from ..cuda.device import Device
 from ..engines.base import Compiled, Declined
 from ..errors import OutOfMemoryError
+from ..program.arena import assemble
 from ..program.binding import Executable, compile_offers, link, offers_of
-from ..program.steps import Choices, Path, Program, assemble
+from ..program.steps import Choices, Path, Program
 from ..target import CPU, Target
 from ..units import format_bytes
 from .planning import Planning
@@ -41,12 +42,13 @@ def plan_program(
         if fitting and not frugal and fitting[0] * options.calls < _STEP_PLANNING_SECONDS * len(path):
             break
         planning = Planning(request, target, options, refusals, path)
-        to_beat = math.inf if frugal else min(fitting, default=math.inf)
+        # Repeated steps are dropped only from the finished program.
+        to_beat = math.inf if frugal or request.aliases else min(fitting, default=math.inf)
         for allowance in [0] if frugal else [math.inf, limit, limit / 2, limit / 4, 0]:
             decision = planning.choose(allowance, choices.routes if choices else (), to_beat=to_beat)
             if decision is None:
                 break
-            programs.append(planning.program(decision.chosen))
+            programs.append(planning.program(decision.chosen, is_tight=allowance < math.inf))
             if programs[-1].workspace_bytes <= limit:
                 break
     least = min(programs, key=lambda program: program.workspace_bytes)
@@ -85,4 +87,4 @@ def build(
                 refusals[candidate.engine, problem, candidate.name] = answer.reason
         accepted = [answer for offer in offers if isinstance(answer := compiled[offer], Compiled)]
         if len(accepted) == len(offers):
-            return link(program, accepted, len(request.inputs))
+            return link(program, accepted, len(request.inputs), device)

@@ -63,6 +63,26 @@ def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], op
     return list(distinct.values())
 
 
+def by_number(path: Sequence[Sequence[int]], count: int) -> list[tuple[int, int]]:
+    """Pairs that number the operands, and then each step's result, once and for all."""
+    live, steps = list(range(count)), []
+    for number, step in enumerate(path, count):
+        second, first = (live.pop(position) for position in sorted(step, reverse=True))
+        steps.append((first, second))
+        live.append(number)
+    return steps
+
+
+def by_position(steps: Sequence[tuple[int, int]], count: int) -> Path:
+    """The inverse of `by_number`."""
+    live, path = list(range(count)), []
+    for number, step in enumerate(steps, count):
+        path.append(tuple(sorted(map(live.index, step))))
+        del live[path[-1][1]], live[path[-1][0]]
+        live.append(number)
+    return tuple(path)
+
+
 def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Any:
     """Optimisers expect letters for modes."""
     search = searches.get_path_fn(optimiser) if isinstance(optimiser, str) else optimiser

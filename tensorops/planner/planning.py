@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from ..errors import ShapeError
 from ..layout import Layout
-from ..program.steps import Choices, Path, Program, Task, assemble
+from ..program.arena import assemble
+from ..program.steps import Choices, Path, Program, Task
 from ..target import Target
 from . import paths
 from .boundary import Boundary
+from .merging import merge
 from .request import MANY_CALLS, Options, Request
 from .routes import Refusals, Route, Router
+from .sharing import repeating_path, without_repeats
 from .tree import Node, grow, lay_out
 
 MAX_FUSED_STEPS = 6
@@ -71,6 +74,11 @@ class Planning:
             values = [*sources, *members]
             yield tuple(sources), tuple(tuple(map(values.index, node.children)) for node in members)
 
+    def _merged(self, node: Node) -> list[Pick]:
+        """If the step is tiny, nothing else is worth pricing."""
+        routes = self.router.merged([child.tensor for child in node.children], node.tensor)
+        return [Pick(route, node.children) for route in routes]
+
     def _picks(self, node: Node) -> list[Pick]:
         if node not in self._routes:
             router = self.router
@@ -101,10 +109,14 @@ class Planning:
         found = {pick.route.name: pick for rough in hopeful for pick in self._settle(rough, everything=True)}
         return sorted(((self._total(pick, totals), pick) for pick in found.values()), key=lambda entry: entry[0])
 
-    def _pinned(self, node: Node, name: str | None, allowance: float) -> list[Pick]:
-        alike = [pick for pick in self._picks(node) if name and name.startswith(pick.route.family)]
-        settled = (pick for rough in alike for pick in self._settle(rough, everything=True))
-        return [pick for pick in settled if pick.route.name == name and pick.route.extra_bytes <= allowance][:1]
+    def _options(self, node: Node, pin: str | None, allowance: float) -> list[Pick]:
+        merged = self._merged(node)
+        if pin and not any(pick.route.name == pin for pick in merged):
+            alike = [pick for pick in self._picks(node) if pin.startswith(pick.route.family)]
+            for pick in (pick for rough in alike for pick in self._settle(rough, everything=True)):
+                if pick.route.name == pin and pick.route.extra_bytes <= allowance:
+                    return [pick]
+        return merged or self._picks(node)
 
     def choose(
         self,
@@ -121,7 +133,7 @@ class Planning:
         Gives up once it is clear that the whole takes longer than `to_beat`.
         """
         names = dict(pins)
-        options = {n: self._pinned(n, names.get(i), allowance) or self._picks(n) for i, n in enumerate(self.steps)}
+        options = {node: self._options(node, names.get(i), allowance) for i, node in enumerate(self.steps)}
         while True:
             chosen, totals = decision = Decision({}, {})
             for node, picks in options.items():
@@ -143,19 +155,30 @@ class Planning:
                 needed.update(chosen[node].sources)
         return [node for node in self.steps if node in needed]
 
-    def program(self, chosen: dict[Node, Pick]) -> Program:
+    def program(self, chosen: dict[Node, Pick], is_tight: bool = False) -> Program:
         used = self._used(chosen)
         boundary = self._boundary
         middle: Sequence[Task] = [task for node in used for task in chosen[node].route.tasks] or [boundary.empty_sum()]
+        middle = merge(without_repeats(middle) if self._request.aliases else middle)
         tasks = [*map(self.router.settled, boundary.before), *middle, *map(self.router.settled, boundary.after)]
         routes = tuple((self._position[node], chosen[node].route.name) for node in used)
-        return assemble(tasks, self._result, Choices(self.path, routes))
+        return assemble(tasks, self._result, Choices(self.path, routes), self.router.target.is_gpu and not is_tight)
 
 
-def find_paths(request: Request, optimize: object, calls: int = MANY_CALLS) -> list[Path]:
+def modes_of(request: Request) -> tuple[list[paths.Modes], paths.Modes, list[int]]:
+    """The network as a search for paths sees it: the inputs' modes, the result's, and the extents."""
+
     def modes(term: Sequence[int], shape: Sequence[int]) -> frozenset[int]:
         return frozenset(mode for mode, extent in zip(term, shape) if extent > 1)
 
     terms = [modes(term, layout.shape) for term, layout in zip(request.terms, request.inputs)]
-    output = modes(request.output, request.result.shape)
-    return paths.candidates(terms, output, [max(extent, 1) for extent in request.extents], optimize, calls)
+    return terms, modes(request.output, request.result.shape), [max(extent, 1) for extent in request.extents]
+
+
+def find_paths(request: Request, optimize: object, calls: int = MANY_CALLS) -> list[Path]:
+    terms, output, extents = modes_of(request)
+    found = paths.candidates(terms, output, extents, optimize, calls)
+    if request.aliases and optimize in ("auto", "hq"):
+        repeating = repeating_path(request, lambda rest: paths.candidates(rest, output, extents, optimize, calls)[0])
+        found += [repeating] if repeating and repeating not in found else []
+    return found

@@ -10,6 +10,8 @@ from ..problem import Scaling
 
 # A plan is taken to run this often, so a kernel is compiled for it unless the gain is well under a microsecond.
 MANY_CALLS = 10**6
+# Each is the position of an input, and of an earlier one that is the same array.
+Aliases = tuple[tuple[int, int], ...]
 
 
 def scalar_type(dtype: str, result_dtype: str) -> str:
@@ -33,6 +35,8 @@ class Request:
     scaling: Scaling = Scaling.NONE
     any_order: bool = False  # the planner may lay the result out as it likes
     overlaps: bool = False  # the result shares memory with an input
+    aliases: Aliases = ()
+    moved: tuple[int, ...] = ()  # inputs, and after them the result, that lie elsewhere and come a slice at a time
     repeats: int = 0  # if not 0: about how many sets of operands each launch takes, through tables of addresses
 
     @property
@@ -46,4 +50,5 @@ class Options:
     precision: str = "full"
     engine: str | None = None
     memory_limit: int | None = None
+    limit_name: str = "memory_limit"  # for errors
     calls: int = MANY_CALLS  # over which the time to plan and compile is spread

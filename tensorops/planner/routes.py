@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .. import dtypes
 from ..engines import ENGINES, GPU_ENGINES
 from ..engines.base import Candidate, Declined
+from ..engines.kernels import merged
 from ..errors import UnsupportedError
 from ..notation import show_subscripts
 from ..problem import Problem, Scaling, normalised
@@ -22,6 +23,8 @@ from .tensors import Tensor
 Refusals = Mapping[str | tuple[str, Problem, str], str]
 # About what it takes to price a node's staged routes.
 STAGING_SECONDS = 2e-3
+# A library's call ends a network's graph, and no branch runs beside it.
+_GRAPH_BREAK_SECONDS, _FEW_OPERANDS = 1.5e-5, 8
 
 
 class Route(NamedTuple):
@@ -48,7 +51,7 @@ class Route(NamedTuple):
 
     @property
     def extra_bytes(self) -> int:
-        copies = sum(task.references[-1].buffer.nbytes for task in self.tasks[:-1])
+        copies = sum(task.output.nbytes for task in self.tasks[:-1])
         return copies + max(task.candidate.workspace_bytes for task in self.tasks)
 
 
@@ -65,11 +68,15 @@ class Router:
         self.held = "float32" if request.dtype == "float16" and options.precision != "fp16" else request.dtype
         self.scaled: Buffer | None = None  # whichever task writes this applies alpha and beta
         self._stager = Stager(request.extents, self.arithmetic, target.is_gpu)
+        self._library_seconds = _GRAPH_BREAK_SECONDS * (target.is_gpu and len(request.inputs) > _FEW_OPERANDS)
         self._all_engines = GPU_ENGINES if target.is_gpu else ("cpu",)
         self._engines = (options.engine,) if options.engine else self._all_engines
 
     def cost(self, tasks: Sequence[Task]) -> float:
-        return sum(task.candidate.seconds + task.candidate.setup_seconds / self.options.calls for task in tasks)
+        offers, calls = [task.candidate for task in tasks], self.options.calls
+        return sum(
+            o.seconds + o.setup_seconds / calls + self._library_seconds * (o.engine != "kernels") for o in offers
+        )
 
     def repays(self, gain_seconds: float, effort_seconds: float) -> bool:
         return gain_seconds * self.options.calls > effort_seconds
@@ -161,6 +168,15 @@ class Router:
             return task
         others, reasons = self.tasks(task.problem, task.references, task.subscripts, self._all_engines)
         return self._cheapest([t for t in (*self.searched(task), *others) if t.candidate.recipe is not None], reasons)
+
+    def merged(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
+        if len(self.request.inputs) < 3 or "kernels" not in self._engines or "kernels" in self._refusals:
+            return []
+        problem = self.problem(inputs, output)
+        if not (offer := merged.offer(problem)):
+            return []
+        references = tuple(Reference(tensor.buffer) for tensor in (*inputs, output))
+        return [Route("direct", (Task(problem, offer, references, self._subscripts(inputs, output)),))]
 
     def fused(self, inputs: Sequence[Tensor], output: Tensor, stages: tuple[tuple[int, ...], ...]) -> list[Route]:
         engines = [engine for engine in self._engines if engine == "kernels"]

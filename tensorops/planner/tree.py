@@ -14,7 +14,7 @@ from .tensors import Tensor, temporary
 # About how many times a node's routes are priced in choosing its layout.
 _PRICINGS = 15
 # In a large network only so many nodes, the largest, are worth that.
-_MOST_NODES_PRICED = 32
+MOST_NODES_PRICED = 32
 
 
 @dataclass(eq=False)
@@ -72,7 +72,7 @@ def _natural_orders(inputs: Sequence[Tensor], modes: frozenset[int], extents: Se
     return [order + broadcast for order in (in_place, own + new + batch, new + own + batch)]
 
 
-def _wanted_orders(node: Node, like: Sequence[int]) -> list[list[int]]:
+def wanted_orders(node: Node, like: Sequence[int]) -> list[list[int]]:
     """Orders in which the node is a stack of matrices for the step that reads it."""
     assert node.parent is not None
     parent = node.parent
@@ -110,7 +110,7 @@ def lay_out(steps: Sequence[Node], router: Router) -> None:
             return seconds(inputs, parent.tensor)
         return min(seconds(inputs, held(order)) for order in _distinct(_natural_orders(inputs, parent.modes, extents)))
 
-    priced = set(heapq.nlargest(_MOST_NODES_PRICED, steps, key=lambda node: math.prod(extents[m] for m in node.modes)))
+    priced = set(heapq.nlargest(MOST_NODES_PRICED, steps, key=lambda node: math.prod(extents[m] for m in node.modes)))
     for node in steps:
         if node.laid_out:
             continue
@@ -122,9 +122,7 @@ def lay_out(steps: Sequence[Node], router: Router) -> None:
         at_stake = seconds(inputs, node.tensor) + (reading_seconds(node, node.tensor) if node.parent else 0)
         if at_stake < 3e-5 or not router.repays(at_stake / 4, _PRICINGS * STAGING_SECONDS):
             continue
-        options = [
-            held(order) for order in _distinct(orders + (_wanted_orders(node, orders[0]) if node.parent else []))
-        ]
+        options = [held(order) for order in _distinct(orders + (wanted_orders(node, orders[0]) if node.parent else []))]
         node.laid_out = min(
             options, key=lambda t: seconds(inputs, t) + (reading_seconds(node, t) if node.parent else 0)
         )

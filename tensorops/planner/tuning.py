@@ -130,7 +130,7 @@ class _Tuner:
         plain, variants = [], []
         for seconds, pick in ranked:
             main = pick.route.candidate
-            if pick.route.name == holder.route.name or "least workspace" in main.name or seconds > _SLACK * least:
+            if pick.route.name == holder.route.name or main.is_fallback or seconds > _SLACK * least:
                 continue
             # Seconds of compiling are spent only where the library already looks best.
             if main.tuning_only and seconds <= least * (1.05 if main.setup_seconds > 1 else 1.5):
@@ -148,7 +148,7 @@ class _Tuner:
         self, planning: Planning, options: Sequence[dict[Node, Pick]], to_beat: float = math.inf
     ) -> list[_Trial]:
         """Quickest first, without those that an engine refuses or that exceed the memory limit."""
-        programs = [planning.program(chosen) for chosen in options]
+        programs = [planning.program(chosen, is_tight=self._limit < math.inf) for chosen in options]
         self._progress.total += len(programs)
         offers = [offer for program in programs for offer in offers_of(program) if offer not in self._compiled]
         self._compiled |= compile_offers(offers, self._device, self._options.memory_limit)
@@ -156,7 +156,7 @@ class _Tuner:
         for program, chosen in zip(programs, options):
             code = [answer for offer in offers_of(program) if isinstance(answer := self._compiled[offer], Compiled)]
             if len(code) == len(program.tasks) and program.result == self._untuned.program.result:
-                executable = link(program, code, len(self._request.inputs))
+                executable = link(program, code, len(self._request.inputs), self._device)
                 if executable.workspace_bytes <= self._limit and self._bench.has_room_for(executable):
                     trials.append(_Trial(self._bench.seconds(executable, to_beat), executable, chosen))
                     to_beat = min(to_beat, trials[-1].seconds)

@@ -1,5 +1,6 @@
 """A program compiled for a device, ready to run on pointers."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..cuda.device import Device
+from ..cuda.streams import free_retired
 from ..engines import ENGINES
 from ..engines.base import Candidate, Compiled, Declined, Run
 from ..problem import Problem
+from .arena import predecessors
+from .marks import is_marking, marked
+from .replay import Call, Place, Replay
 from .steps import Program, Reference
 
 Offer = tuple[Problem, Candidate]
-# Which address of a call a tensor counts from, the workspace's being -1, and how many bytes on it lies.
-Place = tuple[int, int]
+_FEWEST_IN_A_GRAPH, _MOST_IN_A_GRAPH = 2, 512
 _WORTH_A_THREAD_SECONDS = 0.05
 
 
@@ -25,7 +29,9 @@ class Executable:
     # Takes the operands' and the result's addresses, and a workspace of `workspace_bytes`.
     run: Run
     workspace_bytes: int
-    calls: Sequence[tuple[Run, Sequence[Place]]]
+    calls: Sequence[Call]
+    moves_data: bool = False  # `run` takes host arrays as they lie, and moves them a piece at a time
+    note: str = ""
 
 
 def offers_of(program: Program) -> list[Offer]:
@@ -40,6 +46,7 @@ def compile_offers(
         with device.current() if device else nullcontext():
             return ENGINES[candidate.engine].compile(problem, candidate.recipe, device, workspace_limit)
 
+    free_retired()
     distinct = list(dict.fromkeys(offers))
     if sum(candidate.setup_seconds > _WORTH_A_THREAD_SECONDS for _, candidate in distinct) < 2:
         return {offer: compile_one(offer) for offer in distinct}
@@ -47,22 +54,51 @@ def compile_offers(
         return dict(zip(distinct, pool.map(compile_one, distinct)))
 
 
-def link(program: Program, compiled: Sequence[Compiled], operand_count: int) -> Executable:
-    """Join the compiled tasks. Their own workspaces share the space after the arena."""
-    arena_bytes = program.arena_bytes
-    workspace_bytes = arena_bytes + max((task.workspace_bytes for task in compiled), default=0)
+def link(
+    program: Program, compiled: Sequence[Compiled], operand_count: int, device: Device | None = None
+) -> Executable:
+    """Join the compiled tasks. Workspaces that only compiling tells share the space after the arena."""
 
     def locate(reference: Reference) -> Place:
         buffer, offset = reference
         return (-1, program.offsets[buffer] + offset) if buffer.position is None else (buffer.position, offset)
 
-    calls = [(code.run, [locate(r) for r in task.references]) for task, code in zip(program.tasks, compiled)]
-    if len(calls) == 1 and calls[0][1] == [(position, 0) for position in range(operand_count + 1)]:
-        return Executable(program, calls[0][0], workspace_bytes, calls)
+    calls = [
+        Call(code, [locate(r) for r in task.references], program.offsets[own] if own else program.arena_bytes)
+        for task, code, own in zip(program.tasks, compiled, program.scratch)
+    ]
+    workspace_bytes = max([program.arena_bytes, *(call.scratch_offset + call.code.workspace_bytes for call in calls)])
+    if is_marking():
+        calls = [call._replace(code=marked(call.code, task)) for call, task in zip(calls, program.tasks)]
+    if len(calls) == 1 and calls[0].places == [(position, 0) for position in range(operand_count + 1)]:
+        return Executable(program, calls[0].code.run, workspace_bytes, calls)
+    stages = _with_replays(program, calls, operand_count, device) if device else calls
 
     def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        bases, scratch = [*pointers, workspace], workspace + arena_bytes
-        for call, places in calls:
-            call([bases[base] + offset for base, offset in places], scratch, stream, alpha, beta)
+        bases = [*pointers, workspace]
+        for stage in stages:
+            if isinstance(stage, Replay):
+                stage.run(bases, stream)
+            else:
+                code, places, scratch = stage
+                code.run([bases[base] + offset for base, offset in places], workspace + scratch, stream, alpha, beta)
 
     return Executable(program, run, workspace_bytes, calls)
+
+
+def _with_replays(program: Program, calls: Sequence[Call], result: int, device: Device) -> Sequence[Call | Replay]:
+    def can_replay(index: int) -> bool:
+        """The result lies somewhere else at nearly every call."""
+        return calls[index].code.nodes is not None and all(base != result for base, _ in calls[index].places)
+
+    stages: list[Call | Replay] = []
+    for is_replayed, group in itertools.groupby(range(len(calls)), can_replay):
+        whole = list(group)
+        for first in range(whole[0], whole[-1] + 1, _MOST_IN_A_GRAPH):
+            part = range(first, min(first + _MOST_IN_A_GRAPH, whole[-1] + 1))
+            members = calls[part.start : part.stop]
+            if is_replayed and len(members) >= _FEWEST_IN_A_GRAPH:
+                stages.append(Replay(members, predecessors(program, part), device))
+            else:
+                stages += members
+    return stages

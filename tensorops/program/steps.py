@@ -7,10 +7,6 @@ from typing import NamedTuple
 from ..engines.base import Candidate
 from ..layout import Layout
 from ..problem import Problem
-from ..units import round_up
-
-# cuTENSOR and cuBLAS both ask this of a workspace.
-ARENA_ALIGNMENT = 256
 
 Path = tuple[tuple[int, ...], ...]
 
@@ -34,9 +30,23 @@ class Task:
 
     problem: Problem
     candidate: Candidate
-    references: tuple[Reference, ...]  # the inputs, then the output
+    references: tuple[Reference, ...]  # the inputs, then the outputs
     subscripts: str
     passed_over: tuple[tuple[str, str | float], ...] = ()  # each other engine's reason, or its estimate
+    writes: int = 1  # how many outputs there are
+    runs: int = 1  # in one call of a sliced program
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [reference.buffer for reference in self.references[: -self.writes]]
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return [reference.buffer for reference in self.references[-self.writes :]]
+
+    @property
+    def output(self) -> Buffer:
+        return self.references[-1].buffer
 
 
 class Choices(NamedTuple):
@@ -50,36 +60,21 @@ class Choices(NamedTuple):
 class Program:
     tasks: tuple[Task, ...]
     offsets: dict[Buffer, int]  # of the temporaries, in the arena
+    scratch: Sequence[Buffer | None]  # each task's own workspace, if it lies in the arena
     arena_bytes: int
     result: Layout
     choices: Choices
 
     @property
     def seconds(self) -> float:
-        return sum(task.candidate.seconds for task in self.tasks)
+        return sum(task.candidate.seconds * task.runs for task in self.tasks)
+
+    @property
+    def flops(self) -> int:
+        return sum(task.problem.flops * task.runs for task in self.tasks)
 
     @property
     def workspace_bytes(self) -> int:
         """Without what cuTENSOR asks for once it is compiled."""
-        return self.arena_bytes + max((task.candidate.workspace_bytes for task in self.tasks), default=0)
-
-
-def assemble(tasks: Sequence[Task], result: Layout, choices: Choices) -> Program:
-    """Give each temporary the lowest place in the arena that is free from its first task to its last."""
-    last_use = {reference.buffer: index for index, task in enumerate(tasks) for reference in task.references}
-    offsets: dict[Buffer, int] = {}
-    live: list[tuple[int, int, int]] = []
-    arena_bytes = 0
-    for index, task in enumerate(tasks):
-        buffer = task.references[-1].buffer
-        if buffer.position is None and buffer not in offsets:
-            live = sorted(block for block in live if block[2] >= index)
-            start, size = 0, round_up(buffer.nbytes, ARENA_ALIGNMENT)
-            for low, high, _ in live:
-                if start + size <= low:
-                    break
-                start = high
-            offsets[buffer] = start
-            live.append((start, start + size, last_use[buffer]))
-            arena_bytes = max(arena_bytes, start + size)
-    return Program(tuple(tasks), offsets, arena_bytes, result, choices)
+        outside = (task.candidate.workspace_bytes for task, own in zip(self.tasks, self.scratch) if own is None)
+        return self.arena_bytes + max(outside, default=0)

@@ -1,9 +1,11 @@
 // Stands in for hardware.cuh. Each thread of a block is a fibre that runs until it must wait.
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
 #define INLINE inline
+#define OUTLINED
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -34,6 +36,8 @@ inline void __syncthreads() { block_barrier.wait(block_threads); }
 template <class To, class From> To bits_as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
+inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
 inline float widen(Half x) { return bits_as<_Float16>(x); }
 inline float widen(BFloat x) { return bits_as<float>((unsigned)x.bits << 16); }
 inline float widen(Tf32 x) { return bits_as<float>(x); }

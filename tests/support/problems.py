@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import opt_einsum
 import pytest
 
 from tensorops.dtypes import to_numpy
@@ -69,9 +70,8 @@ class Case:
         wide = dtype if dtype.kind in "biu" else np.dtype(complex if dtype.kind == "c" else float)
         arrays = [x.astype(wide) for x in self.operands]
         arrays = [x.conj() if n in self.options.get("conj", ()) else x for n, x in enumerate(arrays)]
-        value = np.einsum(
-            self.subscripts, *arrays, optimize=len(arrays) > 2 and wide.kind in "fc" and ("greedy", 10**8)
-        )
+        is_one_loop = len(arrays) <= (2 if wide.kind in "fc" else 5)
+        value = (np.einsum if is_one_loop else opt_einsum.contract)(self.subscripts, *arrays)
         alpha, beta = (
             np.array(self.options.get(role, default)).astype(wide) for role, default in (("alpha", 1), ("beta", 0))
         )
@@ -123,6 +123,21 @@ def random_expression(rng, operands=None, sizes=(1, 2, 3, 4, 5), modes=6, repeat
 def random_case(rng, dtype, negative=True, **shape):
     subscripts, extents = random_expression(rng, **shape)
     return make_case(rng, subscripts, extents, dtype, rng.random() < 0.6, rng.random() < 0.5, negative)
+
+
+def random_network(rng, operands, sizes=(2, 2, 3), open_modes=2):
+    """A tree of operands with a few loops. Returns the subscripts and the extents."""
+    labels, terms = iter(string.ascii_letters), [""] * operands
+    loops = [rng.choice(operands, 2, replace=False) for _ in range(min(operands // 4, 8))]
+    for ends in [(n, rng.integers(max(0, n - 3), n)) for n in range(1, operands)] + loops:
+        label = next(labels)
+        for end in ends:
+            terms[end] += label
+    output = "".join(next(labels) for _ in range(open_modes))
+    for label in output:
+        terms[rng.integers(operands)] += label
+    terms = ["".join(rng.permutation(list(term))) for term in terms]
+    return ",".join(terms) + "->" + output, {label: int(rng.choice(sizes)) for label in sorted(set("".join(terms)))}
 
 
 def random_permutation(rng, max_rank, max_size):

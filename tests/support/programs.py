@@ -25,23 +25,26 @@ TINY = replace(H100, processors=3, bytes_per_second=1e9, clock_hz=3e7, cache_byt
 GUARD_BYTES = 512
 
 
-def request_of(subscripts, tensors, has_out=False, scaling=Scaling.NONE, conj=(), dtype=None):
+def request_of(subscripts, tensors, has_out=False, scaling=Scaling.NONE, conj=(), dtype=None, semiring="sum-product"):
     """`tensors` are arrays or descriptors, `out` last."""
     tensors = [t if isinstance(t, to.TensorDescriptor) else describe(read_all([t])[2][0]) for t in tensors]
-    settings = api._Settings(dtype=dtype, conj=conj)
+    settings = api._Settings(dtype=dtype, conj=conj, semiring=semiring)
     specification = api._blueprint(subscripts, settings, tensors, has_out).specification
     layouts = [t._layout() if isinstance(t, to.TensorDescriptor) else t.layout for t in tensors]
     result = layouts.pop() if has_out else specification.output._layout()
     return specification.request(layouts, result, False, scaling, False)
 
 
-def plan_case(case, rng, wanted="", target=TINY, **options):
-    """A program whose last step takes a random route with `wanted` in its name; None if there is none."""
+def request_for(case):
     scaling = scaling_of(case.options.get("alpha", 1), case.options.get("beta", 0), case.out is not None)[0]
     arrays = case.operands if case.out is None else [*case.operands, case.out]
-    request = request_of(
-        case.subscripts, arrays, case.out is not None, scaling, case.options.get("conj", ()), case.options.get("dtype")
-    )
+    options = {name: case.options[name] for name in ("conj", "dtype", "semiring") if name in case.options}
+    return request_of(case.subscripts, arrays, case.out is not None, scaling, **options)
+
+
+def plan_case(case, rng, wanted="", target=TINY, **options):
+    """A program whose last step takes a random route with `wanted` in its name; None if there is none."""
+    request = request_for(case)
     planning = Planning(request, target, Options(**options), {}, find_paths(request, "auto")[0])
     chosen, root = planning.choose(everywhere=True).chosen, planning.steps[-1]
     picks = [
@@ -63,7 +66,7 @@ def run_program(program, case, on_gpu):
         offers = [(task.problem, task.candidate) for task in program.tasks]
         answers = compile_offers(offers, get_device(0), None)
         assert not any(isinstance(answer, Declined) for answer in answers.values()), answers.values()
-        executable = link(program, [answers[offer] for offer in offers], len(case.operands))
+        executable = link(program, [answers[offer] for offer in offers], len(case.operands), get_device(0))
     else:
         executable = link(program, [emulate(task) for task in program.tasks], len(case.operands))
 
@@ -86,8 +89,9 @@ def run_program(program, case, on_gpu):
     if on_gpu:
         with get_device(0).current():
             allocation = memory.Allocation(block.nbytes, get_device(0), 0)
-            memory.upload(allocation.pointer, block.ctypes.data, block.nbytes, 0)
-            run(allocation.pointer)
+            for _ in range(2):  # The second call replays any graphs.
+                memory.upload(allocation.pointer, block.ctypes.data, block.nbytes, 0)
+                run(allocation.pointer)
             memory.download(block.ctypes.data, allocation.pointer, block.nbytes, 0)
     else:
         run(block.ctypes.data)

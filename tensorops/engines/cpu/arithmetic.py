@@ -11,13 +11,14 @@ from ... import dtypes
 from ...arrays.kind import host_viewer
 from ...layout import Layout
 from ...problem import Access, Problem, Scaling
+from ...semirings import UFUNCS
 from ...target import Target
 from ..base import Candidate, Declined, Run, multiply_adds
 from ..matrices import Product, as_product
+from . import semiring_sums
 from .views import viewer
 
 _BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
-_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 # The second bounds the double-precision total, which no workspace counts.
 _CHUNK_TERMS, _CHUNKED_RESULTS = 2**17, 2**12
 _Viewers = list[Callable[[int], np.ndarray]]
@@ -42,6 +43,7 @@ def _loop_seconds(problem: Problem, target: Target) -> float:
     largest = max(problem.tensors, key=problem.size)
     inner = problem.extents[largest.modes[0]] if largest.modes else 1
     per_term = (0.5e-9 if problem.summed else 0.2e-9) * (3 if dtypes.is_complex(problem.dtype) else 1)
+    per_term *= 1 if problem.is_sum_product else 10 if problem.reduce == "logaddexp" else 2
     terms = problem.volume(range(len(problem.extents)))
     return 4e-6 + terms * (per_term + 8e-9 / max(inner, 1)) + problem.bytes_moved / target.bytes_per_second
 
@@ -79,13 +81,16 @@ def _loops(problem: Problem) -> tuple[_Viewers, Callable[..., Any]]:
     if 0 in problem.extents:
         return viewers, lambda *views: views[-1].fill(dtypes.identity(problem.reduce, problem.dtype))
     if not problem.summed:
-        return viewers, lambda a, b, out: _UFUNCS[problem.combine](a, b, out=out, **options)
+        return viewers, lambda a, b, out: UFUNCS[problem.combine](a, b, out=out, **options)
     if problem.is_sum_product:
         letters = string.ascii_letters[: len(every)]
         subscripts = ",".join([letters] * len(problem.inputs)) + "->" + letters[: len(kept)]
         return viewers, lambda *views: np.einsum(subscripts, *views[:-1], out=views[-1], **options)
+    if len(problem.inputs) == 2 or problem.reduce == "logaddexp":
+        viewers[:-1] = (viewer(problem, tensor, problem.summed[::-1] + kept) for tensor in problem.inputs)
+        return viewers, semiring_sums.operation(problem)
     axes = tuple(range(len(kept), len(every)))
-    return viewers, lambda a, out: _UFUNCS[problem.reduce].reduce(a, axes, options["dtype"], out)
+    return viewers, lambda a, out: UFUNCS[problem.reduce].reduce(a, axes, options["dtype"], out)
 
 
 def _chunk(problem: Problem) -> tuple[int, int] | None:

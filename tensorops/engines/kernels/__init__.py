@@ -8,8 +8,9 @@ import numpy as np
 
 from ... import dtypes
 from ...cuda import libraries
-from ...cuda.compiler import load_kernel
+from ...cuda.compiler import Kernel, load_kernel
 from ...cuda.device import Device
+from ...cuda.graphs import Node
 from ...problem import Problem, Scaling
 from ...target import Target
 from ..base import Candidate, Compiled, Declined, DeviceScalar
@@ -45,15 +46,20 @@ def pack_scalars(dtype: str, alpha: Any, beta: Any) -> bytes:
     return struct.pack("2Q", *tags) + np.array(values, dtypes.to_numpy(dtype)).tobytes()
 
 
+def _loaded(launch: Launch, device: Device) -> Kernel:
+    return load_kernel(launch.source, launch.name, launch.shared_bytes, device)
+
+
 def starter(launch: Launch, device: Device) -> Callable[..., None]:
-    kernel = load_kernel(launch.source, launch.name, launch.shared_bytes, device)
-    return kernel.launcher(launch.blocks, launch.threads, struct.Struct(launch.argument_format))
+    return _loaded(launch, device).launcher(launch.blocks, launch.threads, struct.Struct(launch.argument_format))
 
 
 def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
     if libraries.version("nvrtc") is None:
         return Declined(libraries.missing("nvrtc"), always=True)
-    starts = [(starter(launch, device), launch.pick, launch.shape) for launch in launches(problem, recipe)]
+    every = launches(problem, recipe)
+    starts = [(starter(launch, device), launch.pick, launch.shape) for launch in every]
+    loaded = [(_loaded(launch, device), launch, struct.Struct(launch.argument_format).pack) for launch in every]
     is_scaled = problem.scaling != Scaling.NONE
 
     def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
@@ -68,4 +74,12 @@ def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int 
             shifted = [address + 8 * first for address in (*addresses, 0)]
             start(stream, (scalars, *pick(shifted), shape), min(count - first, _MAX_GRID_ROWS))
 
-    return Compiled(run_indirect if problem.indirect else run, recipe.workspace_bytes(problem))
+    def nodes(pointers: Sequence[int], workspace: int) -> list[Node]:
+        return [
+            Node(kernel, launch.blocks, launch.threads, pack(b"", *launch.pick((*pointers, workspace)), launch.shape))
+            for kernel, launch, pack in loaded
+        ]
+
+    if problem.indirect:
+        return Compiled(run_indirect, recipe.workspace_bytes(problem))
+    return Compiled(run, recipe.workspace_bytes(problem), None if is_scaled else nodes)

@@ -4,7 +4,7 @@
 //   near_lane, near_pass   where that is in the tensor, from the box's origin
 //   far                    where it is on the other side
 //   in_box, in_tensor      whether it exists: lanes may outnumber the box, and the box overhang the tensor
-// Needs: Sum, Index, Box, TENSORS, SCALING, nothing().
+// Needs: Sum, Index, Box, TENSORS, SCALING, REDUCE, COMBINE, nothing().
 struct Arguments { ScalarBlock<Sum> block; void* tensors[TENSORS]; };
 
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector { T at[N]; };
@@ -35,16 +35,18 @@ template <class M> INLINE typename M::T* lane_start(const Arguments& arguments, 
     return tensor_at<typename M::T>(arguments.tensors[M::TENSOR]) + box.origin[M::TENSOR] + M::near_lane(threadIdx.x);
 }
 
-// Starts the copy of a box to shared memory. If M::FILLS, what overhangs becomes nothing(), for sums to pass over.
+// Starts the copy of a box to shared memory. If M::FILLS, what overhangs makes terms that are nothing().
 template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& box, typename M::T* shared) {
     using T = typename M::T;
     constexpr int BYTES = M::VECTOR * sizeof(T), GROUP = M::PASSES < 16 ? M::PASSES : 16;
     const unsigned lane = threadIdx.x;
     if (lane >= M::LANES) return;
     const T* const from = lane_start<M>(arguments, box);
+    // Infinity times infinity, or twice the least integer, would count; so the second input leaves the first alone.
+    const Sum overhang = M::IS_SECOND && REDUCE != ADD ? convert<Sum>(int(COMBINE == MUL)) : nothing();
     Vector<T, M::VECTOR> filler;
 #pragma unroll
-    for (int j = 0; j < M::VECTOR; j++) filler.at[j] = convert<T>(nothing());
+    for (int j = 0; j < M::VECTOR; j++) filler.at[j] = convert<T>(overhang);
     if constexpr (BYTES >= 4) {
 #pragma unroll(M::PASSES <= 64 ? 64 : 16)
         for (unsigned pass = 0; pass < M::PASSES; pass++) {

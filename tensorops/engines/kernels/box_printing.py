@@ -89,7 +89,11 @@ def input_lines(problem: Problem, position: int, mover: Mover, fills: bool = Fal
     is_dense = high - low <= 1.1 * problem.size(tensor)
     return [
         constants(
-            "static constexpr bool", FILLS=fills, AHEAD=is_dense, THROUGH_L1=mover.splits_sectors(tensor.itemsize)
+            "static constexpr bool",
+            FILLS=fills,
+            IS_SECOND=position == 1,
+            AHEAD=is_dense,
+            THROUGH_L1=mover.splits_sectors(tensor.itemsize),
         )
     ]
 

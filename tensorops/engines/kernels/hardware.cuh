@@ -1,5 +1,6 @@
 // All that needs PTX. The tests put a host version in its place and run the rest on the CPU.
 #define INLINE __device__ __forceinline__
+#define OUTLINED __device__ __noinline__
 
 struct Half { unsigned short bits; };
 struct BFloat { unsigned short bits; };
@@ -13,6 +14,15 @@ INLINE Half to_half(float x) { Half y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bit
 INLINE Half to_half(double x) { Half y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bits) : "d"(x)); return y; }
 INLINE BFloat to_bfloat(float x) { BFloat y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
 INLINE Tf32 to_tf32(float x) { Tf32 y; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y.bits) : "f"(x)); return y; }
+
+// These pass NaN on, in one instruction where there is one.
+#if __CUDA_ARCH__ >= 800
+INLINE float maximum(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+INLINE float minimum(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+#else
+INLINE float maximum(float a, float b) { return a > b || a != a ? a : b; }
+INLINE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+#endif
 
 // On Hopper a kernel starts while its predecessor in the stream is finishing, and must wait before it touches memory.
 // A kernel whose blocks are short-lived lets its own successor start at once.

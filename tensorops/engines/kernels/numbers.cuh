@@ -25,12 +25,22 @@ template <class To, class From> INLINE To convert(From x) {
     else return (To)x;
 }
 
-enum Operator { ADD, MUL, MAX, MIN };
+enum Operator { ADD, MUL, MAX, MIN, LOGADDEXP };
+
+// Not inlined, since a register tile would repeat it hundreds of times.
+template <class T> OUTLINED T log_add_exp(T a, T b) {
+    const T gap = a == b ? 0 : a > b ? b - a : a - b;  // Equal infinities have no difference.
+    if constexpr (sizeof(T) == 4) return (a > b ? a : b) + log1pf(expf(gap));
+    else return (a > b ? a : b) + log1p(exp(gap));
+}
 
 template <Operator OP, class T> INLINE T apply(T a, T b) {
     if constexpr (same<T, Bool>) return {OP == ADD || OP == MAX ? a.byte || b.byte : a.byte && b.byte};
     else if constexpr (is_complex<T> && OP == ADD) return {a.re + b.re, a.im + b.im};
     else if constexpr (is_complex<T>) return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+    else if constexpr (OP == LOGADDEXP) return log_add_exp(a, b);
+    else if constexpr (OP == MAX && same<T, float>) return maximum(a, b);
+    else if constexpr (OP == MIN && same<T, float>) return minimum(a, b);
     else if constexpr (OP == MAX) return a > b || a != a ? a : b;
     else if constexpr (OP == MIN) return a < b || a != a ? a : b;
     else if constexpr (is_float<T>) return OP == ADD ? a + b : a * b;

@@ -49,6 +49,12 @@ class Structure:
     @cached_property
     def is_tileable(self) -> bool:
         """Whether each summed mode is in everything that its stage reads, so that filling its overhang is harmless."""
+        problem = self.problem
+        if problem.reduce not in ("add", "mul") and problem.summed:
+            # The filler must survive in the inputs' own types, and it would not pass through an early stage.
+            kinds = {dtypes.KIND[tensor.dtype] for tensor in problem.inputs}
+            if problem.stages or (kinds != {"f"} and {tensor.dtype for tensor in problem.inputs} != {problem.dtype}):
+                return False
         in_all = all(stage.summed <= set(self.values[v].modes) for stage in self.stages for v in stage.reads)
         return in_all and self.last.summed | self.whole == set(self.problem.summed)
 

@@ -1,0 +1,124 @@
+"""Slices of host arrays and datasets, moved to and from where a program runs."""
+
+import itertools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from ..cuda import memory, streams
+from ..cuda.device import Device
+from ..layout import Layout
+from .kind import host_viewer
+
+Index = tuple[slice, ...]
+# One core copies a fraction of what the bus carries. Smaller parts would make the threads queue for the interpreter.
+_PART_BYTES, _THREADS = 8 * 2**20, min(16, os.cpu_count() or 1)
+# Pinning is slow, so buffers are kept for the next call.
+_spare_buffers: dict[Device, list[int]] = defaultdict(list)
+
+
+def _parts(index: Index, like: Layout, most_bytes: float) -> Iterator[tuple[Index, Layout, int]]:
+    """Runs of the slice as it lies compacted: the index and layout of each, and how many bytes in it starts."""
+    whole = like._replace(shape=tuple(axis.stop - axis.start for axis in index)).compacted()
+    steps = [int(max(1, min(extent, most_bytes / stride))) for extent, stride in zip(whole.shape, whole.byte_strides)]
+    for firsts in itertools.product(*map(range, [0] * len(steps), whole.shape, steps)):
+        shape = tuple(min(step, extent - first) for first, step, extent in zip(firsts, steps, whole.shape))
+        own = tuple(slice(axis.start + n, axis.start + n + length) for axis, n, length in zip(index, firsts, shape))
+        yield own, whole._replace(shape=shape), sum(n * stride for n, stride in zip(firsts, whole.byte_strides))
+
+
+def _read(view: np.ndarray, source: Any, index: Index) -> None:
+    if index and not isinstance(source, np.ndarray):
+        source.read_direct(view, index)
+    else:
+        view[...] = source[index]
+
+
+class Pipe:
+    """For the CPU. In its slot a slice has the layout `like.compacted()`, for its own shape."""
+
+    def mark(self) -> Any:
+        """The present moment in the program's stream."""
+
+    def fill(self, slot: int, source: Any, index: Index, like: Layout, after: Any) -> None:
+        for own, layout, offset in _parts(index, like, math.inf):
+            _read(host_viewer(layout)(slot + offset), source, own)
+
+    def drain(self, slot: int, target: Any, index: Index, like: Layout, after: Any) -> None:
+        for own, layout, offset in _parts(index, like, math.inf):
+            target[own] = host_viewer(layout)(slot + offset)
+
+
+class _GpuPipe(Pipe):
+    """Threads copy parts to pinned buffers, and a stream of its own carries those beside the arithmetic."""
+
+    def __init__(self, device: Device, stream: int, pool: ThreadPoolExecutor) -> None:
+        self._device, self._stream, self._pool = device, stream, pool
+        self._side = streams.side_stream(device.index, 0)
+        self._buffers: SimpleQueue[tuple[int, streams.Event | None]] = SimpleQueue()
+        self._taken: list[int] = []
+
+    def mark(self) -> streams.Event:
+        return streams.Event(self._stream)
+
+    def _each(self, move: Callable[[int, Index, Layout, int], Any], index: Index, like: Layout, after: Any) -> None:
+        def on_a_buffer(part: tuple[Index, Layout, int]) -> None:
+            buffer, in_use = self._buffers.get()
+            try:
+                if in_use:
+                    in_use.synchronize()
+                in_use = move(buffer, *part)
+            finally:
+                self._buffers.put((buffer, in_use))
+
+        parts, spare = list(_parts(index, like, _PART_BYTES)), _spare_buffers[self._device]
+        while len(self._taken) < 2 * min(len(parts), _THREADS):
+            try:
+                self._taken.append(spare.pop())
+            except IndexError:
+                self._taken.append(memory.pinned(_PART_BYTES))
+            self._buffers.put((self._taken[-1], None))
+        after.hold_back(self._side)
+        list(map(on_a_buffer, parts) if len(parts) == 1 else self._pool.map(on_a_buffer, parts))
+
+    def fill(self, slot: int, source: Any, index: Index, like: Layout, after: Any) -> None:
+        def upload(buffer: int, own: Index, layout: Layout, offset: int) -> streams.Event:
+            _read(host_viewer(layout)(buffer), source, own)
+            memory.upload(slot + offset, buffer, layout.nbytes, self._side)
+            return streams.Event(self._side)
+
+        self._each(upload, index, like, after)
+        streams.wait_for(self._side, self._stream)
+
+    def drain(self, slot: int, target: Any, index: Index, like: Layout, after: Any) -> None:
+        def download(buffer: int, own: Index, layout: Layout, offset: int) -> None:
+            memory.start_download(buffer, slot + offset, layout.nbytes, self._side)
+            streams.Event(self._side).synchronize()
+            target[own] = host_viewer(layout)(buffer)
+
+        self._each(download, index, like, after)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        streams.synchronize(self._side)
+        _spare_buffers[self._device] += self._taken
+
+
+@contextmanager
+def open_pipe(device: Device | None, stream: int) -> Iterator[Pipe]:
+    """On leaving, even by an interrupt, nothing is being moved any more."""
+    if device is None:
+        yield Pipe()
+        return
+    pipe = _GpuPipe(device, stream, ThreadPoolExecutor(_THREADS, initializer=device.enter))
+    try:
+        yield pipe
+    finally:
+        pipe.close()

@@ -1,0 +1,37 @@
+"""How much memory a call may take, and which of its arrays must therefore be streamed."""
+
+from collections.abc import Sequence
+
+from ..arrays import HOST, STORED, Kind, Placed
+from ..cuda.device import get_device
+
+# Less than this is taken to be there, without asking.
+SURELY_FREE_BYTES = 64 * 2**20
+# Under a lower limit the pieces would be too small to move, so host arrays are copied whole, as operands.
+_LEAST_STREAMING_BYTES = 64 * 2**10
+_DATASET_BYTES = 2**30
+
+
+def room(device: int, allocator: Kind) -> int:
+    """Bytes that could be allocated now, less a tenth for fragmentation."""
+    if device == HOST:
+        import psutil
+
+        return psutil.virtual_memory().available * 9 // 10
+    return (get_device(device).free_bytes() + allocator.cached_bytes(device)) * 9 // 10
+
+
+def apportion(
+    arrays: Sequence[Placed], device: int, limit: int | None, allocator: Kind
+) -> tuple[tuple[int, ...], int | None]:
+    """Of the operands and the result: the positions of those to stream, and the limit on the workspace."""
+    away = [n for n, array in enumerate(arrays) if array.kind is STORED or array.device == HOST != device]
+    nbytes = sum(arrays[n].layout.nbytes for n in away)
+    if any(array.kind is STORED for array in arrays):
+        return tuple(away), min(room(device, allocator), _DATASET_BYTES) if limit is None else limit
+    if limit is None:
+        is_crowded = nbytes > SURELY_FREE_BYTES and 2 * nbytes > room(device, allocator)
+        return (tuple(away), room(device, allocator) // 2) if is_crowded else ((), None)
+    if limit < _LEAST_STREAMING_BYTES:
+        return (), limit
+    return (tuple(away), limit) if 2 * nbytes > limit else ((), limit - nbytes)

@@ -1,0 +1,58 @@
+"""CUDA graphs of our own kernels.
+
+They are built node by node. Capturing would admit the libraries' kernels too, but while any stream is
+being captured, another thread's torch.cuda.synchronize() fails, and a library must not cause that.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .compiler import Kernel, parameters_at
+from .device import Device, check, driver
+from .streams import retire
+
+
+class Node(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    threads: int
+    arguments: bytes
+
+
+def _described(node: Node) -> Any:
+    """Valid until this thread next describes or launches a kernel."""
+    described = driver().CUDA_KERNEL_NODE_PARAMS()
+    described.func, described.sharedMemBytes = node.kernel.function, node.kernel.shared_bytes
+    described.gridDimX, described.gridDimY, described.gridDimZ = node.blocks, 1, 1
+    described.blockDimX, described.blockDimY, described.blockDimZ = node.threads, 1, 1
+    described.kernelParams = parameters_at(node.arguments)
+    return described
+
+
+class Graph:
+    """Use with the device current, from one thread at a time."""
+
+    def __init__(self, nodes: Sequence[Node], edges: Sequence[tuple[int, int]], device: Device) -> None:
+        api = driver()
+        graph = check(api.cuGraphCreate(0))
+        weakref.finalize(self, retire, device, api.cuGraphDestroy, graph).atexit = False
+        self._nodes = [check(api.cuGraphAddKernelNode(graph, None, 0, _described(node))) for node in nodes]
+        if edges:
+            kind = api.CUgraphEdgeData()
+            if nodes[0].kernel.overlaps_predecessor:
+                kind.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+                kind.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            add = getattr(api, "cuGraphAddDependencies_v2", api.cuGraphAddDependencies)  # Its name in CUDA 12.
+            earlier, later = ([self._nodes[n] for n in ends] for ends in zip(*edges))
+            check(add(graph, earlier, later, [kind] * len(edges), len(edges)))
+        self._executable = check(api.cuGraphInstantiate(graph, 0))
+        weakref.finalize(self, retire, device, api.cuGraphExecDestroy, self._executable).atexit = False
+        self._launch = api.cuGraphLaunch
+
+    def replace(self, number: int, node: Node) -> None:
+        """Launches that are already queued keep the old arguments."""
+        check(driver().cuGraphExecKernelNodeSetParams(self._executable, self._nodes[number], _described(node)))
+
+    def launch(self, stream: int) -> None:
+        check(self._launch(self._executable, stream))

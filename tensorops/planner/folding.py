@@ -1,0 +1,121 @@
+"""Operands whose values are known when planning: which of them to contract at once, and how to lay out the results."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import opt_einsum
+
+from ..program.steps import Path
+from ..target import Target
+from . import paths
+from .networks import WRITE_COST, Modes
+from .planning import Planning, modes_of
+from .request import Options, Request
+from .tensors import temporary
+from .tree import MOST_NODES_PRICED, wanted_orders
+
+_MOST_FOLDED_ELEMENTS = 2**26
+
+
+class Subtree(NamedTuple):
+    operands: list[int]
+    path: Path
+
+
+def split(path: Path, count: int, constants: Collection[int]) -> tuple[list[Subtree], Path]:
+    """The largest subtrees of constants alone, and the path over the other operands followed by those subtrees."""
+    members: dict[int, tuple[list[int], list[int]]] = {n: ([n], []) for n in sorted(constants)}
+    steps, rest = dict(enumerate(paths.by_number(path, count), count)), []
+    for number, (a, b) in steps.items():
+        if a in members and b in members:
+            (left, left_steps), (right, right_steps) = members.pop(a), members.pop(b)
+            members[number] = left + right, sorted([*left_steps, *right_steps, number])
+        else:
+            rest.append(number)
+
+    def along(leaves: list[int], own: list[int]) -> Path:
+        new = {old: n for n, old in enumerate(leaves + own)}
+        return paths.by_position([(new[steps[s][0]], new[steps[s][1]]) for s in own], len(leaves))
+
+    variables = [n for n in range(count) if n not in constants]
+    return [Subtree(leaves, along(leaves, own)) for leaves, own in members.values()], along(
+        variables + list(members), rest
+    )
+
+
+def _results(steps: Sequence[tuple[int, int]], terms: Sequence[Modes], output: Modes) -> list[Modes]:
+    """The modes of the operands, and then of each step's result."""
+    values, uses = list(terms), Counter(mode for term in (*terms, output) for mode in term)
+    for a, b in steps:
+        uses.subtract([*values[a], *values[b]])
+        values.append(frozenset(mode for mode in values[a] | values[b] if uses[mode]))
+        uses.update(values[-1])
+    return values
+
+
+def best_path(request: Request, optimize: Any, constants: Collection[int], calls: int) -> Path:
+    """The one that leaves least for each call to do."""
+    (terms, output, extents), count = modes_of(request), len(request.terms)
+    found = paths.candidates(terms, output, extents, optimize, calls)
+    if optimize not in ("auto", "hq") or len(constants) < 2:
+        return found[0]
+
+    def size(modes: Modes) -> int:
+        return math.prod(extents[mode] for mode in modes)
+
+    def cost(path: Path) -> int:
+        steps = paths.by_number(path, count)
+        values, known, total = _results(steps, terms, output), set(constants), 0
+        for number, (a, b) in enumerate(steps, count):
+            if a in known and b in known:
+                known.add(number)
+            else:
+                total += size(values[a] | values[b]) + WRITE_COST // 2 * sum(size(values[n]) for n in (a, b, number))
+        return total
+
+    own = sorted(constants)
+    needed: Any = output.union(*(term for n, term in enumerate(terms) if n not in constants))
+    inputs: Any = [terms[n] for n in own]
+    greedy = paths.by_number(opt_einsum.paths.greedy(inputs, needed, dict(enumerate(extents))), len(own))
+    sizes = [size(modes) for modes in _results(greedy, inputs, needed)]
+    tried: list[list[tuple[int, int]]] = [[]]
+    for growth in (0, _MOST_FOLDED_ELEMENTS):
+        number = dict(enumerate(own))
+        steps: list[tuple[int, int]] = []
+        for n, (a, b) in enumerate(greedy, len(own)):
+            if a in number and b in number and sizes[n] <= max(sizes[a] + sizes[b], growth):
+                number[n] = count + len(steps)
+                steps.append((number[a], number[b]))
+        if steps not in tried:
+            tried.append(steps)
+            used = {value for step in steps for value in step}
+            left = [modes for n, modes in enumerate(_results(steps, terms, output)) if n not in used]
+            found.append(paths.by_position(steps, count) + paths.candidates(left, output, extents, optimize, calls)[0])
+    return min(found, key=cost)
+
+
+def best_orders(request: Request, target: Target, options: Options, path: Path, first: int) -> dict[int, list[int]]:
+    """For inputs from `first` on: their modes, fastest first, as the step that reads them is quickest."""
+    if 0 in request.extents:
+        return {}
+    planning = Planning(request, target, options, {}, path)
+    router, orders = planning.router, {}
+    leaves = [
+        (child, node, position)
+        for node in planning.steps
+        for child in node.children
+        if (position := child.tensor.buffer.position) is not None and position >= first
+    ]
+    for leaf, parent, position in sorted(leaves, key=lambda entry: -entry[0].tensor.size(request.extents))[
+        :MOST_NODES_PRICED
+    ]:
+        offers = []
+        for order in (leaf.tensor.modes, *wanted_orders(leaf, leaf.tensor.modes)):
+            leaf.laid_out = temporary(request.extents, order, leaf.tensor.dtype)
+            routes = router.routes([child.tensor for child in parent.children], parent.tensor)
+            offers.append((min(router.cost(route.tasks) for route in routes), leaf.tensor))
+        leaf.laid_out = min(offers, key=lambda offer: offer[0])[1]
+        orders[position] = leaf.tensor.modes
+    return orders

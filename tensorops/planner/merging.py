@@ -1,0 +1,99 @@
+"""Runs of tiny steps, gathered into a few launches."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
+
+from ..engines.kernels import merged
+from ..engines.kernels.merged import Member, Place, Size
+from ..problem import Access
+from ..program.steps import Buffer, Reference, Task
+from ..units import round_up
+
+
+class _Strand(NamedTuple):
+    """Tasks in order, each read by one later task of the strand alone, but for the last."""
+
+    tasks: list[Task]
+    size: Size
+    is_leaf: bool  # it reads nothing but operands
+
+
+def _extended(task: Task, feeders: Sequence[_Strand]) -> _Strand:
+    """The feeders' results move from addresses to shared memory."""
+    inner = [feeder.tasks[-1].output for feeder in feeders]
+    own = Size(
+        len(task.references) - 2 * len(feeders),
+        merged.rows_of(task.problem) + 1 - len(feeders),
+        sum(round_up(buffer.nbytes, 16) for buffer in inner),
+    )
+    is_leaf = all(buffer in inner or buffer.position is not None for buffer in task.reads)
+    return _Strand(
+        [*(member for feeder in feeders for member in feeder.tasks), task],
+        reduce(Size.plus, (feeder.size for feeder in feeders), own),
+        is_leaf and all(feeder.is_leaf for feeder in feeders),
+    )
+
+
+def _side_by_side(strands: Sequence[_Strand]) -> Size:
+    total = reduce(Size.plus, (strand.size for strand in strands))
+    return total._replace(shared_bytes=max(strand.size.shared_bytes for strand in strands))
+
+
+def _launch(strands: Sequence[_Strand]) -> Task:
+    tasks = [task for strand in strands for task in strand.tasks]
+    places: dict[Buffer, Place] = {}
+    for strand in strands:
+        offset = 0
+        for task in strand.tasks[:-1]:
+            places[task.output] = Place(False, offset)
+            offset += round_up(task.output.nbytes, 16)
+    reads = dict.fromkeys(buffer for task in tasks for buffer in task.reads if buffer not in places)
+    outside = [*reads, *(strand.tasks[-1].output for strand in strands)]
+    places |= {buffer: Place(True, number) for number, buffer in enumerate(outside)}
+    members = tuple(
+        tuple(Member(task.problem, tuple(places[r.buffer] for r in task.references)) for task in strand.tasks)
+        for strand in strands
+    )
+    like = tasks[0].problem
+    problem = merged.Strands(
+        (), (), Access((), like.dtype), like.dtype, reduce=like.reduce, combine=like.combine, strands=members
+    )
+    candidate = replace(
+        tasks[0].candidate,
+        name=f"{len(tasks)} {merged.NAME}",
+        seconds=merged.LAUNCH_SECONDS + max(sum(task.candidate.seconds for task in s.tasks) for s in strands),
+        recipe=merged.Table(_side_by_side(strands)._replace(addresses=len(outside))),
+    )
+    subscripts = "; ".join(task.subscripts for task in tasks)
+    return Task(problem, candidate, tuple(map(Reference, outside)), subscripts, writes=len(strands))
+
+
+def merge(tasks: Sequence[Task]) -> list[Task]:
+    """A strand runs where its last task stood. Those that read only operands share launches."""
+    readers = Counter(buffer for task in tasks for buffer in task.reads)
+    strands: dict[Buffer, _Strand] = {}
+    for task in tasks:
+        if task.candidate.recipe == merged.NAME:
+            feeders = [strands[buffer] for buffer in task.reads if buffer in strands and readers[buffer] == 1]
+            while not (strand := _extended(task, feeders)).size.fits(merged.ROOM):
+                feeders.remove(max(feeders, key=lambda feeder: feeder.size.rows))
+            for feeder in feeders:
+                del strands[feeder.tasks[-1].output]
+            strands[task.output] = strand
+    launches: list[Task | list[_Strand]] = []
+    leaves: list[_Strand] = []
+    for task in tasks:
+        if task.candidate.recipe != merged.NAME:
+            launches.append(task)
+        elif task.output in strands:
+            strand = strands[task.output]
+            if not strand.is_leaf:
+                launches.append([strand])
+            elif leaves and _side_by_side([*leaves, strand]).fits(merged.ROOM):
+                leaves.append(strand)
+            else:
+                launches.append(leaves := [strand])
+    return [launch if isinstance(launch, Task) else _launch(launch) for launch in launches]

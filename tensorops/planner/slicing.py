@@ -1,0 +1,211 @@
+"""A request too large for its memory, or too long to interrupt, as the same small request many times over."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from .. import dtypes
+from ..cuda.device import Device
+from ..errors import OutOfMemoryError
+from ..layout import Layout
+from ..problem import Scaling
+from ..program.arena import ARENA_ALIGNMENT
+from ..program.binding import Executable
+from ..program.slices import Piece, Sliced, SlicedRun
+from ..program.steps import Path, Program
+from ..target import CPU, Target
+from ..units import format_bytes, format_seconds, round_up
+from .building import build, known_refusals, plan_program
+from .request import Options, Request
+from .routes import Refusals
+from .slicer import Sizes, Slicer, slice_count, sliced_layout
+
+# A call that is predicted to take longer is cut into slices of about a second.
+LONG_SECONDS = 4.0
+_MOST_SECONDS = 30 * 24 * 3600
+# Left over for allocators, which round up, and for NumPy's own buffers; at most a fifth of the limit.
+_MARGIN_BYTES = 2 * 2**20
+# Each is a share of the limit for the model to aim at, and whether to leave room for copies of the operands.
+_ATTEMPTS = ((1, False), (1, True), (1 / 2, True), (1 / 4, True), (1 / 16, True), (0, True))
+Build = Callable[[Request, Options, Sequence[Path]], Executable]
+
+
+class Cut(NamedTuple):
+    path: Path
+    sizes: Sizes
+    accumulates: bool
+    seconds: float
+    transfer_seconds: float = 0.0
+
+
+class _Parts:
+    """The requests that make up a cut, and the buffers that come first in its workspace."""
+
+    def __init__(self, request: Request, sizes: Sizes, accumulates: bool, is_gpu: bool) -> None:
+        self._request, self._sizes, self._accumulates = request, sizes, accumulates
+        self._arithmetic = dtypes.arithmetic(request.dtype)
+        self._tensors = list(zip((*request.terms, request.output), (*request.inputs, request.result)))
+        self.nbytes = 0
+        self.tensors = []
+        for position, ((term, layout), there) in enumerate(zip(self._tensors, self._layouts(sizes))):
+            count = (position in request.moved) * (1 + (is_gpu and there.shape != layout.shape))
+            self.tensors.append(Sliced(term, layout, tuple(self._reserve(there.nbytes) for _ in range(count))))
+        self.sums = tuple(self._reserve(self._partial(sizes).nbytes) for _ in range(2 * accumulates))
+
+    def _reserve(self, nbytes: int) -> int:
+        start, self.nbytes = self.nbytes, self.nbytes + round_up(nbytes, ARENA_ALIGNMENT)
+        return start
+
+    def _layouts(self, lengths: Sizes) -> list[Layout]:
+        layouts = (sliced_layout(layout, term, self._sizes, lengths) for term, layout in self._tensors)
+        return [layout.compacted() if n in self._request.moved else layout for n, layout in enumerate(layouts)]
+
+    def _partial(self, lengths: Sizes) -> Layout:
+        shape = [lengths[mode] for mode in self._request.output]
+        return Layout.dense(shape, self._arithmetic, self._request.result.fastest_first)
+
+    def shapes(self, modes: Collection[int] | None = None) -> dict[Sizes, int]:
+        """The lengths that slices have, full ones first, and how many have each; counting only `modes`, if given."""
+        kinds = []
+        for mode, (extent, size) in enumerate(zip(self._request.extents, self._sizes)):
+            is_cut = size < extent and (modes is None or mode in modes)
+            kinds.append(
+                [(size, extent // size), (extent % size, 1)][: 1 + (extent % size > 0)] if is_cut else [(size, 1)]
+            )
+        return {tuple(n for n, _ in kind): math.prod(count for _, count in kind) for kind in itertools.product(*kinds)}
+
+    def compute(self, lengths: Sizes) -> Request:
+        *inputs, result = self._layouts(lengths)
+        plain = replace(self._request, any_order=False, overlaps=False, aliases=(), moved=())
+        piece = replace(plain, extents=lengths, inputs=tuple(inputs), result=result)
+        return replace(piece, result=self._partial(lengths), scaling=Scaling.NONE) if self._accumulates else piece
+
+    def _on_partials(self, lengths: Sizes, count: int) -> Request:
+        """Summed modes are gone from it."""
+        piece, output = self.compute(lengths), self._request.output
+        extents = tuple(length if mode in output else 1 for mode, length in enumerate(lengths))
+        return Request(
+            (output,) * count, output, extents, piece.names, (piece.result,) * count, piece.result, self._arithmetic
+        )
+
+    def add(self, lengths: Sizes) -> Request:
+        return replace(self._on_partials(lengths, 2), combine=self._request.reduce)
+
+    def finish(self, lengths: Sizes) -> Request:
+        return replace(self._on_partials(lengths, 1), result=self._layouts(lengths)[-1], scaling=self._request.scaling)
+
+
+def choose_cut(
+    request: Request, target: Target, options: Options, paths: Sequence[Path], refusals: Refusals
+) -> Cut | None:
+    """None if the request is best run whole. A pure function."""
+    limit = math.inf if options.memory_limit is None else options.memory_limit
+    uncut = replace(request, moved=())
+    best = plan_program(uncut, target, replace(options, memory_limit=None), paths, refusals)
+    fits = best.workspace_bytes <= limit
+    if fits and not request.moved and best.seconds < LONG_SECONDS:
+        return None
+    path, whole = best.choices.path, best if fits else None
+    if not fits:
+        whole = _within(uncut, target, options, paths, refusals)
+        if whole and not request.moved and whole.seconds < min(1.5 * best.seconds + 1e-3, LONG_SECONDS):
+            return None
+
+    usable = limit - min(limit / 5, _MARGIN_BYTES)
+    slicer, tried, cuts = Slicer(request, path, target), set(), []
+    for share, copies in _ATTEMPTS:
+        sizes = slicer.within(usable * share if share else 0, copies)
+        if best.seconds >= LONG_SECONDS:
+            sizes = slicer.at_least(best.seconds, sizes, slack=0.1)
+        if sizes not in tried:
+            tried.add(sizes)
+            parts = _Parts(request, sizes, slicer.accumulates(sizes), target.is_gpu)
+            is_needed = request.moved or slicer.count(sizes) > 1
+            if is_needed and parts.nbytes <= limit and (seconds := _seconds(parts, path, target, options, refusals)):
+                moving = slicer.transfer_seconds(sizes)
+                cuts.append(Cut(path, sizes, slicer.accumulates(sizes), seconds + moving, moving))
+        if (cuts and cuts[-1].seconds < 2 * (best.seconds + cuts[-1].transfer_seconds)) or (copies and (cuts or fits)):
+            break
+    cut = min(cuts, key=lambda cut: cut.seconds, default=None)
+    if whole and not request.moved and (cut is None or whole.seconds * (2 if fits else 1) < cut.seconds):
+        return None
+    if cut is None or (cut.seconds > _MOST_SECONDS and not fits):
+        need = best.workspace_bytes + _Parts(request, request.extents, False, False).nbytes
+        why = "no slices fit" if cut is None else f"slices that fit would take {format_seconds(cut.seconds)}"
+        raise OutOfMemoryError(
+            f"the plan needs {format_bytes(need)} ({need} bytes) but {options.limit_name} is {format_bytes(limit)}, "
+            f"and {why}; allow more memory, or pass a path with smaller intermediates"
+        )
+    return cut
+
+
+def _seconds(parts: _Parts, path: Path, target: Target, options: Options, refusals: Refusals) -> float | None:
+    """Of all slices, if every shape of slice fits."""
+    total = 1e-6
+    for lengths, count in parts.shapes().items():
+        piece = _within(parts.compute(lengths), target, _left(options, parts), [path], refusals)
+        if piece is None:
+            return None
+        total += piece.seconds * min(count, 2**200)
+    return total
+
+
+def _left(options: Options, parts: _Parts) -> Options:
+    limit = options.memory_limit
+    return (
+        options
+        if limit is None
+        else replace(options, memory_limit=max(0, limit - min(limit // 5, _MARGIN_BYTES) - parts.nbytes))
+    )
+
+
+def _within(
+    request: Request, target: Target, options: Options, paths: Sequence[Path], refusals: Refusals
+) -> Program | None:
+    try:
+        return plan_program(request, target, options, paths, refusals)
+    except OutOfMemoryError:
+        return None
+
+
+def fit(request: Request, device: Device | None, options: Options, paths: Sequence[Path], make: Build) -> Executable:
+    """Whole or in slices. `make` builds the request, or one slice of it."""
+    cut = choose_cut(request, device.target if device else CPU, options, paths, known_refusals(device))
+    if cut is None:
+        return make(request, options, paths)
+    parts, extents = _Parts(request, cut.sizes, cut.accumulates, device is not None), request.extents
+    options = _left(options, parts)
+    # Our own kernels may add in place.
+    helping = replace(options, engine="kernels" if device else None, precision="full")
+    terms = slice_count(extents, cut.sizes, set(range(len(extents))).difference(request.output))
+    runs: Counter[Executable] = Counter()
+    helpers: dict[Request, tuple[Executable, Executable]] = {}
+    for lengths, count in parts.shapes(request.output).items() if cut.accumulates else ():
+        add = build(parts.add(lengths), device, helping, [((0, 1),)])
+        finish = build(parts.finish(lengths), device, helping, [()])
+        helpers[parts.finish(lengths)] = add, finish
+        runs.update({add: count * (terms - 1), finish: count})
+    pieces: dict[Sizes, Piece] = {}
+    for lengths, count in parts.shapes().items():
+        compute = make(parts.compute(lengths), options, [cut.path])
+        pieces[lengths] = Piece(compute, *helpers[parts.finish(lengths)]) if helpers else Piece(compute)
+        runs[compute] += count
+
+    in_order = dict.fromkeys([*(piece.compute for piece in pieces.values()), *runs])
+    tasks = [replace(task, runs=runs[part]) for part in in_order if runs[part] for task in part.program.tasks]
+    nbytes = parts.nbytes + max(part.workspace_bytes for part in runs)
+    program = Program(tuple(tasks), {}, (), nbytes, request.result, pieces[cut.sizes].compute.program.choices)
+    sliced = SlicedRun(extents, cut.sizes, parts.tensors, pieces, parts.sums, parts.nbytes, device, cut.seconds)
+    return Executable(program, sliced.run, nbytes, (), bool(request.moved), _describe(request, cut))
+
+
+def _describe(request: Request, cut: Cut) -> str:
+    cuts = [f"{name!r} by {size}" for name, size, e in zip(request.names, cut.sizes, request.extents) if size < e]
+    count = slice_count(request.extents, cut.sizes, range(len(cut.sizes)))
+    moved = ["the result" if n == len(request.inputs) else f"operand {n}" for n in request.moved]
+    return (
+        f"{count} slice(s)" + f": mode {', '.join(cuts)}" * bool(cuts) + f"; streams {', '.join(moved)}" * bool(moved)
+    )

@@ -1,0 +1,81 @@
+"""A real cluster of worker processes."""
+
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from support.backends import HAS_GPU, needs_gpu
+from support.problems import make_case, random_case, whole_numbers
+
+import tensorops as to
+
+distributed = pytest.importorskip("distributed")
+da = pytest.importorskip("dask.array")
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None, "silence_logs": 50}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        yield client
+
+
+def test_random_expressions_on_numpy_and_dask_arrays(client, rng):
+    for _ in range(25):
+        case = random_case(rng, rng.choice(["float16", "complex128", "int32", "bool"]), sizes=(0, 1, 2, 3, 5, 7, 7))
+        case.out, case.options = None, {}
+        operands = [da.from_array(x, 2) if rng.random() < 0.4 else x for x in case.operands]
+        result = to.distributed.contract(case.subscripts, *operands, client=client, device="cpu")
+        case.check(np.asarray(result), case.expected())
+
+
+def test_both_workers_take_slices_in_a_semiring(client, rng):
+    a = whole_numbers(rng, (200, 150), "float64")
+    with distributed.get_task_stream(client) as stream:
+        result = to.distributed.contract("ik,jk->ij", a, a, client=client, semiring="min-plus", device="cpu")
+    np.testing.assert_array_equal(result, (a[:, None] + a).min(-1))
+    assert len({task["worker"] for task in stream.data if str(task["key"]).startswith("run")}) == 2
+
+
+def test_a_worker_is_killed_half_way(client, rng):
+    case = make_case(rng, "abe,bcf,cde,daf->", dict.fromkeys("abcdef", 40), "int64")
+    victim, killed = next(iter(client.run(os.getpid).items())), []
+
+    def has_partial_results(dask_worker):
+        return any(str(key).startswith("run") for key in dask_worker.data)
+
+    def kill():
+        deadline = time.monotonic() + 60
+        while not killed and time.monotonic() < deadline:
+            if client.run(has_partial_results, workers=[victim[0]])[victim[0]]:
+                os.kill(victim[1], signal.SIGKILL)
+                killed.append(time.monotonic())
+
+    killer = threading.Thread(target=kill)
+    killer.start()
+    result = to.distributed.contract(case.subscripts, *case.operands, client=client, device="cpu")
+    finished = time.monotonic()
+    killer.join()
+    assert killed and killed[0] < finished
+    assert result == to.contract(case.subscripts, *case.operands, dtype="float64", device="cpu")
+    client.wait_for_workers(2)
+
+
+@needs_gpu
+def test_workers_use_the_gpu(client, rng):
+    a = whole_numbers(rng, (900, 800), "float32")
+    np.testing.assert_array_equal(to.distributed.contract("ik,jk->ij", a, a, client=client), a @ a.T)
+    assert any(client.run(to.cuda.device.is_started).values())
+
+
+def test_errors_name_their_cause(client):
+    with pytest.raises(ValueError, match="client must be"):
+        to.distributed.contract("i", np.ones(2), client=None)
+    with pytest.raises(ValueError, match="mode 'i' has extent 2"):
+        to.distributed.contract("i,i", np.ones(2), da.ones(3), client=client)
+    if not HAS_GPU:
+        with pytest.raises(RuntimeError, match="no GPU can be used"):
+            to.distributed.contract("i", np.ones(2), client=client, device="cuda")
