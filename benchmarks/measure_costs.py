@@ -20,7 +20,8 @@ from pathlib import Path
 from workloads import Case, random_cases, read_cases
 
 import tensorops as to
-from tensorops import api, dtypes
+from tensorops import dtypes
+from tensorops.builder.settings import Settings, blueprint_of
 from tensorops.cuda.compiler import compile_cubin
 from tensorops.cuda.device import get_device
 from tensorops.engines import ENGINES, kernels
@@ -59,7 +60,7 @@ def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
     case, target, libraries_only = job
     rng, terms = random.Random(case["name"]), case["expr"].split("->")[0].split(",")
     tensors = [to.TensorDescriptor(term, shape, case["dtype"]) for term, shape in zip(terms, case["shapes"])]
-    specification = api._blueprint(case["expr"], api._Settings(), tensors, False).specification
+    specification = blueprint_of(case["expr"], Settings(), tensors, False).specification
     request = specification.request(
         [t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False
     )

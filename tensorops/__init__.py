@@ -12,7 +12,7 @@ from .cuda.device import device_count
 from .cuda.streams import Stream
 from .descriptor import TensorDescriptor
 from .errors import LibraryError, TensorOpsError
-from .numpy_like import matmul
+from .numpy_like import einsum, matmul, tensordot, transpose
 from .verification import Verification, verify
 from .version import __version__
 
@@ -34,9 +34,12 @@ __all__ = [
     "contract",
     "device_count",
     "distributed",
+    "einsum",
     "load_plan",
     "matmul",
     "plan",
+    "tensordot",
     "to_device",
+    "transpose",
     "verify",
 ]

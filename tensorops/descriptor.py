@@ -10,7 +10,7 @@ import numpy as np
 from . import dtypes
 from .errors import OptionError, ShapeError, SubscriptError
 from .layout import FULL_ALIGNMENT, Layout, axis_order, dense_strides
-from .notation import Mode, Term, as_mode, show
+from .notation import Mode, Term, as_mode, one_for_each_mode, show
 
 _FRESH_ALIGNMENT = 256
 _MAX_BYTES = 2**62
@@ -18,7 +18,7 @@ _MAX_BYTES = 2**62
 
 def _integers(values: Iterable[int], role: str) -> tuple[int, ...]:
     try:
-        return tuple(map(operator.index, values))
+        return tuple(map(operator.index, one_for_each_mode(values)))
     except TypeError:
         raise ShapeError(f"{role} must be a sequence of integers, not {values!r:.80}") from None
 
@@ -51,7 +51,11 @@ class TensorDescriptor:
     ) -> None:
         if not isinstance(modes, Iterable):
             raise SubscriptError(f"modes must be a string or a sequence, not {modes!r:.80}")
-        modes, extents, name = tuple(map(as_mode, modes)), _integers(extents, "extents"), dtypes.name_of(dtype)
+        modes, extents, name = (
+            tuple(map(as_mode, one_for_each_mode(modes))),
+            _integers(extents, "extents"),
+            dtypes.name_of(dtype),
+        )
         if len(modes) != len(extents):
             raise ShapeError(f"{show(modes)!r} names {len(modes)} mode(s) but the extents are {extents}")
         if min(extents, default=0) < 0:

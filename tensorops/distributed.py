@@ -13,6 +13,7 @@ import numpy as np
 
 from . import api, dtypes, notation
 from .arrays import HOST, NUMPY, Placed, to_host
+from .builder.settings import Settings, blueprint_of
 from .builder.workshop import Workshop
 from .cuda.device import device_count
 from .errors import OptionError
@@ -60,8 +61,8 @@ def contract(
         if np.isnan(array.shape).any():
             raise OptionError(f"operand {position} has unknown extents; call its compute_chunk_sizes() first")
     placed = [Placed(NUMPY, Layout.dense(array.shape, dtypes.name_of(array.dtype)), HOST) for array in arrays]
-    settings = api._Settings(dtype, casting, "C", optimize, memory_limit, precision, device, semiring=semiring)
-    workshop = Workshop(api._blueprint(written, settings, placed, False))
+    settings = Settings(dtype, casting, "C", optimize, memory_limit, precision, device, semiring=semiring)
+    workshop = Workshop(blueprint_of(written, settings, placed, False))
     request = workshop.request(placed, None, HOST, Scaling.NONE)
     path = find_paths(request, workshop.preference.optimize, MANY_CALLS)[0]
 

@@ -9,6 +9,10 @@ class SubscriptError(TensorOpsError, ValueError):
     """The subscripts are malformed, or do not fit the operands."""
 
 
+class ModeTypeError(SubscriptError, TypeError):
+    """Something else stands where a mode, or a list of modes, should."""
+
+
 class ShapeError(TensorOpsError, ValueError):
     """Extents or strides disagree."""
 

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from . import api, dtypes
+from . import dtypes
 from .arrays import Key, Placed, describe
 from .builder.batch_launches import Launch, upload_table
 from .builder.batches import Member
 from .builder.cache import cached
+from .builder.calls import variant_of
 from .builder.preference import DEVICE_VARIABLE, check_choice
+from .builder.settings import Settings, blueprint_of
 from .builder.specification import check_out_layout
 from .builder.variants import Variant
 from .builder.workshop import Workshop
@@ -51,7 +53,7 @@ class GemmJob:
     trans_a: str
     trans_b: str
     subscripts: str
-    settings: api._Settings
+    settings: Settings
     default_device: str | None
     calls: int = 1
 
@@ -59,7 +61,7 @@ class GemmJob:
     def make(cls, trans_a: str, trans_b: str, dtype: Any, order: str) -> "GemmJob":
         check_choice("order", order, ("C", "F", "any"))
         subscripts, conj = gemm_subscripts(trans_a, trans_b)
-        settings = api._Settings(None if dtype is None else dtypes.name_of(dtype), order=order, conj=conj)
+        settings = Settings(None if dtype is None else dtypes.name_of(dtype), order=order, conj=conj)
         return cls(trans_a, trans_b, subscripts, settings, os.environ.get(DEVICE_VARIABLE))
 
     def _check(self, member: Sequence[Placed]) -> None:
@@ -67,14 +69,14 @@ class GemmJob:
 
     def workshop(self, member: Member, has_out: bool) -> Workshop:
         self._check(member)
-        return Workshop(api._blueprint(self.subscripts, self.settings, member, has_out))
+        return Workshop(blueprint_of(self.subscripts, self.settings, member, has_out))
 
     def variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
         return cached(GemmJob._checked_variant, self, keys, has_out, scaling)
 
     def _checked_variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
         self._check([describe(key) for key in keys])
-        return api._variant(self.subscripts, self.settings, self.default_device, keys, has_out, scaling)
+        return variant_of(self.subscripts, self.settings, self.default_device, keys, has_out, scaling)
 
     def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> Launch | None:
         specification = self.workshop(members[0], has_out).specification

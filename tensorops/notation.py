@@ -1,13 +1,14 @@
 """Einsum's notation: strings, the interleaved form, ellipses, and the extent of each mode."""
 
+import itertools
 import operator
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
 from typing import Any
 
-from .errors import ShapeError, SubscriptError
+from .errors import ModeTypeError, ShapeError, SubscriptError
 
 Mode = str | int
 Term = tuple[Mode, ...]
@@ -16,6 +17,22 @@ _Written = tuple[Mode | EllipsisType, ...]
 Subscripts = str | tuple[tuple[_Written, ...], _Written | None]
 
 _TOKEN = re.compile(r"\.\.\.|[^ ]", re.DOTALL)
+_WORD = re.compile(r"\.\.\.|(?:(?!\.\.\.)\S)+")
+_SPACED_WORDS = re.compile(r"\w\w\s+[\w.]|[\w.]\s+\w\w")
+MAX_OPERANDS, MAX_MODES, MAX_CHARACTERS = 100_000, 1_000, 2_000_000
+
+
+def check_operand_count(count: int) -> None:
+    if count > MAX_OPERANDS:
+        raise SubscriptError(f"there are {count:,} operands, past the limit of {MAX_OPERANDS:,}")
+
+
+def one_for_each_mode(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Labels, extents or strides of one tensor."""
+    taken = tuple(itertools.islice(values, MAX_MODES + 1))
+    if len(taken) > MAX_MODES:
+        raise SubscriptError(f"a tensor has more than the limit of {MAX_MODES:,} modes")
+    return taken
 
 
 def split_arguments(first: Any, rest: tuple[Any, ...]) -> tuple[Subscripts, tuple[Any, ...]]:
@@ -26,6 +43,7 @@ def split_arguments(first: Any, rest: tuple[Any, ...]) -> tuple[Subscripts, tupl
         return first, rest
     if not rest:
         raise SubscriptError("pass subscripts and operands, or each operand followed by the list of its modes")
+    check_operand_count(len(rest) // 2)
     arguments = (first, *rest)
     paired = len(arguments) // 2 * 2
     output = _read_list(arguments[-1]) if paired < len(arguments) else None
@@ -38,14 +56,16 @@ def as_mode(label: Any) -> Mode:
     try:
         return operator.index(label)
     except TypeError:
-        raise SubscriptError(f"a mode is a string or an integer, not {label!r:.80}") from None
+        raise ModeTypeError(f"a mode is a string or an integer, not {label!r:.80}") from None
 
 
 def _read_list(labels: Any) -> _Written:
     try:
-        modes = tuple(... if label is ... else as_mode(label) for label in labels)
+        modes = tuple(... if label is ... else as_mode(label) for label in one_for_each_mode(labels))
+    except ModeTypeError:
+        raise
     except TypeError:
-        raise SubscriptError(f"expected a list of modes after each operand, not {labels!r:.80}") from None
+        raise ModeTypeError(f"expected a list of modes after each operand, not {labels!r:.80}") from None
     for mode in modes:
         if (isinstance(mode, int) and mode < 0) or (isinstance(mode, str) and mode.startswith("...")):
             raise SubscriptError(f"{mode!r} cannot label a mode: use a name or an integer from 0 up")
@@ -53,7 +73,7 @@ def _read_list(labels: Any) -> _Written:
 
 
 def _read_term(text: str) -> _Written:
-    tokens = _TOKEN.findall(text)
+    tokens = one_for_each_mode(match[0] for match in _TOKEN.finditer(text))
     for token in tokens:
         if token == ".":
             raise SubscriptError(f"{text!r:.80} has a '.' that is not part of an ellipsis ('...')")
@@ -62,11 +82,20 @@ def _read_term(text: str) -> _Written:
     return tuple(... if token == "..." else token for token in tokens)
 
 
-def _read_string(text: str) -> tuple[tuple[_Written, ...], _Written | None]:
+def _read_names(text: str) -> _Written:
+    names = one_for_each_mode(match[0] for match in _WORD.finditer(text))
+    for name in names:
+        if name != "..." and not name.isidentifier():
+            raise SubscriptError(f"{name!r:.80} in {text!r:.80} cannot name a mode: use a word such as 'head_2'")
+    return tuple(... if name == "..." else name for name in names)
+
+
+def _read_string(text: str, read_term: Callable[[str], _Written]) -> tuple[tuple[_Written, ...], _Written | None]:
     inputs, arrow, output = text.partition("->")
     if "->" in output:
         raise SubscriptError(f"{text!r:.80} has more than one '->'")
-    return tuple(map(_read_term, inputs.split(","))), _read_term(output) if arrow else None
+    check_operand_count(inputs.count(",") + 1)
+    return tuple(map(read_term, inputs.split(","))), read_term(output) if arrow else None
 
 
 def _expand(term: _Written, hidden: int) -> Term:
@@ -78,8 +107,33 @@ def _expand(term: _Written, hidden: int) -> Term:
 
 
 def parse(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> tuple[tuple[Term, ...], Term]:
-    """The modes of every axis of every operand, and of the result."""
-    written, written_output = _read_string(subscripts) if isinstance(subscripts, str) else subscripts
+    """The modes of every axis of every operand, and of the result. Words are names only where letters do not fit."""
+    if not isinstance(subscripts, str):
+        return _fit(*subscripts, shapes)
+    if len(subscripts) > MAX_CHARACTERS:
+        raise SubscriptError(
+            f"the subscripts have {len(subscripts):,} characters, past the limit of {MAX_CHARACTERS:,}"
+        )
+    try:
+        return _fit(*_read_string(subscripts, _read_term), shapes)
+    except SubscriptError as as_letters:
+        has_words = _SPACED_WORDS.search(subscripts)
+        if has_words and "->" not in subscripts:
+            raise SubscriptError(
+                f"{as_letters}; if the words are names of modes, they need '->' and an output"
+            ) from None
+        # Without a space, "ij,ij->" on vectors is far likelier a mistake than a name.
+        if "->" not in subscripts or " " not in subscripts:
+            raise
+        try:
+            return _fit(*_read_string(subscripts, _read_names), shapes)
+        except SubscriptError as as_names:
+            raise (as_names if has_words else as_letters) from None
+
+
+def _fit(
+    written: Sequence[_Written], written_output: _Written | None, shapes: Sequence[Sequence[int]]
+) -> tuple[tuple[Term, ...], Term]:
     if len(written) != len(shapes):
         raise SubscriptError(f"the subscripts name {len(written)} operand(s) but {len(shapes)} were passed")
     terms, most_hidden = [], 0
@@ -144,3 +198,7 @@ def show(term: Sequence[Mode | EllipsisType]) -> str:
 
 def show_subscripts(terms: Sequence[Sequence[Mode]], output: Sequence[Mode]) -> str:
     return ",".join(map(show, terms)) + "->" + show(output)
+
+
+def shortened(text: str, width: int = 80) -> str:
+    return text if len(text) <= width else f"{text[: width * 2 // 3]} [...] {text[-width // 4 :]}"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import opt_einsum
+from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
 
 from . import dtypes, notation
 from .api import contract
@@ -45,7 +46,7 @@ def _einsum(terms: Sequence[Term], output: Term, arrays: Sequence[np.ndarray]) -
     *inputs, result = ("".join(symbols[mode] for mode in term) for term in (*terms, output))
     subscripts = ",".join(inputs) + "->" + result
     if math.prod(extents.values()) <= _ONE_LOOP_TERMS and len(extents) <= 52 and len(arrays) < 32:
-        return np.asarray(np.einsum(subscripts, *arrays, optimize=False))
+        return np.asarray(numpy_einsum(subscripts, *arrays, optimize=False))
     return np.asarray(opt_einsum.contract(subscripts, *arrays))
 
 

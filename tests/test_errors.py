@@ -1,5 +1,6 @@
 """Bad input gets our own error, of the built-in kind that NumPy raises, and a message that names the cause."""
 
+import itertools
 import pickle
 import subprocess
 import sys
@@ -119,3 +120,19 @@ tensorops.plan("ij,jk", numpy.ones((9, 9)), numpy.ones((9, 9)))
 print(*sorted({"torch", "cupy", "jax", "cuda.bindings", "nvmath"} & set(sys.modules)), end="")
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b""
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: to.contract("," * 100_000, *[1.0] * 100_001), "100,001 operands, past the limit of 100,000"),
+        (lambda: to.plan(*[1.0, []] * 100_001), "100,001 operands, past the limit of 100,000"),
+        (lambda: to.contract(" " * 2_000_001, 1.0), "past the limit of 2,000,000"),
+        (lambda: to.contract("i" * 1001, 1.0), "limit of 1,000 modes"),
+        (lambda: to.contract(1.0, itertools.count()), "limit of 1,000 modes"),
+        (lambda: to.TensorDescriptor("i", itertools.repeat(1), "float32"), "limit of 1,000 modes"),
+    ],
+)
+def test_the_stated_limits(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

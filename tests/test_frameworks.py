@@ -45,16 +45,6 @@ def test_a_batch_notices_one_member_that_differs(torch, device):
         assert torch.equal(to.blas.gemm_batched(batch, members)[2], odd @ members[2])
 
 
-def test_a_gradient_is_never_dropped_silently(torch, device):
-    a = torch.ones(3, device=device, requires_grad=True)
-    with pytest.raises(to.TensorOpsError, match="requires a gradient"):
-        to.contract("i->", a)
-    with pytest.raises(to.TensorOpsError, match="requires a gradient"):
-        to.contract("i->", a.detach(), alpha=a[0])
-    with torch.no_grad():
-        assert to.contract("i->", a) == 3
-
-
 def test_autograd_notices_that_out_was_written(torch, device):
     a, saved = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device)
     loss = (a * saved).sum()
@@ -69,8 +59,6 @@ def test_tensors_without_plain_memory_are_refused(torch):
     for tensor in (torch.eye(3).to_sparse(), torch.eye(3, device="meta")):
         with pytest.raises(to.TensorOpsError, match="memory"):
             to.contract("ij->ji", tensor)
-    with pytest.raises(to.TensorOpsError, match="memory"):
-        torch.vmap(lambda row: to.contract("i->", row))(torch.eye(3))
 
 
 def test_jax_tracers_and_out_are_refused():

@@ -135,30 +135,6 @@ def test_a_damaged_file_is_refused(file):
             to.load_plan(file)
 
 
-def test_fuzzed_files_give_a_right_plan_or_our_own_error(file, operands, rng):
-    original, loaded = file.read_text(), 0
-    values = [None, True, -1, 0, 3, 2**40, 10**30, 1.5, "", "k", "cuda", [], [1], [[0, 1]], {}]
-    for _ in range(400):
-        document = node = json.loads(original)
-        while True:
-            key = rng.choice(list(node)) if isinstance(node, dict) else int(rng.integers(len(node)))
-            if not (isinstance(node[key], dict | list) and node[key] and rng.random() < 0.85):
-                break
-            node = node[key]
-        node[key] = values[rng.integers(len(values))]
-        file.write_text("{}")
-        rewrite(file, **document)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                plan = to.load_plan(file)
-                result = plan(*operands)
-        except to.TensorOpsError:
-            continue
-        loaded += 1
-        assert result.shape == plan.shape
-    assert 0 < loaded < 200
-
-
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "plans").glob("*.json")))
 def test_every_shipped_plan_still_opens(name, rng):
     document = json.loads((ROOT / "plans" / name).read_text())

@@ -95,7 +95,9 @@ def test_host_operands_stream_through_the_gpu(rng):
     streamed = 0
     for _ in range(40):
         dtype = rng.choice(["float16", "float32", "complex128", "int16"])
-        subscripts, extents = random_expression(rng, operands=int(rng.integers(1, 4)), sizes=(1, 23, 32, 37, 41), modes=5)
+        subscripts, extents = random_expression(
+            rng, operands=int(rng.integers(1, 4)), sizes=(1, 23, 32, 37, 41), modes=5
+        )
         case = make_case(rng, subscripts, extents, dtype, strided=True, scaled=True)
         expected, options = case.expected(), {"device": "cuda", "memory_limit": "100KiB"}
         streamed += sum(x.nbytes for x in case.operands) > 60_000

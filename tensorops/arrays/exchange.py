@@ -82,7 +82,9 @@ class JaxKind(ExchangeKind):
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         if isinstance(array, self._jax.core.Tracer):
-            raise ArrayError("a JAX tracer has no data; call tensorops outside jit, grad and vmap")
+            raise ArrayError(
+                "a JAX tracer has no data; call tensorops outside jit, grad and vmap, and jax.numpy.einsum inside"
+            )
         if len(array.devices()) != 1:
             raise ArrayError("a JAX array is spread over several devices; gather it with jax.device_put")
         owner, pointer, (_, layout, device, _) = super().read(array)

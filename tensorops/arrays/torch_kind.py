@@ -20,6 +20,18 @@ from .host import out_of_host_memory
 from .kind import ALIGNMENTS, HOST, LOW_BITS, Column, Key, Kind, Maker, Placed, Recogniser
 
 
+class TracedTensorError(ArrayError):
+    """PyTorch is following this tensor, so a call that can must go through `autograd`."""
+
+
+_UNTRACED_USES = "out=, beta, stream=, workspace=, constants, batches, or an Operation that is no contraction"
+
+
+def detached(array: Any) -> Any:
+    """For a plan, which only describes its examples."""
+    return array.detach() if getattr(array, "requires_grad", False) else array
+
+
 @lru_cache(maxsize=64)
 def _columns_seen(*resemblance: Any) -> list[tuple[Recogniser | None, Key]]:
     """A cell for the latest column of this outward look."""
@@ -35,7 +47,7 @@ class TorchKind(Kind):
         import torch
 
         self._torch, self._forward_mode = torch, torch.autograd.forward_ad
-        self._increment_version = torch.autograd.graph.increment_version
+        self._increment_version = torch._C._increment_version
         self._has_cuda = bool(torch.version.cuda)
         if self._has_cuda:
             # Forty times quicker than torch.cuda.current_stream().
@@ -43,8 +55,8 @@ class TorchKind(Kind):
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise ArrayError(
-                "a tensor requires a gradient, which tensorops cannot compute; "
+            raise TracedTensorError(
+                f"a tensor requires a gradient, which cannot pass through {_UNTRACED_USES}; "
                 "pass tensor.detach(), or call under torch.no_grad()"
             )
         try:
@@ -61,7 +73,8 @@ class TorchKind(Kind):
                 array.is_neg(),
             )
         except RuntimeError as error:
-            raise ArrayError(f"only dense tensors with memory of their own can be read: {error}") from None
+            kind = TracedTensorError if self._torch._C._functorch.is_functorch_wrapped_tensor(array) else ArrayError
+            raise kind(f"only dense tensors with memory of their own can be read: {error}") from None
         if not pointer and array.numel():
             raise ArrayError(f"a {type(array).__name__} on device '{array.device}' has no memory to read")
         if self._forward_mode._current_level >= 0:
@@ -70,7 +83,9 @@ class TorchKind(Kind):
 
     def _refuse_tangent(self, array: Any) -> None:
         if self._forward_mode.unpack_dual(array).tangent is not None:
-            raise ArrayError("a tensor carries a forward-mode gradient, which tensorops cannot compute")
+            raise TracedTensorError(
+                f"a tensor carries a forward-mode gradient, which cannot pass through {_UNTRACED_USES}"
+            )
 
     def describe(self, key: Key) -> Placed:
         _, shape, strides, dtype, device, low_bits, conj, negated = key
@@ -207,7 +222,7 @@ class TorchKind(Kind):
         self._increment_version(outs)
 
     def note_written(self, out: Any, owner: Any, stream: int) -> None:
-        self._increment_version(out)
+        self._increment_version((out,))
 
     def allocating_on(self, stream: int, device: int) -> AbstractContextManager[Any]:
         cuda = self._torch.cuda

@@ -10,16 +10,19 @@ import numpy as np
 
 from ..arrays import HOST, STORED, Key, Placed, describe, read_all, read_one
 from ..arrays.kind import Recogniser
+from ..arrays.torch_kind import TracedTensorError
 from ..cuda.device import get_device
 from ..errors import ArrayError, OptionError, SubscriptError
+from ..notation import shortened
 from ..planner.request import MANY_CALLS, Aliases
 from ..planner.tuning import environment
 from ..problem import Scaling
 from ..program.arena import ARENA_ALIGNMENT
 from ..program.steps import Program
-from . import explanation, saved
+from . import drawing, explanation, saved
 from .batches import PlanJob, as_list, run_batch
 from .scalars import Lent, scaling_of
+from .tracing import form_of, is_watched, is_zero, through_torch
 from .variants import Variant
 from .workshop import Blueprint, Workshop
 
@@ -47,10 +50,11 @@ class Plan:
     def __init__(self, workshop: Workshop, primary: Variant) -> None:
         self._workshop, self._primary = workshop, primary
         self._variants: dict[Any, Variant] = {}
-        self._recent: tuple[Recogniser | None, tuple[bool, Scaling], Variant] = None, (False, Scaling.NONE), primary
+        self._recent: tuple[Recogniser | None, bool, Scaling, Variant] = None, False, Scaling.NONE, primary
         self._lock = threading.Lock()
         self._note, self._job = "", PlanJob(workshop)
         workshop.keep(primary.request, primary.runner.device, self._program.choices)
+        self._form = form_of(workshop.blueprint, self._program.choices.path)
 
     def __call__(
         self,
@@ -62,15 +66,25 @@ class Plan:
         workspace: Any = None,
     ) -> Any:
         """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
+        if not is_watched():
+            try:
+                return self._run(operands, out, alpha, beta, stream, workspace)
+            except TracedTensorError:
+                pass
+        form = self._form if out is None and stream is None and workspace is None and is_zero(beta) else None
+        return through_torch(form, operands, alpha, self._run, operands, out, alpha, beta, stream, workspace)
+
+    def _run(self, operands: tuple[Any, ...], out: Any, alpha: Any, beta: Any, stream: Any, workspace: Any) -> Any:
         has_out = out is not None
         arrays = (*operands, out) if has_out else operands
         scaling, alpha, beta = scaling_of(alpha, beta, has_out)
-        recognise, recent_form, variant = self._recent
-        if recognise and recent_form == (has_out, scaling) and workspace is None and (pointers := recognise(arrays)):
+        recognise, recent_has_out, recent_scaling, variant = self._recent
+        is_like = recent_has_out is has_out and recent_scaling is scaling and workspace is None
+        if is_like and recognise and (pointers := recognise(arrays)):
             return variant.run(arrays, pointers, out, alpha, beta, stream, None)
         owners, pointers, keys = read_all(arrays)
         variant = self._variants.get((keys, has_out, scaling)) or self._add_variant(keys, has_out, scaling)
-        self._recent = variant.recogniser(arrays), (has_out, scaling), variant
+        self._recent = variant.recogniser(arrays), has_out, scaling, variant
         if workspace is not None:
             workspace = self._borrow(workspace, pointers, keys)
         return variant.run(owners, pointers, out, alpha, beta, stream, workspace)
@@ -199,6 +213,13 @@ class Plan:
         title = f"{self.subscripts} on {self.device}" + ", tuned" * self._workshop.was_tuned
         return explanation.explain("\n".join(filter(None, (title, self._note))), self._primary.runner.executable)
 
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the tree of steps, with each one's engine and time, on matplotlib axes; returns the axes."""
+        return drawing.draw(self._program, len(self._workshop.specification.inputs), repr(self)[1:-1], ax)
+
+    def _repr_html_(self) -> str:
+        return explanation.as_html(repr(self)[1:-1], self._primary.runner.executable)
+
     @property
     def _environment(self) -> dict[str, str]:
         device = self._primary.runner.device
@@ -228,7 +249,7 @@ class Plan:
         return self  # Nothing that a caller can see ever changes.
 
     def __repr__(self) -> str:
-        return f"<Plan {self.subscripts} on {self.device}, {len(self.steps)} step(s)>"
+        return f"<Plan {shortened(self.subscripts)} on {self.device}, {len(self.steps)} step(s)>"
 
 
 def make_plan(blueprint: Blueprint, inputs: tuple[Placed, ...], out: Placed | None, aliases: Aliases = ()) -> Plan:

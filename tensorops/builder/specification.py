@@ -54,6 +54,7 @@ class Specification:
     def __post_init__(self) -> None:
         if not self.inputs:
             raise SubscriptError("an operation needs at least one operand")
+        notation.check_operand_count(len(self.inputs))
         if not self._is_supported_algebra:
             raise OptionError(f"no operation reduces by {self.reduce!r} what it combines by {self.combine!r}")
         semirings.check_type(self.semiring, self.dtype)

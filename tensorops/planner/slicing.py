@@ -127,7 +127,8 @@ def choose_cut(
             if is_needed and parts.nbytes <= limit and (seconds := _seconds(parts, path, target, options, refusals)):
                 moving = slicer.transfer_seconds(sizes)
                 cuts.append(Cut(path, sizes, slicer.accumulates(sizes), seconds + moving, moving))
-        if (cuts and cuts[-1].seconds < 2 * (best.seconds + cuts[-1].transfer_seconds)) or (copies and (cuts or fits)):
+        is_good = cuts and (copies or cuts[-1].seconds < 2 * (best.seconds + cuts[-1].transfer_seconds))
+        if is_good or (fits and not request.moved):
             break
     cut = min(cuts, key=lambda cut: cut.seconds, default=None)
     if whole and not request.moved and (cut is None or whole.seconds * (2 if fits else 1) < cut.seconds):

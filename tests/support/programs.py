@@ -7,9 +7,10 @@ import numpy as np
 import tensorops as to
 from support.backends import root_of
 from support.emulation import emulate
-from tensorops import api, dtypes
+from tensorops import dtypes
 from tensorops.arrays import describe, read_all
 from tensorops.builder.scalars import scaling_of
+from tensorops.builder.settings import Settings, blueprint_of
 from tensorops.cuda import memory
 from tensorops.cuda.device import get_device
 from tensorops.engines.base import Declined
@@ -28,8 +29,8 @@ GUARD_BYTES = 512
 def request_of(subscripts, tensors, has_out=False, scaling=Scaling.NONE, conj=(), dtype=None, semiring="sum-product"):
     """`tensors` are arrays or descriptors, `out` last."""
     tensors = [t if isinstance(t, to.TensorDescriptor) else describe(read_all([t])[2][0]) for t in tensors]
-    settings = api._Settings(dtype=dtype, conj=conj, semiring=semiring)
-    specification = api._blueprint(subscripts, settings, tensors, has_out).specification
+    settings = Settings(dtype=dtype, conj=conj, semiring=semiring)
+    specification = blueprint_of(subscripts, settings, tensors, has_out).specification
     layouts = [t._layout() if isinstance(t, to.TensorDescriptor) else t.layout for t in tensors]
     result = layouts.pop() if has_out else specification.output._layout()
     return specification.request(layouts, result, False, scaling, False)

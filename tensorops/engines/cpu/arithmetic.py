@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
 
 from ... import dtypes
 from ...arrays.kind import host_viewer
@@ -85,7 +86,7 @@ def _loops(problem: Problem) -> tuple[_Viewers, Callable[..., Any]]:
     if problem.is_sum_product:
         letters = string.ascii_letters[: len(every)]
         subscripts = ",".join([letters] * len(problem.inputs)) + "->" + letters[: len(kept)]
-        return viewers, lambda *views: np.einsum(subscripts, *views[:-1], out=views[-1], **options)
+        return viewers, lambda *views: numpy_einsum(subscripts, *views[:-1], out=views[-1], **options)
     if len(problem.inputs) == 2 or problem.reduce == "logaddexp":
         viewers[:-1] = (viewer(problem, tensor, problem.summed[::-1] + kept) for tensor in problem.inputs)
         return viewers, semiring_sums.operation(problem)

@@ -67,6 +67,11 @@ def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int 
         for start, pick, shape in starts:
             start(stream, (scalars, *pick(addresses), shape))
 
+    first_start, first_pick, first_shape = starts[0]
+
+    def run_one(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        first_start(stream, (b"", *first_pick((*pointers, workspace)), first_shape))
+
     def run_indirect(tables: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         *addresses, count = tables
         scalars, ((start, pick, shape),) = pack_scalars(problem.dtype, alpha, beta), starts
@@ -82,4 +87,6 @@ def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int 
 
     if problem.indirect:
         return Compiled(run_indirect, recipe.workspace_bytes(problem))
-    return Compiled(run, recipe.workspace_bytes(problem), None if is_scaled else nodes)
+    if is_scaled:
+        return Compiled(run, recipe.workspace_bytes(problem))
+    return Compiled(run_one if len(starts) == 1 else run, recipe.workspace_bytes(problem), nodes)

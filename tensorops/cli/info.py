@@ -1,15 +1,13 @@
-"""python -m tensorops"""
+"""What is installed, and what is missing."""
 
-import argparse
 import platform
-from collections.abc import Sequence
 from importlib import metadata
 
-from . import store
-from .cuda import libraries
-from .cuda.device import get_device, survey
-from .units import format_bytes
-from .version import __version__
+from .. import store
+from ..cuda import libraries
+from ..cuda.device import get_device, survey
+from ..units import format_bytes
+from ..version import __version__
 
 _FRAMEWORKS = ("numpy", "opt_einsum", "torch", "cupy-cuda13x", "cupy-cuda12x", "jax")
 
@@ -31,12 +29,3 @@ def info() -> list[str]:
             version = libraries.version(library)
             lines.append(f"{name} {version}" if version else libraries.missing(library))
     return [*lines, f"cache: {store.directory()}"]
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m tensorops", description="A fast einsum for GPUs and the CPU.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show the GPUs and libraries found, and what is missing")
-    parser.parse_args(arguments)
-    print("\n".join(info()))
-    return 0

@@ -1,0 +1,111 @@
+"""A contraction as a few differentiable steps. What lies between them is saved for the backward pass."""
+
+import ast
+import math
+from collections import Counter
+from dataclasses import astuple, dataclass, replace
+from functools import lru_cache
+
+from ..arrays import HOST, NUMPY, Placed
+from ..builder.settings import Settings, blueprint_of
+from ..builder.workshop import Workshop
+from ..layout import Layout
+from ..notation import Subscripts
+from ..planner.paths import by_number, by_position
+from ..planner.planning import find_paths
+from ..problem import Scaling
+from ..program.steps import Path
+
+# An intermediate that outgrows what it is made from, and sums no more than this, is cheaper to compute again.
+_SHORT_SUM = 16
+_EXPECTED_CALLS = 1000
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of contract, as plain data. Modes are numbered."""
+
+    terms: tuple[tuple[int, ...], ...]
+    output: tuple[int, ...]
+    dtype: str
+    order: str
+    optimize: Path | str
+    memory_limit: int | None
+    precision: str
+    device: str | None
+    engine: str | None
+    tune: bool
+    semiring: str
+    is_planned: bool = False  # worth compiling for from the first call
+
+    @property
+    def settings(self) -> Settings:
+        shared = self.memory_limit, self.precision, self.device, self.engine
+        return Settings(self.dtype, "safe", self.order, self.optimize, *shared, (), self.tune, self.semiring)
+
+    @property
+    def unused_mode(self) -> int:
+        return 1 + max((mode for term in self.terms for mode in term), default=0)
+
+    @property
+    def text(self) -> str:
+        """As a custom operator can take it."""
+        return repr(astuple(self))
+
+    @staticmethod
+    @lru_cache(maxsize=512)
+    def parse(text: str) -> "Step":
+        return Step(*ast.literal_eval(text))
+
+
+@lru_cache(maxsize=512)
+def steps_of(
+    subscripts: Subscripts, operands: tuple[tuple[tuple[int, ...], str], ...], settings: Settings, has_gradient: bool
+) -> list[tuple[tuple[int, ...], Step]]:
+    """Each step with the values that it reads, which are the operands and then the results of earlier steps."""
+    placed = [Placed(NUMPY, Layout.dense(shape, dtype), HOST) for shape, dtype in operands]
+    workshop = Workshop(blueprint_of(subscripts, settings, placed, False))
+    request, wishes, count = workshop.request(placed, None, HOST, Scaling.NONE), workshop.preference, len(placed)
+    path = find_paths(request, wishes.optimize, _EXPECTED_CALLS)[0]
+    whole = Step(
+        terms=request.terms,
+        output=request.output,
+        dtype=request.dtype,
+        order=settings.order,
+        optimize=wishes.optimize if wishes.optimize in ("auto", "hq") else path,
+        memory_limit=workshop.blueprint.memory_limit,
+        semiring=settings.semiring,
+        **{name: getattr(wishes, name) for name in ("precision", "device", "engine", "tune")},
+    )
+    # Saved intermediates would break a limit on memory, and in float16 they could overflow.
+    is_unsplit = whole.memory_limit is not None or (whole.dtype == "float16" and whole.precision != "fp16")
+    if not has_gradient or count < 3 or is_unsplit:
+        return [(tuple(range(count)), whole)]
+
+    def size(modes: tuple[int, ...]) -> int:
+        return math.prod(request.extents[mode] for mode in set(modes))
+
+    uses = Counter(mode for term in (*request.terms, request.output) for mode in term)
+    terms, pairs = list(request.terms), dict(enumerate(by_number(path, count), count))
+    place = {n: n for n in range(count)}  # among the values, of each node of the tree that is one
+    fused: dict[int, list[int]] = {}  # for each other node: it and those fused into it
+    steps: list[tuple[tuple[int, ...], Step]] = []
+    for number, (a, b) in pairs.items():
+        both = terms[a] + terms[b]
+        terms.append(tuple(mode for mode in dict.fromkeys(both) if uses[mode] > both.count(mode)))
+        for mode in set(both):
+            uses[mode] += (mode in terms[-1]) - both.count(mode)
+        members = sorted([*fused.pop(a, []), *fused.pop(b, []), number])
+        is_last, result = number == count + len(pairs) - 1, size(terms[-1])
+        if not is_last and result > size(terms[a]) + size(terms[b]) and size(both) <= _SHORT_SUM * result:
+            fused[number] = members
+            continue
+        reads = [n for member in members for n in pairs[member] if n not in members]
+        local = {old: new for new, old in enumerate(reads + members)}
+        own_path = by_position([(local[pairs[m][0]], local[pairs[m][1]]) for m in members], len(reads))
+        step = replace(whole, terms=tuple(terms[n] for n in reads), optimize=own_path)
+        place[number] = count + len(steps)
+        steps.append(
+            (tuple(place[n] for n in reads), step if is_last else replace(step, output=terms[-1], order="any"))
+        )
+    return steps

@@ -1,0 +1,67 @@
+"""The command line: `tensorops`, or `python -m tensorops`."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from ..errors import TensorOpsError
+from . import commands
+from .cases import cases_of
+from .info import info
+
+_COMMANDS = {
+    "explain": "show the plan: its steps, engines and estimates",
+    "verify": "compare the result with numpy.einsum's",
+    "bench": "time tensorops beside the other libraries that are installed",
+    "tune": "time the candidates, and remember the quickest",
+}
+_EXAMPLES = """examples:
+  tensorops explain "ik,kj->ij" --shapes 512x64 64x512
+  tensorops bench "nij,njk->nik" --sizes n=100000 i=3 j=3 k=3 --plot speed.png
+  tensorops verify "ij->ji" matrix.npy
+  tensorops tune --cases cases.json --only ladder"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    shown = {"epilog": _EXAMPLES, "formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = argparse.ArgumentParser("tensorops", description="A fast einsum for GPUs and the CPU.", **shown)  # type: ignore[arg-type]
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    subparsers.add_parser("info", help="show the GPUs and libraries found, and what is missing")
+    for name, purpose in _COMMANDS.items():
+        add = subparsers.add_parser(name, help=purpose, description=purpose).add_argument
+        add("subscripts", nargs="?", help='in quotes, such as "ik,kj->ij"')
+        add("files", nargs="*", metavar="FILE.npy", help="the operands")
+        add("--shapes", nargs="+", metavar="2x3", help="of each operand; () for a scalar")
+        add("--sizes", nargs="+", metavar="i=2", help="the extent of each mode")
+        add(
+            "--cases",
+            metavar="FILE.json",
+            help="a list of objects with expr and shapes, and perhaps name, dtype and path",
+        )
+        add("--only", default="", metavar="TEXT", help="take the cases whose name contains this")
+        add("--dtype", help="of the operands; float32 unless a file says otherwise")
+        for option in ("device", "engine", "optimize", "precision", "memory-limit"):
+            add(f"--{option}", help="as in contract")
+        add("--json", action="store_true", help="print a list with an object for each case")
+        if name in ("explain", "bench"):
+            add("--plot", metavar="FILE.png", help="draw the plan" if name == "explain" else "draw the times")
+        if name == "tune":
+            add("--save", metavar="FILE.json", help="write the plan, for load_plan")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The status is 1 if a result is wrong, and 2 if the input is bad or a case cannot be run."""
+    given = _parser().parse_args(arguments)
+    if given.command == "info":
+        print("\n".join(info()))
+        return 0
+    try:
+        reports = commands.run(given, cases_of(given))
+    except (TensorOpsError, OSError) as error:
+        print(f"tensorops: {error}", file=sys.stderr)
+        return 2
+    if given.json:
+        print(json.dumps(reports, indent=1))
+    return 2 if any("refused" in report for report in reports) else int(not all(r.get("ok", True) for r in reports))

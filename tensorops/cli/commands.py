@@ -1,0 +1,124 @@
+"""explain, verify, bench and tune. Each makes a report of a case for programs, and a text for people."""
+
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from .. import api, verification
+from ..builder.drawing import new_axes
+from ..builder.plans import Plan
+from ..builder.preference import PlanPreference
+from ..cuda.device import device_count
+from ..errors import OptionError, TensorOpsError
+from ..notation import shortened
+from ..units import format_seconds
+from . import peers
+from .cases import Case
+
+Report = dict[str, Any]
+
+
+def _options(given: Namespace, case: Case) -> dict[str, Any]:
+    options = {name: getattr(given, name) for name in ("device", "engine", "precision", "memory_limit")}
+    options["optimize"] = given.optimize or case.path
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _on_best_device(options: dict[str, Any]) -> dict[str, Any]:
+    """As for descriptors: the GPU if there is one. Small host arrays would otherwise never reach it."""
+    wishes = PlanPreference(device=options.get("device"), engine=options.get("engine"))
+    is_open = wishes.device == "auto" and wishes.engine != "cpu"
+    return options | {"device": "cuda"} if is_open and device_count() else options
+
+
+def _described(plan: Plan) -> Report:
+    names = ("subscripts", "device", "shape", "path", "workspace_size", "flops", "bytes_moved")
+    return {
+        **{name: getattr(plan, name) for name in names},
+        "dtype": plan.dtype.name,
+        "steps": list(map(asdict, plan.steps)),
+    }
+
+
+def _save_figure(ax: Any, file: str) -> None:
+    try:
+        ax.figure.savefig(file, dpi=150)
+    except ValueError as error:
+        raise OptionError(f"cannot draw to {file}: {error}") from None
+
+
+def _explain(case: Case, given: Namespace) -> tuple[Report, str]:
+    plan = api.plan(case.subscripts, *case.tensors, **_options(given, case))
+    if given.plot:
+        _save_figure(plan.plot(), given.plot)
+    return _described(plan), plan.explain()
+
+
+def _verify(case: Case, given: Namespace) -> tuple[Report, str]:
+    found = verification.verify(case.subscripts, *case.operands(), **_on_best_device(_options(given, case)))
+    report = {
+        "ok": found.ok,
+        "error": found.error if math.isfinite(found.error) else None,
+        "tolerance": found.tolerance,
+    }
+    return report, f"{'ok' if found.ok else 'WRONG'}: error {found.error:.1e}, tolerance {found.tolerance:.1e}"
+
+
+def _tune(case: Case, given: Namespace) -> tuple[Report, str]:
+    plans = [api.plan(case.subscripts, *case.tensors, **_options(given, case), tune=tune) for tune in (False, True)]
+    if given.save:
+        plans[1].save(given.save)
+    operands = case.operands()
+    before, after = (peers.time_plan(plan, operands)[0] for plan in plans)
+    text = f"{plans[1].explain()}\nmeasured {format_seconds(after)}, against {format_seconds(before)} untuned"
+    return {**_described(plans[1]), "seconds": after, "untuned_seconds": before}, text
+
+
+def _bench(case: Case, given: Namespace) -> tuple[Report, str]:
+    plan = api.plan(case.subscripts, *case.tensors, **_options(given, case))
+    seconds, failed = peers.compare(plan, case)
+    floor, ours = peers.floor_seconds(plan, case), seconds["tensorops"]
+    lines = [f"on {plan.device}, with a floor of {format_seconds(floor)}"]
+    lines += [f"  {name:11}{format_seconds(time):>10}{time / ours:8.2f}x" for name, time in seconds.items()]
+    lines += [f"  {name:11}failed: {why}" for name, why in failed.items()]
+    return {"device": plan.device, "floor_seconds": floor, "seconds": seconds, "failed": failed}, "\n".join(lines)
+
+
+def _draw_times(reports: Sequence[Report], ax: Any) -> None:
+    names = list(dict.fromkeys(name for report in reports for name in report["seconds"]))
+    for name, marker in zip(names, "osD^vP"):
+        times = [report["seconds"].get(name, math.nan) for report in reports]
+        ax.scatter(times, range(len(reports)), marker=marker, label=name, zorder=2 + (name == "tensorops"))
+    ax.scatter(
+        [report["floor_seconds"] for report in reports], range(len(reports)), 200, "black", marker="|", label="floor"
+    )
+    ax.set_yticks(range(len(reports)), [shortened(report["name"], 40) for report in reports], parse_math=False)
+    ax.set(xscale="log", xlabel="seconds a call", ylim=(len(reports) - 0.5, -0.5))
+    ax.grid(axis="y", color="0.9")
+    ax.figure.legend(loc="outside upper center", ncols=len(names) + 1, frameon=False)
+
+
+def run(given: Namespace, cases: Sequence[Case]) -> list[Report]:
+    """A case that is refused does not stop the others."""
+    command = {"explain": _explain, "verify": _verify, "bench": _bench, "tune": _tune}[given.command]
+    for name, option in (("explain", "plot"), ("tune", "save")):
+        if given.command == name and getattr(given, option) and len(cases) > 1:
+            raise OptionError(f"--{option} takes one case, and there are {len(cases)}; choose with --only")
+    ax = new_axes(8, 1.6 + 0.25 * len(cases)) if given.command == "bench" and given.plot else None
+    reports = []
+    for case in cases:
+        try:
+            report, text = command(case, given)
+        except TensorOpsError as error:
+            report, text = {"refused": str(error)}, ""
+            print(f"tensorops: {shortened(case.name)}: {error}", file=sys.stderr)
+        reports.append({"name": case.name, **report})
+        if text and not given.json:
+            print(text if text.startswith(case.name) else f"{shortened(case.name)}: {text}", flush=True)
+    if ax and (timed := [report for report in reports if "seconds" in report]):
+        _draw_times(timed, ax)
+        _save_figure(ax, given.plot)
+    return reports
