@@ -32,10 +32,11 @@ def test_a_plan_notices_every_way_in_which_a_tensor_differs_from_the_last(torch,
     for other in (usual.conj(), negated, usual.T, a[1:].view(4, 4), usual.cpu(), usual.cpu().numpy()):
         assert torch.equal(plan(usual), usual.T) and torch.equal(plan(usual), usual.T)
         np.testing.assert_array_equal(to.arrays.to_host(plan(other)), to.arrays.to_host(other).T)
-    for bad in (usual.clone().requires_grad_(), usual[:3], usual.real.contiguous()):
+    for bad in (usual[:3], usual.real.contiguous()):
         plan(usual)
         with pytest.raises(to.TensorOpsError):
             plan(bad)
+    assert not plan(usual).requires_grad and plan(usual.clone().requires_grad_()).requires_grad
 
 
 def test_a_batch_notices_one_member_that_differs(torch, device):

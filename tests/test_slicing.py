@@ -92,17 +92,15 @@ def test_with_no_limit_a_plan_fits_what_is_free(device):
 
 @needs_gpu
 def test_host_operands_stream_through_the_gpu(rng):
-    streamed = 0
-    for _ in range(40):
-        dtype = rng.choice(["float16", "float32", "complex128", "int16"])
-        subscripts, extents = random_expression(
-            rng, operands=int(rng.integers(1, 4)), sizes=(1, 23, 32, 37, 41), modes=5
-        )
-        case = make_case(rng, subscripts, extents, dtype, strided=True, scaled=True)
-        expected, options = case.expected(), {"device": "cuda", "memory_limit": "100KiB"}
-        streamed += sum(x.nbytes for x in case.operands) > 60_000
+    for _ in range(20):
+        dtype, nbytes = rng.choice(["float16", "float32", "complex128", "int16"]), 0
+        while not 300_000 < nbytes < 20_000_000:
+            subscripts, extents = random_expression(rng, int(rng.integers(1, 4)), sizes=(1, 23, 32, 37, 61), modes=4)
+            case = make_case(rng, subscripts, extents, dtype, strided=True, scaled=True)
+            nbytes = sum(x.nbytes for x in case.operands)
+        expected = case.expected()
+        options = {"device": "cuda", "memory_limit": (nbytes + expected.nbytes) // 3}
         case.check(to_host(to.contract(subscripts, *case.operands, out=case.out, **case.options, **options)), expected)
-    assert streamed >= 3
 
 
 def test_a_memory_map_is_read_and_written_in_pieces(device, rng, tmp_path):

@@ -53,7 +53,7 @@ def test_sixteen_threads_on_four_streams_share_plans(rng):
         ("ab,bc,cd->ad", dict.fromkeys("abcd", 30), "float64", "cublas"),
         ("k,k->", {"k": 10**5}, "int32", None),
     ]
-    problems += [(*random_network(rng, 12, (6, 9, 12)), "int32", None)]
+    problems += [(*random_network(rng, 30, (6, 9, 12)), "int32", None)]
     jobs = []
     for subscripts, extents, dtype, engine in problems:
         cases = [make_case(rng, subscripts, extents, dtype) for _ in range(16)]

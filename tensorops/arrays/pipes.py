@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,18 @@ from ..layout import Layout
 from .kind import host_viewer
 
 Index = tuple[slice, ...]
-# One core copies a fraction of what the bus carries. Smaller parts would make the threads queue for the interpreter.
-_PART_BYTES, _THREADS = 8 * 2**20, min(16, os.cpu_count() or 1)
+# One core copies a fifth of what the bus carries. On a 16-core Xeon, smaller parts or more threads queue for the
+# interpreter, and larger parts fall out of the cache.
+_PART_BYTES, _THREADS = 8 * 2**20, min(8, os.cpu_count() or 1)
+
+
+class _Buffer(NamedTuple):
+    address: int
+    idle: streams.Event
+
+
 # Pinning is slow, so buffers are kept for the next call.
-_spare_buffers: dict[Device, list[int]] = defaultdict(list)
+_spare_buffers: dict[Device, list[_Buffer]] = defaultdict(list)
 
 
 def _parts(index: Index, like: Layout, most_bytes: float) -> Iterator[tuple[Index, Layout, int]]:
@@ -57,57 +65,60 @@ class Pipe:
 
 
 class _GpuPipe(Pipe):
-    """Threads copy parts to pinned buffers, and a stream of its own carries those beside the arithmetic."""
+    """Threads copy parts to and from pinned buffers, and streams of its own carry those beside the arithmetic."""
 
-    def __init__(self, device: Device, stream: int, pool: ThreadPoolExecutor) -> None:
-        self._device, self._stream, self._pool = device, stream, pool
-        self._side = streams.side_stream(device.index, 0)
-        self._buffers: SimpleQueue[tuple[int, streams.Event | None]] = SimpleQueue()
-        self._taken: list[int] = []
+    def __init__(self, device: Device, stream: int) -> None:
+        self._device, self._stream = device, stream
+        self._inward, self._outward = (streams.side_stream(device.index, number) for number in range(2))
+        self._pool = ThreadPoolExecutor(_THREADS, initializer=device.enter)
+        self._buffers: SimpleQueue[_Buffer] = SimpleQueue()
+        self._taken: list[_Buffer] = []
 
     def mark(self) -> streams.Event:
         return streams.Event(self._stream)
 
-    def _each(self, move: Callable[[int, Index, Layout, int], Any], index: Index, like: Layout, after: Any) -> None:
+    def _each(self, move: Callable[[_Buffer, Index, Layout, int], None], index: Index, like: Layout) -> None:
         def on_a_buffer(part: tuple[Index, Layout, int]) -> None:
-            buffer, in_use = self._buffers.get()
+            buffer = self._buffers.get()
             try:
-                if in_use:
-                    in_use.synchronize()
-                in_use = move(buffer, *part)
+                buffer.idle.synchronize()
+                move(buffer, *part)
             finally:
-                self._buffers.put((buffer, in_use))
+                self._buffers.put(buffer)
 
         parts, spare = list(_parts(index, like, _PART_BYTES)), _spare_buffers[self._device]
         while len(self._taken) < 2 * min(len(parts), _THREADS):
             try:
                 self._taken.append(spare.pop())
             except IndexError:
-                self._taken.append(memory.pinned(_PART_BYTES))
-            self._buffers.put((self._taken[-1], None))
-        after.hold_back(self._side)
+                self._taken.append(_Buffer(memory.pinned(_PART_BYTES), streams.Event(self._inward)))
+            self._buffers.put(self._taken[-1])
         list(map(on_a_buffer, parts) if len(parts) == 1 else self._pool.map(on_a_buffer, parts))
 
     def fill(self, slot: int, source: Any, index: Index, like: Layout, after: Any) -> None:
-        def upload(buffer: int, own: Index, layout: Layout, offset: int) -> streams.Event:
-            _read(host_viewer(layout)(buffer), source, own)
-            memory.upload(slot + offset, buffer, layout.nbytes, self._side)
-            return streams.Event(self._side)
+        def upload(buffer: _Buffer, own: Index, layout: Layout, offset: int) -> None:
+            _read(host_viewer(layout)(buffer.address), source, own)
+            memory.upload(slot + offset, buffer.address, layout.nbytes, self._inward)
+            buffer.idle.record(self._inward)
 
-        self._each(upload, index, like, after)
-        streams.wait_for(self._side, self._stream)
+        after.hold_back(self._inward)
+        self._each(upload, index, like)
+        streams.wait_for(self._inward, self._stream)
 
     def drain(self, slot: int, target: Any, index: Index, like: Layout, after: Any) -> None:
-        def download(buffer: int, own: Index, layout: Layout, offset: int) -> None:
-            memory.start_download(buffer, slot + offset, layout.nbytes, self._side)
-            streams.Event(self._side).synchronize()
-            target[own] = host_viewer(layout)(buffer)
+        def download(buffer: _Buffer, own: Index, layout: Layout, offset: int) -> None:
+            memory.start_download(buffer.address, slot + offset, layout.nbytes, self._outward)
+            buffer.idle.record(self._outward)
+            buffer.idle.synchronize()
+            target[own] = host_viewer(layout)(buffer.address)
 
-        self._each(download, index, like, after)
+        after.hold_back(self._outward)
+        self._each(download, index, like)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        streams.synchronize(self._side)
+        streams.synchronize(self._inward)
+        streams.synchronize(self._outward)
         _spare_buffers[self._device] += self._taken
 
 
@@ -117,7 +128,7 @@ def open_pipe(device: Device | None, stream: int) -> Iterator[Pipe]:
     if device is None:
         yield Pipe()
         return
-    pipe = _GpuPipe(device, stream, ThreadPoolExecutor(_THREADS, initializer=device.enter))
+    pipe = _GpuPipe(device, stream)
     try:
         yield pipe
     finally:

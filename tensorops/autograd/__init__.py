@@ -4,7 +4,7 @@ It is imported only once a call needs it, since it imports PyTorch.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,13 @@ import torch
 from .. import dtypes
 from ..arrays import to_host
 from ..builder.settings import Settings
-from ..errors import ArrayError, DTypeError, ShapeError, SubscriptError
+from ..errors import ArrayError, DTypeError, OptionError, ShapeError, SubscriptError
 from ..notation import Subscripts
 from ..semirings import ORDINARY
-from .function import apply, hint
-from .steps import steps_of
+from .function import apply, are_plain, hint
+from .steps import Described, Steps, steps_of
 
-# For each operand of a plan, and then its result: the shape and type.
-Planned = tuple[tuple[tuple[int, ...], str], ...]
+_NARROW = (*dtypes.HALVES, "float32")
 
 
 @torch.compiler.disable
@@ -28,27 +27,43 @@ def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def _autocast(tensors: list[torch.Tensor], settings: Settings) -> torch.dtype | None:
-    """The type that torch.einsum would multiply in, if autocast has a say."""
-    kind = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
-    is_product = len(tensors) > 1 and settings.semiring == ORDINARY
-    is_narrow = dtypes.promote(dtypes.name_of(t.dtype) for t in tensors) in (*dtypes.HALVES, "float32")
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and is_product and is_narrow else None
+def _check(given: Described, planned: Described, any_type: bool) -> None:
+    if len(given) != len(planned):
+        raise SubscriptError(f"the plan takes {len(planned)} operand(s) but {len(given)} were passed")
+    for position, ((shape, dtype), (planned_shape, planned_dtype)) in enumerate(zip(given, planned)):
+        if shape != planned_shape:
+            raise ShapeError(f"operand {position} has shape {shape} but the plan is for {planned_shape}")
+        if dtype != planned_dtype and not any_type:
+            raise DTypeError(f"operand {position} is {dtype} but the plan is for {planned_dtype}")
 
 
-def _check(tensors: list[torch.Tensor], planned: Planned, any_type: bool) -> None:
-    if len(tensors) != len(planned):
-        raise SubscriptError(f"the plan takes {len(planned)} operand(s) but {len(tensors)} were passed")
-    for position, (tensor, (shape, dtype)) in enumerate(zip(tensors, planned)):
-        if tensor.shape != shape:
-            raise ShapeError(f"operand {position} has shape {tuple(tensor.shape)} but the plan is for {shape}")
-        if dtypes.name_of(tensor.dtype) != dtype and not any_type:
-            raise DTypeError(f"operand {position} is {dtypes.name_of(tensor.dtype)} but the plan is for {dtype}")
+@lru_cache(maxsize=512)
+def _prepared(
+    form: tuple[Subscripts, tuple[Any, ...], Described],
+    looks: tuple[tuple[Any, torch.dtype], ...],
+    autocast: torch.dtype | None,
+    has_gradient: bool,
+) -> tuple[dict[int, torch.dtype], tuple[int, ...], Steps, torch.dtype]:
+    """The operands to cast first, those to conjugate, the steps, and the result's type."""
+    subscripts, settings, planned = form[0], Settings(*form[1]), form[2]
+    given = tuple((tuple(shape), dtypes.name_of(dtype)) for shape, dtype in looks)
+    # As torch.einsum: products of single precision or less.
+    is_product = len(given) > 1 and settings.semiring == ORDINARY and (planned or settings.dtype is None)
+    cheaper = autocast if is_product and dtypes.promote(name for _, name in given) in _NARROW else None
+    if planned:
+        _check(given, planned[:-1], any_type=cheaper is not None)
+    if cheaper is not None:
+        precision = "fp16" if cheaper == torch.float16 else settings.precision
+        settings = settings._replace(dtype=cheaper, casting="unsafe", precision=precision)
+    if settings.semiring != ORDINARY and has_gradient:
+        raise ArrayError(f"semiring={settings.semiring!r} has no gradient; pass tensor.detach()")
+    steps = steps_of(subscripts, given, settings, has_gradient, is_planned=bool(planned))
+    dtype = steps[-1][1].dtype
+    casts = {n: getattr(torch, dtype) for n, (_, name) in enumerate(given) if not dtypes.can_cast(name, dtype)}
+    return casts, settings.conj, steps, getattr(torch, planned[-1][1] if planned and cheaper is None else dtype)
 
 
 def _as_tensor(array: Any) -> torch.Tensor:
-    if isinstance(array, torch.Tensor):
-        return array
     if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__"):
         return torch.from_numpy(to_host(array))
     return torch.from_dlpack(array)
@@ -62,39 +77,35 @@ def _concrete(value: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph
-def contract(subscripts: Subscripts, options: tuple[Any, ...], planned: Planned, alpha: Any, *operands: Any) -> Any:
-    if torch.compiler.is_compiling():
-        subscripts, options, planned = _concrete((subscripts, options, planned))
-    settings, tensors = Settings(*options), list(map(_as_tensor, operands))
-    cheaper = _autocast(tensors, settings) if planned or settings.dtype is None else None
-    if planned:
-        _check(tensors, planned[:-1], any_type=cheaper is not None)
-    if cheaper is not None:
-        tensors = [tensor.to(cheaper) for tensor in tensors]
-        settings = settings._replace(dtype=None, precision="fp16" if cheaper == torch.float16 else settings.precision)
-    has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if settings.semiring != ORDINARY and (has_gradient or isinstance(alpha, torch.Tensor) or alpha != 1):
-        raise ArrayError(f"semiring={settings.semiring!r} has no gradient and no alpha; pass tensor.detach()")
-
-    described = tuple((tuple(map(hint, tensor.shape)), dtypes.name_of(tensor.dtype)) for tensor in tensors)
-    steps = steps_of(subscripts, described, settings, has_gradient)
-    dtype = steps[-1][1].dtype
-    values = [tensor.conj() if n in settings.conj else tensor for n, tensor in enumerate(tensors)]
-    values = [
-        v if dtypes.can_cast(name, dtype) else v.to(getattr(torch, dtype)) for v, (_, name) in zip(values, described)
-    ]
+def contract(subscripts: Subscripts, options: tuple[Any, ...], planned: Described, alpha: Any, *operands: Any) -> Any:
+    """`planned` is empty, or else describes a plan's operands and then its result."""
+    values = [x if isinstance(x, torch.Tensor) else _as_tensor(x) for x in operands]
+    form, looks = (subscripts, options, planned), tuple([(tensor.shape, tensor.dtype) for tensor in values])
+    if not are_plain(values):
+        form, looks = _concrete(form), tuple((tuple(map(hint, shape)), dtype) for shape, dtype in looks)
+    kind = "cuda" if any(tensor.is_cuda for tensor in values) else "cpu"
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in values)
+    casts, conjugated, steps, result_type = _prepared(form, looks, autocast, has_gradient)
+    for position, dtype in casts.items():
+        values[position] = values[position].to(dtype)
+    for position in set(conjugated):
+        values[position] = values[position].conj()
     for reads, step in steps:
-        values.append(apply(replace(step, is_planned=True) if planned else step, *(values[n] for n in reads)))
-    result = _scaled(values[-1], alpha, dtype)
-    return result.to(getattr(torch, planned[-1][1])) if planned and cheaper is None else result
+        values.append(apply(step, *map(values.__getitem__, reads)))
+    result = values[-1] if isinstance(alpha, int | float) and alpha == 1 else _scaled(values[-1], alpha, step.semiring)
+    return result if result.dtype == result_type else result.to(result_type)
 
 
-def _scaled(result: torch.Tensor, alpha: Any, dtype: str) -> torch.Tensor:
+def _scaled(result: torch.Tensor, alpha: Any, semiring: str) -> torch.Tensor:
+    if semiring != ORDINARY and (isinstance(alpha, torch.Tensor) or alpha != 1):
+        raise OptionError(f"semiring={semiring!r} takes no alpha or beta")
+    dtype = dtypes.name_of(result.dtype)
     if isinstance(alpha, torch.SymFloat | torch.SymInt):
         return result * alpha
     if not isinstance(alpha, torch.Tensor):
         number = alpha if isinstance(alpha, int | float | complex) else to_host(alpha).item()
-        return result if number == 1 else result * dtypes.scalar_for(number, dtype, "alpha")
+        return result * dtypes.scalar_for(number, dtype, "alpha")
     if alpha.ndim or not dtypes.can_cast(dtypes.name_of(alpha.dtype), dtype, "same_kind"):
         raise DTypeError(f"alpha must be a number or a 0-d array that fits a result of type {dtype}")
     return (result * alpha).to(result.dtype)

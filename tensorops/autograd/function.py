@@ -1,20 +1,27 @@
 """One step as a PyTorch function. Each of its derivatives is another step, so they can be taken again."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, reduce
 from typing import Any
 
 import torch
 
+from ..arrays import Key, read_all
 from ..arrays.torch_kind import TracedTensorError
-from ..builder.calls import call
+from ..builder.cache import cached
+from ..builder.calls import variant_of
+from ..builder.variants import Variant
 from ..errors import ArrayError
 from ..planner.request import MANY_CALLS
+from ..problem import Scaling
 from ..semirings import ORDINARY
 from .steps import Step
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Shapes that come twice while PyTorch is watching are taken to belong to a training loop.
+_TRAINING_CALLS = 20_000
 
 
 def hint(size: Any) -> int:
@@ -22,10 +29,17 @@ def hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint
 
 
+def _variant(text: str, keys: tuple[Key, ...]) -> Variant:
+    step = Step.parse(text)
+    calls = MANY_CALLS if step.is_planned else 1
+    variant = variant_of((step.terms, step.output), step.settings, None, keys, False, Scaling.NONE, (), calls)
+    variant.expect_if_repeated(_TRAINING_CALLS)
+    return variant
+
+
 def _run(step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return call(
-        (step.terms, step.output), tensors, None, 1, 0, step.settings, None, MANY_CALLS if step.is_planned else 1
-    )
+    owners, pointers, keys = read_all(tensors)
+    return cached(_variant, step.text, keys).run(owners, pointers, None, 1, 0, None, None)
 
 
 @torch.library.custom_op("tensorops::contract", mutates_args=())
@@ -46,25 +60,43 @@ def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
     return like.new_empty(shape, dtype=dtype)
 
 
-def _are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     return all(type(tensor) in _PLAIN for tensor in tensors) and not torch.compiler.is_compiling()
 
 
 def apply(step: Step, *tensors: torch.Tensor) -> torch.Tensor:
-    if _are_plain(tensors):
-        try:
+    if torch._C._are_functorch_transforms_active():
+        return _Transformable.apply(step, *tensors)
+    has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if has_gradient or torch.autograd.forward_ad._current_level >= 0:
+        return _Contraction.apply(step, *tensors)
+    return _compute(step, tensors)
+
+
+def _compute(step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    if are_plain(tensors):
+        with suppress(TracedTensorError):  # A wrapper that has outlived its transform, which an operator unwraps.
             return _run(step, tensors)
-        except TracedTensorError:
-            pass
-    return _Contraction.apply(step, *tensors)
+    return _operator(replace(step, order="F" if step.order == "F" else "C").text, list(tensors))
 
 
-@lru_cache(maxsize=512)
-def _gradient_step(step: Step, position: int, fastest_last: tuple[int, ...]) -> Step:
-    """Of the result's gradient and the other operands. It keeps those of the operand's modes that any of them has."""
+def _remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor]) -> None:
+    ctx.step, ctx.looks = step, [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    wanted = sum(ctx.needs_input_grad)
+    ctx.save_for_backward(*[t if wanted > own else None for t, own in zip(tensors, ctx.needs_input_grad[1:])])
+    ctx.save_for_forward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+@lru_cache(maxsize=1024)
+def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Step:
+    """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
+    step = _differentiable(Step.parse(text))
     terms = (step.output, *step.terms[:position], *step.terms[position + 1 :])
-    present = {mode for term in terms for mode in term}
-    output = tuple(mode for mode in dict.fromkeys(fastest_last) if mode in present)
+    present, term = {mode for term in terms for mode in term}, step.terms[position]
+    # Laid out like the operand, or autograd would copy it. Where the operand broadcasts, it is summed.
+    axes = sorted((axis for axis in range(len(term)) if shape[axis] != 1), key=lambda axis: -strides[axis])
+    output = tuple(mode for mode in dict.fromkeys(term[axis] for axis in axes) if mode in present)
     return replace(step, terms=terms, output=output, order="C", optimize="auto")
 
 
@@ -87,32 +119,22 @@ def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], sha
 
 class _Contraction(torch.autograd.Function):
     @staticmethod
-    def forward(step: Step, *tensors: torch.Tensor) -> torch.Tensor:
-        if _are_plain(tensors):
-            return _run(step, tensors)
-        return _operator(replace(step, order="F" if step.order == "F" else "C").text, list(tensors))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-        ctx.step, *tensors = inputs
-        ctx.looks = [(t.shape, tuple(map(hint, t.stride())), t.dtype, t.device) for t in tensors]
-        wanted = sum(ctx.needs_input_grad)
-        ctx.save_for_backward(*(t if wanted > own else None for t, own in zip(tensors, ctx.needs_input_grad[1:])))
-        ctx.save_for_forward(*tensors)
-        ctx.set_materialize_grads(False)
+    def forward(ctx: Any, step: Step, *tensors: torch.Tensor) -> torch.Tensor:
+        _remember(ctx, step, tensors)
+        return _compute(step, tensors)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        step, saved = ctx.step, [None if tensor is None else tensor.conj() for tensor in ctx.saved_tensors]
+        step, saved = ctx.step, [t.conj() if t is not None and t.is_complex() else t for t in ctx.saved_tensors]
         gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
         for position, (term, (shape, strides, dtype, device)) in enumerate(zip(step.terms, ctx.looks)):
             if gradient is not None and ctx.needs_input_grad[1 + position]:
-                # Laid out like the operand, or autograd would copy it. Where the operand broadcasts, it is summed.
-                axes = sorted((axis for axis in range(len(term)) if hint(shape[axis]) != 1), key=lambda a: -strides[a])
-                own = _gradient_step(_differentiable(step), position, tuple(term[axis] for axis in axes))
+                own = _gradient_step(step.text, position, tuple(map(hint, shape)), tuple(map(hint, strides)))
                 values = apply(own, gradient, *saved[:position], *saved[position + 1 :])
-                values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
-                gradients[1 + position] = _spread(values, own.output, term, shape)
+                if values.dtype != dtype or values.device != device:
+                    values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
+                is_whole = own.output == term and values.shape == shape
+                gradients[1 + position] = values if is_whole else _spread(values, own.output, term, shape)
         return tuple(gradients)
 
     @staticmethod
@@ -120,6 +142,18 @@ class _Contraction(torch.autograd.Function):
         step, saved = _differentiable(ctx.step), ctx.saved_tensors
         terms = (apply(step, *saved[:n], t, *saved[n + 1 :]) for n, t in enumerate(tangents) if t is not None)
         return reduce(torch.add, terms)
+
+
+class _Transformable(_Contraction):
+    """In the form that torch.func needs, which takes several times as long to call."""
+
+    @staticmethod
+    def forward(step: Step, *tensors: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return _compute(step, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        _remember(ctx, inputs[0], inputs[1:])
 
     @staticmethod
     def vmap(

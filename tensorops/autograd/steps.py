@@ -4,7 +4,7 @@ import ast
 import math
 from collections import Counter
 from dataclasses import astuple, dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from ..arrays import HOST, NUMPY, Placed
 from ..builder.settings import Settings, blueprint_of
@@ -47,9 +47,9 @@ class Step:
     def unused_mode(self) -> int:
         return 1 + max((mode for term in self.terms for mode in term), default=0)
 
-    @property
+    @cached_property
     def text(self) -> str:
-        """As a custom operator can take it."""
+        """As a custom operator can take it. It is also the quickest key for a cache."""
         return repr(astuple(self))
 
     @staticmethod
@@ -58,11 +58,15 @@ class Step:
         return Step(*ast.literal_eval(text))
 
 
-@lru_cache(maxsize=512)
+# Each tensor's shape and type.
+Described = tuple[tuple[tuple[int, ...], str], ...]
+# Each step with the values that it reads, which are the operands and then the results of earlier steps.
+Steps = list[tuple[tuple[int, ...], Step]]
+
+
 def steps_of(
-    subscripts: Subscripts, operands: tuple[tuple[tuple[int, ...], str], ...], settings: Settings, has_gradient: bool
-) -> list[tuple[tuple[int, ...], Step]]:
-    """Each step with the values that it reads, which are the operands and then the results of earlier steps."""
+    subscripts: Subscripts, operands: Described, settings: Settings, has_gradient: bool, is_planned: bool
+) -> Steps:
     placed = [Placed(NUMPY, Layout.dense(shape, dtype), HOST) for shape, dtype in operands]
     workshop = Workshop(blueprint_of(subscripts, settings, placed, False))
     request, wishes, count = workshop.request(placed, None, HOST, Scaling.NONE), workshop.preference, len(placed)
@@ -75,6 +79,7 @@ def steps_of(
         optimize=wishes.optimize if wishes.optimize in ("auto", "hq") else path,
         memory_limit=workshop.blueprint.memory_limit,
         semiring=settings.semiring,
+        is_planned=is_planned,
         **{name: getattr(wishes, name) for name in ("precision", "device", "engine", "tune")},
     )
     # Saved intermediates would break a limit on memory, and in float16 they could overflow.
@@ -89,7 +94,7 @@ def steps_of(
     terms, pairs = list(request.terms), dict(enumerate(by_number(path, count), count))
     place = {n: n for n in range(count)}  # among the values, of each node of the tree that is one
     fused: dict[int, list[int]] = {}  # for each other node: it and those fused into it
-    steps: list[tuple[tuple[int, ...], Step]] = []
+    steps: Steps = []
     for number, (a, b) in pairs.items():
         both = terms[a] + terms[b]
         terms.append(tuple(mode for mode in dict.fromkeys(both) if uses[mode] > both.count(mode)))

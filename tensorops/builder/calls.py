@@ -1,4 +1,4 @@
-"""One call in einsum's notation: through the cache, or through PyTorch where that must see it."""
+"""One call in einsum's notation, through the cache."""
 
 import os
 from collections.abc import Sequence
@@ -28,7 +28,6 @@ def call(
     beta: Any,
     settings: tuple[Any, ...],
     stream: Any,
-    calls: int = 1,
 ) -> Any:
     has_out = out is not None
     owners, pointers, keys = read_all((*operands, out) if has_out else operands)
@@ -37,7 +36,7 @@ def call(
     aliases = aliases_of(pointers, keys[: len(operands)]) if may_share else ()
     default_device = os.environ.get(DEVICE_VARIABLE)
     try:
-        variant = cached(variant_of, subscripts, settings, default_device, keys, has_out, scaling, aliases, calls)
+        variant = cached(variant_of, subscripts, settings, default_device, keys, has_out, scaling, aliases)
     except TypeError:
         _refuse_unhashable(Settings(*settings))
         raise

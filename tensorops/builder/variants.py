@@ -42,7 +42,7 @@ class Variant:
         self._home = home_of(self._arrays)
         self.aliases = tuple((n, earlier) for n, earlier in aliases if inputs[n] == inputs[earlier])
         self._first_horizon = MANY_CALLS if workshop.preference.tune else calls
-        self._calls, self._review_lock = 0, threading.Lock()
+        self._calls, self._expected, self._review_lock = 0, 0, threading.Lock()
         self._recognisers: list[Recogniser | None] = []
         self._has_device_scalars = scaling == Scaling.DEVICE
         self._siblings: dict[tuple[Any, ...], Variant] = {}
@@ -131,12 +131,17 @@ class Variant:
         patience = math.ceil(_FIRST_REVIEW_SECONDS / max(executable.program.seconds, 1e-6))
         self._review_at = math.inf if calls >= MANY_CALLS else max(calls * _REVIEW_GROWTH, patience)
 
+    def expect_if_repeated(self, calls: int) -> None:
+        """From the second call on, plan for at least so many."""
+        if calls > self._horizon:
+            self._review_at, self._expected = 2, calls
+
     def _review(self, stream: Any) -> None:
         """Plan again, expecting as many calls to come as there have been, so that compiling may now repay itself."""
         if self._review_lock.acquire(blocking=False):
             try:
                 if not self.runner.is_capturing(stream):
-                    self._prepare(self._calls)
+                    self._prepare(max(self._calls, self._expected))
             finally:
                 self._review_lock.release()
 

@@ -125,7 +125,11 @@ class Event:
             check(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)),
             api.cuEventDestroy,
         )
-        check(api.cuEventRecord(self._handle, stream))
+        self.record(stream)
+
+    def record(self, stream: int) -> None:
+        """Stand for a new moment."""
+        check(driver().cuEventRecord(self._handle, stream))
 
     def synchronize(self) -> None:
         check(driver().cuEventSynchronize(self._handle))

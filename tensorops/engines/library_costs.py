@@ -86,6 +86,9 @@ def cutensor_terms(problem: Problem, target: Target) -> Terms:
         # Each operand runs along a different summed mode, so one is read across its rows: from memory, if it is large.
         terms["memory.crossed_sums"] = memory * 2 * is_crossed
         terms["pipe.crossed_sums"] = arithmetic * 0.5 * is_crossed
+        # The same on a smaller scale: the operands disagree on which summed mode is the fastest.
+        firsts = [next((mode for mode in tensor.modes if mode in problem.summed), -1) for tensor in problem.inputs]
+        terms[f"memory.reordered_sums_{problem.inputs[0].itemsize}"] = memory * (firsts[0] != firsts[1])
         # Its tiles seem to be cut from single modes.
         firsts = [problem.extents[group[0]] for group in problem.groups[1:3] if len(group) > 1]
         terms["pipe.ragged_modes"] = arithmetic * 0.3 * sum(round_up(e, 128) / e - 1 for e in firsts if 32 < e < 512)

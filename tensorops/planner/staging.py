@@ -50,9 +50,10 @@ class Stager:
         for mode, role in role_of.items():
             groups.setdefault(role, []).append(mode)
 
-        # Matrix units take narrow types only if each matrix's fastest extent is a whole number of vectors.
+        # The libraries' best kernels need each matrix's fastest extent to be a whole number of vectors.
         # Rows and columns can be padded with anything, since no real result depends on the padding.
-        vector = FULL_ALIGNMENT // dtypes.ITEMSIZE[dtype] if dtype != self._arithmetic else 1
+        is_padded = dtype != self._arithmetic or (self._is_gpu and dtype == "float64")
+        vector = FULL_ALIGNMENT // dtypes.ITEMSIZE[dtype] if is_padded else 1
         seen = dict(groups)
         for role, modes in groups.items():
             is_all_copied = all(copy for copy, has in zip(copied, role) if has)
