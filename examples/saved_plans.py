@@ -1,4 +1,4 @@
-"""Load the plans in plans/ and run them. On a machine unlike the one that made a plan, a warning says so."""
+"""Load the tuned plans in plans/ and run them. On a machine unlike the one that made a plan, a warning says so."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,8 @@ import numpy as np
 import tensorops as to
 
 rng = np.random.default_rng(0)
-for path in sorted((Path(__file__).parents[1] / "plans").glob("*.json")):
+folder = Path(__file__).parents[1] / "plans"
+for path in (folder / f"{name}.json" for name in ("channels_last", "interpolate", "ladder")):
     plan = to.load_plan(path)
     print(plan.explain())
     operands = [

@@ -135,8 +135,16 @@ def test_a_damaged_file_is_refused(file):
             to.load_plan(file)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "plans").glob("*.json")))
-def test_every_shipped_plan_still_opens(name, rng):
+def test_the_shipped_plan_of_version_2_still_opens(rng):
+    start, *steps = (whole_numbers(rng, shape, "float64") for shape in ((5,), (5, 6), (6, 7)))
+    with warnings.catch_warnings(action="ignore"):
+        plan = to.load_plan(ROOT / "plans" / "viterbi.json", constants=steps)
+    np.testing.assert_array_equal(plan(start), (start[:, None, None] + steps[0][..., None] + steps[1]).max((0, 1)))
+    assert plan.path == [(1, 2), (0, 1)]
+
+
+@pytest.mark.parametrize("name", ["channels_last.json", "interpolate.json", "ladder.json"])
+def test_the_shipped_plans_of_version_1_still_open(name, rng):
     document = json.loads((ROOT / "plans" / name).read_text())
     with warnings.catch_warnings(action="ignore"):
         plan = to.load_plan(ROOT / "plans" / name)

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from .kind import host_viewer
 Index = tuple[slice, ...]
 # One core copies a fifth of what the bus carries. On a 16-core Xeon, smaller parts or more threads queue for the
 # interpreter, and larger parts fall out of the cache.
-_PART_BYTES, _THREADS = 8 * 2**20, min(8, os.cpu_count() or 1)
+_PART_BYTES, _THREADS = 8 * 2**20, min(10, os.cpu_count() or 1)
 
 
 class _Buffer(NamedTuple):
@@ -29,7 +28,7 @@ class _Buffer(NamedTuple):
 
 
 # Pinning is slow, so buffers are kept for the next call.
-_spare_buffers: dict[Device, list[_Buffer]] = defaultdict(list)
+_spare_pairs: dict[Device, list[list[_Buffer]]] = defaultdict(list)
 
 
 def _parts(index: Index, like: Layout, most_bytes: float) -> Iterator[tuple[Index, Layout, int]]:
@@ -71,29 +70,33 @@ class _GpuPipe(Pipe):
         self._device, self._stream = device, stream
         self._inward, self._outward = (streams.side_stream(device.index, number) for number in range(2))
         self._pool = ThreadPoolExecutor(_THREADS, initializer=device.enter)
-        self._buffers: SimpleQueue[_Buffer] = SimpleQueue()
-        self._taken: list[_Buffer] = []
+        self._pairs: list[list[_Buffer]] = []  # one for each thread
 
     def mark(self) -> streams.Event:
         return streams.Event(self._stream)
 
     def _each(self, move: Callable[[_Buffer, Index, Layout, int], None], index: Index, like: Layout) -> None:
-        def on_a_buffer(part: tuple[Index, Layout, int]) -> None:
-            buffer = self._buffers.get()
-            try:
-                buffer.idle.synchronize()
-                move(buffer, *part)
-            finally:
-                self._buffers.put(buffer)
+        def work(pair: list[_Buffer]) -> None:
+            while part := parts.pop():
+                pair.reverse()
+                pair[0].idle.synchronize()
+                move(pair[0], *part)
 
-        parts, spare = list(_parts(index, like, _PART_BYTES)), _spare_buffers[self._device]
-        while len(self._taken) < 2 * min(len(parts), _THREADS):
-            try:
-                self._taken.append(spare.pop())
-            except IndexError:
-                self._taken.append(_Buffer(memory.pinned(_PART_BYTES), streams.Event(self._inward)))
-            self._buffers.put(self._taken[-1])
-        list(map(on_a_buffer, parts) if len(parts) == 1 else self._pool.map(on_a_buffer, parts))
+        found = list(_parts(index, like, _PART_BYTES))
+        count = min(len(found), _THREADS)
+        parts = [*[None] * count, *reversed(found)]  # A None stops each thread.
+        while len(self._pairs) < count:
+            self._pairs.append(self._new_pair())
+        try:
+            list((map if count == 1 else self._pool.map)(work, self._pairs[:count]))
+        finally:
+            del parts[count:]
+
+    def _new_pair(self) -> list[_Buffer]:
+        try:
+            return _spare_pairs[self._device].pop()
+        except IndexError:
+            return [_Buffer(memory.pinned(_PART_BYTES), streams.Event(self._inward)) for _ in range(2)]
 
     def fill(self, slot: int, source: Any, index: Index, like: Layout, after: Any) -> None:
         def upload(buffer: _Buffer, own: Index, layout: Layout, offset: int) -> None:
@@ -119,7 +122,7 @@ class _GpuPipe(Pipe):
         self._pool.shutdown(cancel_futures=True)
         streams.synchronize(self._inward)
         streams.synchronize(self._outward)
-        _spare_buffers[self._device] += self._taken
+        _spare_pairs[self._device] += self._pairs
 
 
 @contextmanager
