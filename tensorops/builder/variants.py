@@ -111,8 +111,9 @@ class Variant:
             if draft.workspace_bytes > budget.SURELY_FREE_BYTES:
                 # Copies of host arrays, and a fresh result, are still to be allocated.
                 taken = (a.layout.nbytes for n, a in enumerate(arrays) if a.device != device or n == len(self._arrays))
-                free = max(budget.room(device, allocator) - sum(taken), budget.SURELY_FREE_BYTES)
-                limit = free if draft.workspace_bytes > free else None
+                free = budget.room(device, allocator) - sum(taken)
+                # If even those do not fit, slices would not help.
+                limit = max(free, budget.SURELY_FREE_BYTES) if 0 < free < draft.workspace_bytes else None
             if limit is None and draft.program.seconds < LONG_SECONDS:
                 return request, workshop.whole(request, device, calls)
         return request, workshop.within(request, device, calls, limit, name)
