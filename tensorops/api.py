@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import notation
-from .arrays import aliases_of, read_one
-from .arrays.torch_kind import TracedTensorError, detached
+from .arrays import aliases_of, outline
+from .arrays.torch_kind import TracedTensorError
 from .builder.cache import cached
 from .builder.calls import FEWEST_TO_SHARE, call
 from .builder.constants import PlanWithConstants
@@ -57,7 +57,7 @@ def contract(
             return call(subscripts, operands, out, alpha, beta, settings, stream)
         except TracedTensorError:
             pass
-    form = (subscripts, settings, ()) if out is None and stream is None and is_zero(beta) else None
+    form = (subscripts, settings, (), ()) if out is None and stream is None and is_zero(beta) else None
     return through_torch(form, operands, alpha, call, subscripts, operands, out, alpha, beta, settings, stream)
 
 
@@ -84,7 +84,7 @@ def plan(
     notation.check_operand_count(len(operands))
     given = operands if out is None else (*operands, out)
     # A descriptor stands for an array at an address of its own.
-    found = [(-1 - n, t) if isinstance(t, TensorDescriptor) else read_one(detached(t))[1:] for n, t in enumerate(given)]
+    found = [(-1 - n, t) if isinstance(t, TensorDescriptor) else outline(t) for n, t in enumerate(given)]
     pointers, tensors = [pointer for pointer, _ in found], [tensor for _, tensor in found]
     settings = Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
     blueprint = blueprint_of(subscripts, settings, tensors, out is not None)

@@ -64,7 +64,7 @@ def test_a_backward_pass_reuses_the_intermediates(rng, monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "options"), [("float16", {}), ("float32", {}), ("float64", {"memory_limit": 4000})])
 def test_a_network_has_torchs_gradients(dtype, options, device, rng):
-    subscripts, extents = random_network(rng, 6, (3, 4, 5))
+    subscripts, extents = random_network(rng, 8, (2, 3, 4))
     tensors = tensors_for(rng, subscripts, extents, device, [dtype])
     ours = to.contract(subscripts, *tensors, **options)
     theirs = torch.einsum(subscripts, *(tensor.double() for tensor in tensors))
@@ -108,10 +108,13 @@ def test_a_gradient_is_never_dropped_silently():
 
 def test_vmap_and_function_transforms(device, rng):
     a, b, c = tensors_for(rng, "inj,jk,kn->", {"i": 2, "j": 3, "k": 4, "n": 5}, device, ["float64"])
+    frozen = b.detach()
     for transform in (
         lambda f: torch.vmap(f, (1, None, 1))(a, b, c),
         lambda f: torch.vmap(torch.func.grad(lambda *xs: f(*xs).sin().sum(), 1), (1, None, 1))(a, b, c),
         lambda f: torch.func.hessian(lambda x: f(x, b, c[:, 0]).square().sum())(a[:, 0]),
+        lambda f: torch.func.jacfwd(torch.func.jacfwd(lambda x: f(x[:2, :3], x, x[0]).sin()))(b),
+        lambda f: torch.func.grad(lambda x: (f(a[:, 0].detach(), frozen, frozen[0]) * x).sum())(a[:, 0, 0]),
         lambda f: torch.autograd.grad(torch.vmap(f, (1, None, 1))(a, b, c).square().sum(), b)[0],
     ):
         expected = transform(lambda *xs: torch.einsum("ij,jk,k->i", *xs))
@@ -128,6 +131,7 @@ def test_autocast(dtype, device):
         results = to.contract("ij,jk,kl->il", a, a, a), plan(a, a.to(dtype), a), plan(*[a.detach()] * 3)
         assert to.contract("ij,jk", a, a.double()).dtype == torch.float64
         assert to.contract("ij,jk", a, a, dtype="float32").dtype == to.contract("ij->", a).dtype == torch.float32
+        assert to.plan("ij,jk", a, a, dtype="float64")(a, a).dtype == torch.float64
         assert isinstance(to.contract("i,i", np.ones(2), np.ones(2)), float)
     assert all(result.dtype == dtype and (result == 64).all() for result in results)
     (gradient,) = torch.autograd.grad(results[0].sum(), a)
@@ -154,6 +158,35 @@ def test_torch_compile_makes_one_graph(dynamic, device, rng):
             result, expected = compiled(einsum, plan, a, b), model(torch.einsum, lambda x, y: x @ y.T, a, b)
             torch.testing.assert_close(result, expected)
             torch.testing.assert_close(*(torch.autograd.grad(r.sum(), (a, b)) for r in (result, expected)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_tracer_sees_the_contraction(device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.tensor([1.0, 2.0], device=device)
+    held = to.plan("i,i,i->", x, x, x * 0 + 1, constants=[2])
+
+    class Square(torch.nn.Module):
+        def forward(self, x):
+            return held(x, x) + to.contract("i,i->", x, x)
+
+    exported, other = torch.export.export(Square(), (x,)).module(), (x + 1).requires_grad_()
+    compiled = torch.compile(Square(), fullgraph=True, backend="aot_eager")
+    for traced in (torch.jit.trace(Square(), x), make_fx(Square())(x), exported, compiled):
+        assert traced(x + 1) == 26 and torch.autograd.grad(traced(other), other)[0].tolist() == [8, 12]
+    assert torch.func.linearize(Square(), x)[1](x) == 20
+    assert torch.func.grad(lambda y: to.plan("i,i", y, y)(y, y))(x).tolist() == [2, 4]
+    with pytest.raises(TypeError, match="can trace only"):
+        make_fx(lambda y: to.contract("i->i", y, out=x))(x + 1)
+    chosen = torch.compile(lambda y: to.contract("i,j->", y[y > 1], y), fullgraph=True, backend="aot_eager")
+    assert chosen(x) == 6
+
+
+def test_a_plan_keeps_its_results_layout_under_a_gradient():
+    a, like = torch.ones(2, 3, 4), torch.empty(3, 2, 4).permute(1, 0, 2)
+    plan = to.plan("ijk->ijk", a, out=like)
+    assert plan(a).stride() == plan(a.requires_grad_()).stride() == like.stride()
 
 
 def test_the_first_call_of_a_process_may_be_compiled_and_out_breaks_the_graph():

@@ -37,7 +37,8 @@ def test_every_way_to_name_the_operands(run):
         ("ik,kj->ij", "--shapes", "2x3", "(3, 4)"),
         ("ik,kj", "--sizes", "i=2,j=4", "k=3"),
         ("row sum, sum col -> row col", "--sizes", "row=2", "col=4", "sum=3"),
-        ("ik,kj->ij", "a.npy", "b.npy"),
+        ("ik,kj->ij", "a.npy", "b.npy", "--optimize", "[(0, 1)]"),
+        ("ik,kj->ij", "--optimize", "False", "a.npy", "b.npy"),
     ):
         (report,) = run("explain", *arguments, "--json")
         assert (report["shape"], report["flops"], report["dtype"]) == ([2, 4], 48, "float32")
@@ -51,6 +52,11 @@ def test_a_case_file_as_windows_saves_it(encoding, run, tmp_path):
     first, second = run("explain", "--cases", "cases.json", "--json")
     assert (first["name"], first["dtype"], second["path"]) == ("größe", "int8", [[1, 2], [0, 1]])
     assert [report["ok"] for report in run("verify", "cases.json", "--only", "ab", "--json")] == [True]
+
+
+def test_a_whole_name_picks_one_case(run, tmp_path):
+    (tmp_path / "cases.json").write_text(json.dumps([CASES[0] | {"name": name} for name in ("case_10", "case_1")]))
+    assert [report["name"] for report in run("explain", "cases.json", "--only", "case_1", "--json")] == ["case_1"]
 
 
 def test_a_wrong_result_and_a_refused_case_show_in_the_status(run, tmp_path, monkeypatch):
@@ -82,11 +88,13 @@ def test_tune_saves_a_plan(run):
         (["ij", "missing.npy"], "No such file"),
         (["ij", "arrays.npz"], "is an .npz archive"),
         (["ij", "short.npy"], "cut short"),
+        (["i", "words.npy", "--dtype", "int8"], "holds <U1"),
         (["--cases", "short.npy"], "not valid JSON"),
         (["--cases", "odd.json"], "case 2: expected such as"),
     ],
 )
 def test_bad_input_is_named(arguments, message, run, tmp_path):
+    np.save("words.npy", ["a"])
     np.savez("arrays.npz", np.ones(2))
     np.save("short.npy", np.ones((9, 9)))
     (tmp_path / "short.npy").write_bytes((tmp_path / "short.npy").read_bytes()[:-8])

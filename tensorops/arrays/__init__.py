@@ -84,6 +84,10 @@ def read_one(array: Any) -> tuple[Any, int, Placed]:
     return owner, pointer, describe(key)
 
 
+def outline(array: Any) -> tuple[int, Placed]:
+    return (_readers.get(type(array)) or _find_reader(array)).__self__.outline(array)  # type: ignore[attr-defined]
+
+
 def aliases_of(pointers: Sequence[int], keys: Sequence[Any]) -> tuple[tuple[int, int], ...]:
     """The position of each array that an earlier one repeats, with that one's."""
     first: dict[Any, int] = {}

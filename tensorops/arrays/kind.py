@@ -57,6 +57,11 @@ class Kind:
     def describe(self, key: Key) -> Placed:
         raise NotImplementedError
 
+    def outline(self, array: Any) -> tuple[int, Placed]:
+        """The address and description of an array whose values will not be read."""
+        _, pointer, key = self.read(array)
+        return pointer, key[0].describe(key)
+
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         """A quicker way than `read` to meet such arrays again, if this kind has one."""
         return None

@@ -27,11 +27,6 @@ class TracedTensorError(ArrayError):
 _UNTRACED_USES = "out=, beta, stream=, workspace=, constants, batches, or an Operation that is no contraction"
 
 
-def detached(array: Any) -> Any:
-    """For a plan, which only describes its examples."""
-    return array.detach() if getattr(array, "requires_grad", False) else array
-
-
 @lru_cache(maxsize=64)
 def _columns_seen(*resemblance: Any) -> list[tuple[Recogniser | None, Key]]:
     """A cell for the latest column of this outward look."""
@@ -73,13 +68,22 @@ class TorchKind(Kind):
                 array.is_neg(),
             )
         except RuntimeError as error:
+            if self._torch._C._functorch.is_legacy_batchedtensor(array):
+                raise ArrayError("vectorize=True and is_grads_batched=True are not supported; use torch.func") from None
             kind = TracedTensorError if self._torch._C._functorch.is_functorch_wrapped_tensor(array) else ArrayError
             raise kind(f"only dense tensors with memory of their own can be read: {error}") from None
         if not pointer and array.numel():
             raise ArrayError(f"a {type(array).__name__} on device '{array.device}' has no memory to read")
-        if self._forward_mode._current_level >= 0:
+        if self._forward_mode._current_level >= 0 and self._forward_mode._is_fwd_grad_enabled():
             self._refuse_tangent(array)
         return array, pointer, key
+
+    def outline(self, array: Any) -> tuple[int, Placed]:
+        try:
+            return super().outline(array.detach())
+        except TracedTensorError:  # Under torch.func it has no address.
+            device = array.get_device() if array.is_cuda else array.device
+            return id(array), self.describe((self, array.shape, array.stride(), array.dtype, device, 0, False, False))
 
     def _refuse_tangent(self, array: Any) -> None:
         if self._forward_mode.unpack_dual(array).tangent is not None:

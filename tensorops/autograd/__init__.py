@@ -13,6 +13,7 @@ import torch
 from .. import dtypes
 from ..arrays import to_host
 from ..builder.settings import Settings
+from ..builder.tracing import refuse_recording
 from ..errors import ArrayError, DTypeError, OptionError, ShapeError, SubscriptError
 from ..notation import Subscripts
 from ..semirings import ORDINARY
@@ -24,6 +25,7 @@ _NARROW = (*dtypes.HALVES, "float32")
 
 @torch.compiler.disable
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    refuse_recording(torch)
     return function(*arguments)
 
 
@@ -47,9 +49,11 @@ def _prepared(
     """The operands to cast first, those to conjugate, the steps, and the result's type."""
     subscripts, settings, planned = form[0], Settings(*form[1]), form[2]
     given = tuple((tuple(shape), dtypes.name_of(dtype)) for shape, dtype in looks)
-    # As torch.einsum: products of single precision or less.
-    is_product = len(given) > 1 and settings.semiring == ORDINARY and (planned or settings.dtype is None)
-    cheaper = autocast if is_product and dtypes.promote(name for _, name in given) in _NARROW else None
+    # As torch.einsum: products of single precision or less, unless another type was asked for.
+    natural = dtypes.promote(name for _, name in planned[:-1] or given)
+    is_open = settings.dtype == planned[-1][1] == natural if planned else settings.dtype is None
+    is_narrow = {natural, dtypes.promote(name for _, name in given)}.issubset(_NARROW)
+    cheaper = autocast if len(given) > 1 and settings.semiring == ORDINARY and is_open and is_narrow else None
     if planned:
         _check(given, planned[:-1], any_type=cheaper is not None)
     if cheaper is not None:
@@ -77,8 +81,15 @@ def _concrete(value: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph
-def contract(subscripts: Subscripts, options: tuple[Any, ...], planned: Described, alpha: Any, *operands: Any) -> Any:
-    """`planned` is empty, or else describes a plan's operands and then its result."""
+def contract(
+    subscripts: Subscripts,
+    options: tuple[Any, ...],
+    planned: Described,
+    axes: tuple[int, ...],
+    alpha: Any,
+    *operands: Any,
+) -> Any:
+    """`planned` is empty, or else describes a plan's operands and then its result. `axes`, if any, permute it."""
     values = [x if isinstance(x, torch.Tensor) else _as_tensor(x) for x in operands]
     form, looks = (subscripts, options, planned), tuple([(tensor.shape, tensor.dtype) for tensor in values])
     if not are_plain(values):
@@ -94,6 +105,7 @@ def contract(subscripts: Subscripts, options: tuple[Any, ...], planned: Describe
     for reads, step in steps:
         values.append(apply(step, *map(values.__getitem__, reads)))
     result = values[-1] if isinstance(alpha, int | float) and alpha == 1 else _scaled(values[-1], alpha, step.semiring)
+    result = result.permute(_concrete(axes)) if axes else result
     return result if result.dtype == result_type else result.to(result_type)
 
 

@@ -1,32 +1,39 @@
 """One step as a PyTorch function. Each of its derivatives is another step, so they can be taken again."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.autograd import forward_ad
 
 from ..arrays import Key, read_all
 from ..arrays.torch_kind import TracedTensorError
 from ..builder.cache import cached
 from ..builder.calls import variant_of
+from ..builder.tracing import is_recorded
 from ..builder.variants import Variant
 from ..errors import ArrayError
 from ..planner.request import MANY_CALLS
 from ..problem import Scaling
+from ..program.steps import Path
 from ..semirings import ORDINARY
-from .steps import Step
+from .steps import Step, gradient_path
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Shapes that come twice while PyTorch is watching are taken to belong to a training loop.
 _TRAINING_CALLS = 20_000
+# Stands in for a size that depends on data, in choosing a path.
+_UNKNOWN_SIZE = 1024
+_FEW_OPERANDS = 6
 
 
 def hint(size: Any) -> int:
     """An extent or stride; if torch.compile keeps it symbolic, its present value, with no promise that it stays."""
-    return size if isinstance(size, int) else size.node.hint
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    return _UNKNOWN_SIZE if size.node.hint is None else size.node.hint
 
 
 def _variant(text: str, keys: tuple[Key, ...]) -> Variant:
@@ -61,29 +68,31 @@ def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    return all(type(tensor) in _PLAIN for tensor in tensors) and not torch.compiler.is_compiling()
+    return all(type(tensor) in _PLAIN for tensor in tensors) and not is_recorded(torch)
 
 
 def apply(step: Step, *tensors: torch.Tensor) -> torch.Tensor:
     if torch._C._are_functorch_transforms_active():
         return _Transformable.apply(step, *tensors)
     has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if has_gradient or torch.autograd.forward_ad._current_level >= 0:
+    if has_gradient or forward_ad._current_level >= 0:
         return _Contraction.apply(step, *tensors)
     return _compute(step, tensors)
 
 
 def _compute(step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if are_plain(tensors):
-        with suppress(TracedTensorError):  # A wrapper that has outlived its transform, which an operator unwraps.
+        try:
             return _run(step, tensors)
+        except TracedTensorError:  # A wrapper that has outlived its transform, which an operator unwraps.
+            pass
     return _operator(replace(step, order="F" if step.order == "F" else "C").text, list(tensors))
 
 
-def _remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor]) -> None:
-    ctx.step, ctx.looks = step, [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-    wanted = sum(ctx.needs_input_grad)
-    ctx.save_for_backward(*[t if wanted > own else None for t, own in zip(tensors, ctx.needs_input_grad[1:])])
+def _remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
+    ctx.step, ctx.wanted, ctx.looks = step, wanted, [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    count = sum(wanted)
+    ctx.save_for_backward(*[tensor if count > own else None for tensor, own in zip(tensors, wanted)])
     ctx.save_for_forward(*tensors)
     ctx.set_materialize_grads(False)
 
@@ -97,7 +106,10 @@ def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tu
     # Laid out like the operand, or autograd would copy it. Where the operand broadcasts, it is summed.
     axes = sorted((axis for axis in range(len(term)) if shape[axis] != 1), key=lambda axis: -strides[axis])
     output = tuple(mode for mode in dict.fromkeys(term[axis] for axis in axes) if mode in present)
-    return replace(step, terms=terms, output=output, order="C", optimize="auto")
+    # A search for each operand of a large network would take far longer than the backward pass.
+    is_large = len(terms) > _FEW_OPERANDS and isinstance(step.optimize, tuple)
+    path = gradient_path(cast(Path, step.optimize), position) if is_large else "auto"
+    return replace(step, terms=terms, output=output, order="C", optimize=path)
 
 
 def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
@@ -117,31 +129,47 @@ def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], sha
     return values.permute([order[ranks.index(axis)] for axis in range(len(term))])
 
 
+def _gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | None]:
+    step, saved = ctx.step, [t.conj() if t is not None and t.is_complex() else t for t in ctx.saved_tensors]
+    gradients: list[torch.Tensor | None] = [None] * len(saved)
+    for position, (term, (shape, strides, dtype, device)) in enumerate(zip(step.terms, ctx.looks)):
+        if gradient is not None and ctx.wanted[position]:
+            own = _gradient_step(step.text, position, tuple(map(hint, shape)), tuple(map(hint, strides)))
+            values = apply(own, gradient, *saved[:position], *saved[position + 1 :])
+            if values.dtype != dtype or values.device != device:
+                values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
+            is_whole = own.output == term and values.shape == shape
+            gradients[position] = values if is_whole else _spread(values, own.output, term, shape)
+    return gradients
+
+
+def _tangent(step: Step, tensors: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
+    return reduce(torch.add, (apply(_differentiable(step), *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
+
+
+# An exported program holds the operator alone.
+_operator.register_autograd(
+    lambda ctx, gradient: (None, _gradients(ctx, gradient)),
+    setup_context=lambda ctx, inputs, output: _remember(
+        ctx, Step.parse(inputs[0]), inputs[1], [t.requires_grad for t in inputs[1]]
+    ),
+)
+
+
 class _Contraction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Step, *tensors: torch.Tensor) -> torch.Tensor:
-        _remember(ctx, step, tensors)
+        _remember(ctx, step, tensors, ctx.needs_input_grad[1:])
         return _compute(step, tensors)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        step, saved = ctx.step, [t.conj() if t is not None and t.is_complex() else t for t in ctx.saved_tensors]
-        gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
-        for position, (term, (shape, strides, dtype, device)) in enumerate(zip(step.terms, ctx.looks)):
-            if gradient is not None and ctx.needs_input_grad[1 + position]:
-                own = _gradient_step(step.text, position, tuple(map(hint, shape)), tuple(map(hint, strides)))
-                values = apply(own, gradient, *saved[:position], *saved[position + 1 :])
-                if values.dtype != dtype or values.device != device:
-                    values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
-                is_whole = own.output == term and values.shape == shape
-                gradients[1 + position] = values if is_whole else _spread(values, own.output, term, shape)
-        return tuple(gradients)
+        return None, *_gradients(ctx, gradient)
 
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
-        step, saved = _differentiable(ctx.step), ctx.saved_tensors
-        terms = (apply(step, *saved[:n], t, *saved[n + 1 :]) for n, t in enumerate(tangents) if t is not None)
-        return reduce(torch.add, terms)
+        return _tangent(ctx.step, ctx.saved_tensors, tangents)
 
 
 class _Transformable(_Contraction):
@@ -153,7 +181,13 @@ class _Transformable(_Contraction):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-        _remember(ctx, inputs[0], inputs[1:])
+        _remember(ctx, inputs[0], inputs[1:], ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
+        # PyTorch turns forward mode off in here, which would silently drop the tangents of an outer jvp.
+        with forward_ad._set_fwd_grad_enabled(True):
+            return _tangent(ctx.step, [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors], tangents)
 
     @staticmethod
     def vmap(

@@ -64,6 +64,23 @@ Described = tuple[tuple[tuple[int, ...], str], ...]
 Steps = list[tuple[tuple[int, ...], Step]]
 
 
+def gradient_path(path: Path, position: int) -> Path:
+    """The same tree with one operand for its root: over the result's gradient, and then the other operands."""
+    count = len(path) + 1
+    new = {n: n + (n < position) for n in range(count) if n != position}
+    steps: list[tuple[int, int]] = []
+    siblings = []  # of the nodes on the way from that operand to the result
+    for number, (a, b) in enumerate(by_number(path, count), count):
+        if a in new and b in new:
+            new[number] = count + len(steps)
+            steps.append((new[a], new[b]))
+        else:
+            siblings.append(new[a if a in new else b])
+    for n, sibling in enumerate(reversed(siblings)):
+        steps.append((count + len(steps) - 1 if n else 0, sibling))
+    return by_position(steps, count)
+
+
 def steps_of(
     subscripts: Subscripts, operands: Described, settings: Settings, has_gradient: bool, is_planned: bool
 ) -> Steps:
@@ -76,7 +93,7 @@ def steps_of(
         output=request.output,
         dtype=request.dtype,
         order=settings.order,
-        optimize=wishes.optimize if wishes.optimize in ("auto", "hq") else path,
+        optimize=wishes.optimize if wishes.optimize in ("auto", "hq") and not has_gradient else path,
         memory_limit=workshop.blueprint.memory_limit,
         semiring=settings.semiring,
         is_planned=is_planned,

@@ -1,6 +1,7 @@
 """Batches of separately allocated arrays: one launch where they allow it, else a loop with the same outcome."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from .cache import cached
 from .ordering import on_stream
 from .placement import required_device
 from .scalars import Lent, for_engine, lies_within, scaling_of
+from .tracing import is_watched, refuse_recording
 from .variants import Variant
 from .workshop import Workshop
 
@@ -147,6 +149,8 @@ def run_batch(
     scaling, alpha, beta = scaling_of(alpha, beta, outs is not None)
     if not count:
         return []
+    if is_watched():
+        refuse_recording(sys.modules["torch"])
     arrays = operands if outs is None else [*operands, outs]
     columns = [read_column(column) for column in arrays]
     pointers = np.array([column.pointers for column in columns], np.int64)

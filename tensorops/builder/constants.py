@@ -92,13 +92,19 @@ class PlanWithConstants(Plan):
     def __call__(self, *operands: Any, **options: Any) -> Any:
         result = super().__call__(*self._with_held(operands), **options)
         # JAX's constants are held as plainer arrays, but they still decide the result's kind.
-        is_plain = isinstance(result, np.ndarray | np.generic | DeviceArray) and options.get("out") is None
+        is_plain = isinstance(result, (np.ndarray, np.generic, DeviceArray)) and options.get("out") is None
         return (
             self._kind.finish(np.asarray(result) if isinstance(result, np.generic) else result) if is_plain else result
         )
 
     def _rows(self, rows: list[Any]) -> list[Any]:
         return super()._rows([self._with_held(row) if isinstance(row, tuple | list) else row for row in rows])
+
+    @property
+    def _operand_names(self) -> list[str]:
+        return [f"operand {n}" for n in range(len(self._whole.inputs)) if n not in self._positions] + [
+            "constants"
+        ] * len(self._held)
 
     @property
     def subscripts(self) -> str:

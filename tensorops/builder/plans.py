@@ -215,7 +215,13 @@ class Plan:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the tree of steps, with each one's engine and time, on matplotlib axes; returns the axes."""
-        return drawing.draw(self._program, len(self._workshop.specification.inputs), repr(self)[1:-1], ax)
+        note = self._primary.runner.executable.note
+        title = repr(self)[1:-1] + f"\none of {shortened(note)}" * bool(note)
+        return drawing.draw(self._program, self._operand_names, title, ax)
+
+    @property
+    def _operand_names(self) -> list[str]:
+        return [f"operand {position}" for position in range(len(self._workshop.specification.inputs))]
 
     def _repr_html_(self) -> str:
         return explanation.as_html(repr(self)[1:-1], self._primary.runner.executable)

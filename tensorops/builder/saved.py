@@ -72,7 +72,10 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     ).encode()
     if len(content) > MAX_FILE_BYTES:
         raise PlanFileError(f"the plan would take more than a plan file's limit of {format_bytes(MAX_FILE_BYTES)}")
-    store.replace_file(Path(path).resolve(), content)
+    try:
+        store.replace_file(Path(path).resolve(), content)
+    except OSError as error:  # It would name the file that is written aside.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def _matches(value: Any, shape: Any) -> bool:

@@ -4,21 +4,35 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..errors import ArrayError
 from ..program.steps import Path
 from .settings import Settings
 from .workshop import Blueprint
 
 
+def is_recorded(torch: Any) -> bool:
+    """Whether PyTorch wants to see every operation: to compile, export, trace or count it."""
+    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
 def is_watched() -> bool:
-    """Whether torch.compile or autocast is at work. Gradients and vmap show in the tensors themselves."""
+    """Gradients outside torch.func show in the tensors themselves."""
     torch = sys.modules.get("torch")
-    return torch is not None and (torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled())
+    return torch is not None and (
+        is_recorded(torch) or torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active()
+    )
+
+
+def refuse_recording(torch: Any) -> None:
+    """A trace would leave out a call that PyTorch cannot see, and give garbage when it is run."""
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        raise ArrayError("PyTorch can trace only a contraction of tensors with no out=, stream=, workspace= or batch")
 
 
 def through_torch(
     form: tuple[Any, ...] | None, operands: Sequence[Any], alpha: Any, plainly: Callable[..., Any], *arguments: Any
 ) -> Any:
-    """`form` leads the arguments of autograd.contract, or is None for a call that only `plainly` can make."""
+    """`form` has the leading arguments of autograd.contract, or is None if only `plainly` will do."""
     from .. import autograd
 
     torch = sys.modules["torch"]
@@ -32,21 +46,28 @@ def is_zero(beta: Any) -> bool:
 
 
 def form_of(blueprint: Blueprint, path: Path) -> tuple[Any, ...] | None:
-    """A plan as the leading arguments of autograd.contract, if it is a contraction that they can express."""
+    """A plan as `through_torch` takes it, if it is a contraction."""
     specification, wishes = blueprint.specification, blueprint.preference
     inputs, output = specification.inputs, specification.output
     if (specification.reduce, specification.combine) != ("add", "mul"):
         return None
-    is_fortran = len(output.modes) > 1 and output._layout().fastest_first == list(range(len(output.modes)))
+    # The result is computed in C order of its modes as they lie in memory, and then viewed.
+    axes = tuple(range(len(output.modes)) if specification.any_order else output._layout().fastest_first[::-1])
     settings = Settings(
         dtype=specification.dtype,
         casting=specification.casting,
-        order="any" if specification.any_order else "F" if is_fortran else "C",
+        order="any" if specification.any_order else "C",
         optimize=path,
         memory_limit=blueprint.memory_limit,
         conj=tuple(n for n, tensor in enumerate(inputs) if tensor.conjugated),
         semiring=specification.semiring,
         **{name: getattr(wishes, name) for name in ("precision", "device", "engine", "tune")},
     )
-    subscripts = tuple(tensor.modes for tensor in inputs), output.modes
-    return subscripts, tuple(settings), tuple((tensor.extents, tensor._dtype) for tensor in (*inputs, output))
+    restoring = () if list(axes) == sorted(axes) else tuple(map(axes.index, range(len(axes))))
+    subscripts = tuple(tensor.modes for tensor in inputs), tuple(output.modes[axis] for axis in axes)
+    return (
+        subscripts,
+        tuple(settings),
+        tuple((tensor.extents, tensor._dtype) for tensor in (*inputs, output)),
+        restoring,
+    )

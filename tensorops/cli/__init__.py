@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -39,7 +40,12 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE.json",
             help="a list of objects with expr and shapes, and perhaps name, dtype and path",
         )
-        add("--only", default="", metavar="TEXT", help="take the cases whose name contains this")
+        add(
+            "--only",
+            default="",
+            metavar="TEXT",
+            help="take the case of this name, or else those whose name contains this",
+        )
         add("--dtype", help="of the operands; float32 unless a file says otherwise")
         for option in ("device", "engine", "optimize", "precision", "memory-limit"):
             add(f"--{option}", help="as in contract")
@@ -53,15 +59,23 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The status is 1 if a result is wrong, and 2 if the input is bad or a case cannot be run."""
-    given = _parser().parse_args(arguments)
+    parser = _parser()
+    # argparse leaves over the files that follow an option.
+    given, rest = parser.parse_known_args(arguments)
+    if rest and (given.command == "info" or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if given.command == "info":
         print("\n".join(info()))
         return 0
+    given.files += rest
     try:
         reports = commands.run(given, cases_of(given))
+        if given.json:
+            print(json.dumps(reports, indent=1), flush=True)
+    except BrokenPipeError:  # The reader has seen enough. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
     except (TensorOpsError, OSError) as error:
         print(f"tensorops: {error}", file=sys.stderr)
         return 2
-    if given.json:
-        print(json.dumps(reports, indent=1))
     return 2 if any("refused" in report for report in reports) else int(not all(r.get("ok", True) for r in reports))

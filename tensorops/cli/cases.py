@@ -89,9 +89,12 @@ def _array(file: str) -> np.ndarray:
         what = "an .npz archive; pass its arrays as .npy files" if start[:2] == b"PK" else "not an .npy file"
         raise OptionError(f"{file} is {what}")
     try:
-        return np.load(file, mmap_mode="r")
+        array = np.load(file, mmap_mode="r")
     except (ValueError, EOFError) as error:
         raise OptionError(f"{file} is cut short, or does not hold numbers: {error}") from None
+    if array.dtype.kind not in "biufc":
+        raise OptionError(f"{file} holds {array.dtype}, which is not a type of number that an .npy file can name")
+    return array
 
 
 def _read_cases(file: str, dtype: str | None, only: str) -> list[Case]:
@@ -119,7 +122,7 @@ def _read_cases(file: str, dtype: str | None, only: str) -> list[Case]:
                 raise OptionError(f"{file}, case {number} ({name:.60}): {error}") from None
     if not cases:
         raise OptionError(f"{file} has no case" + f" whose name contains {only!r}" * bool(only))
-    return cases
+    return [case for case in cases if only and case.name == only] or cases
 
 
 def cases_of(given: Namespace) -> list[Case]:

@@ -1,5 +1,6 @@
 """explain, verify, bench and tune. Each makes a report of a case for programs, and a text for people."""
 
+import ast
 import math
 import sys
 from argparse import Namespace
@@ -21,9 +22,17 @@ from .cases import Case
 Report = dict[str, Any]
 
 
+def _optimize(text: str) -> Any:
+    """False or a path as Python writes them, or else a name."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
 def _options(given: Namespace, case: Case) -> dict[str, Any]:
     options = {name: getattr(given, name) for name in ("device", "engine", "precision", "memory_limit")}
-    options["optimize"] = given.optimize or case.path
+    options["optimize"] = _optimize(given.optimize) if given.optimize else case.path
     return {name: value for name, value in options.items() if value is not None}
 
 

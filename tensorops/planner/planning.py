@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from ..errors import ShapeError
@@ -48,9 +49,8 @@ class Planning:
         for node in self.steps:
             terms = math.prod(request.extents[m] for m in node.modes.union(*(c.modes for c in node.children)))
             if terms > MAX_TERMS:
-                raise ShapeError(
-                    f"a step has 2**{math.log2(terms):.0f} terms, past the limit of 2**52; try another path"
-                )
+                hint = "; try another path" * (len(path) > 1)
+                raise ShapeError(f"a step has {Decimal(terms):.3g} terms, past the limit of 2**52{hint}")
         frees_result = request.any_order and self.steps and boundary.output.buffer.position is not None
         if frees_result:
             self.steps[-1].laid_out = None
