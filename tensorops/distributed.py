@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import api, dtypes, notation
-from .arrays import HOST, NUMPY, Placed, to_host
+from .arrays import HOST, NUMPY, Placed, read_one, to_host
 from .builder.settings import Settings, blueprint_of
 from .builder.workshop import Workshop
 from .cuda.device import device_count
@@ -56,7 +56,10 @@ def contract(
     import dask.array
 
     written, operands = notation.split_arguments(subscripts, operands)
-    arrays = [x if isinstance(x, dask.array.Array) or type(x) is np.ndarray else to_host(x) for x in operands]
+    arrays = [
+        x if isinstance(x, dask.array.Array) else read_one(x)[0] if isinstance(x, np.ndarray) else to_host(x)
+        for x in operands
+    ]
     for position, array in enumerate(arrays):
         if np.isnan(array.shape).any():
             raise OptionError(f"operand {position} has unknown extents; call its compute_chunk_sizes() first")

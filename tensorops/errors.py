@@ -37,7 +37,7 @@ class PlanFileError(TensorOpsError, ValueError):
     """A saved plan is damaged, or is from a later release."""
 
 
-class OutOfMemoryError(TensorOpsError, MemoryError):
+class OutOfMemoryError(MemoryError, TensorOpsError):  # In the other order, Dask cannot send it from a worker.
     """The work does not fit the device, or memory_limit."""
 
 

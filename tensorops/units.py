@@ -2,6 +2,7 @@
 
 import operator
 import re
+import sys
 
 from .errors import OptionError
 
@@ -13,12 +14,12 @@ def parse_bytes(size: int | float | str, option: str) -> int:
         if match := _SIZE.fullmatch(size):
             number, prefix, binary = match.groups()
             power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-            return int(float(number) * (1024 if binary else 1000) ** power)
+            return min(int(float(number) * (1024 if binary else 1000) ** power), sys.maxsize)
     elif isinstance(size, float):
         if 0 <= size < 2**63:
             return int(size)
     elif hasattr(size, "__index__") and not isinstance(size, bool) and size >= 0:
-        return operator.index(size)
+        return min(operator.index(size), sys.maxsize)
     raise OptionError(f"{option} must be a number of bytes, such as 2**30 or '1GiB', not {size!r}")
 
 
@@ -31,8 +32,6 @@ def format_bytes(count: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    if seconds > 2 * 24 * 3600:
-        return f"{seconds / 24 / 3600:.3g} days"
     scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{seconds * scale:.1f} {unit}"
 

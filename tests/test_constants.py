@@ -53,6 +53,11 @@ def test_float16_constants_do_not_overflow_between_steps(device):
     np.testing.assert_array_equal(result, np.full(4, 1e6 / 2**12, "float16"), strict=True)
 
 
+def test_an_empty_sum_in_a_constant_makes_the_result_zero(device):
+    x = np.array([np.inf, np.nan])
+    assert to.plan("ij,i->i", np.ones((2, 0)), x, constants=[0], device=device)(x).tolist() == [0, 0]
+
+
 def test_loading_takes_the_constants_again(chain, device, tmp_path):
     a, b, c, vector = chain.operands
     plan, file = to.plan(chain.subscripts, a, b, c, vector, constants=(1, 0), device=device), tmp_path / "plan.json"

@@ -76,6 +76,8 @@ def test_errors_name_their_cause(client):
         to.distributed.contract("i", np.ones(2), client=None)
     with pytest.raises(ValueError, match="mode 'i' has extent 2"):
         to.distributed.contract("i,i", np.ones(2), da.ones(3), client=client)
+    with pytest.raises(MemoryError, match="memory_limit is 1 B"):
+        to.distributed.contract("ij,jk,kl->", *[np.ones((9, 9))] * 3, client=client, memory_limit=1, device="cpu")
     if not HAS_GPU:
         with pytest.raises(RuntimeError, match="no GPU can be used"):
             to.distributed.contract("i", np.ones(2), client=client, device="cuda")

@@ -15,6 +15,7 @@ from support.problems import Case, make_case, random_expression, random_network,
 
 import tensorops as to
 from tensorops.arrays import to_host
+from tensorops.planner import slicing
 
 
 def ring(rng, extent, dtype="float64"):
@@ -64,6 +65,34 @@ def test_peak_memory_on_the_gpu_is_under_a_tenth(rng):
     assert 0 < torch.cuda.max_memory_allocated() - before < limit and result == whole(*operands)
 
 
+def test_a_chain_is_reordered_before_it_is_sliced(rng):
+    matrices = [np.eye(64)[rng.permutation(64)] for _ in range(20)]
+    arguments = [part for n, matrix in enumerate(matrices) for part in (matrix, [n, n + 1])]
+    by_levels = [(0, 1)] * 19
+    for optimize, intermediates in (("auto", 2), (by_levels, 5)):
+        plan = to.plan(*arguments, optimize=optimize, memory_limit=intermediates * 64**2 * 8, device="cpu")
+        assert plan.flops == 19 * 2 * 64**3 and "slice" not in plan.explain()
+        np.testing.assert_array_equal(plan(*matrices), np.linalg.multi_dot(matrices))
+
+
+@pytest.mark.parametrize("options", [{"semiring": "log-sum-exp"}, {"beta": 1, "alpha": 2}])
+def test_numpys_own_temporaries_stay_under_the_limit(options):
+    a, out, limit = np.ones((200, 200)), np.ones((200, 200)), 256 * 1024
+    to.contract("ab,bc,cd->ad", a, a, a, out=out, memory_limit=limit, device="cpu", **options)
+    tracemalloc.start()
+    to.contract("ab,bc,cd->ad", a, a, a, out=out, memory_limit=limit, device="cpu", **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < limit
+
+
+def test_a_sliced_plan_is_not_planned_again_when_called(rng, monkeypatch):
+    case = ring(rng, 12)
+    plan = to.plan(case.subscripts, *case.operands, memory_limit=30_000, device="cpu")
+    monkeypatch.setattr(slicing, "choose_cut", None)
+    assert plan(*case.operands) == case.expected()
+
+
 def test_an_out_that_overlaps_an_operand_is_written_last(device, rng):
     case = make_case(rng, "ab,bce,cde,dae->ab", {"a": 6, "b": 6, "c": 70, "d": 70, "e": 70}, "float64")
     expected, first = case.expected(), case.operands[0]
@@ -78,8 +107,8 @@ def test_float16_slices_are_summed_in_float32(device):
 
 
 def test_what_cannot_fit_or_finish_is_refused_with_its_size():
-    tensors = [to.TensorDescriptor(term, (8000, 8000), "float64") for term in ("ab", "bc", "cd", "da", "ac", "bd")]
-    for limit, why in ((100, "no slices fit"), (4000, "slices that fit would take .* days")):
+    for extent, limit, why in ((20, 100, "no slices fit"), (8000, 4000, "slices that fit would take over 30 days")):
+        tensors = [to.TensorDescriptor("ab", (extent, extent), "float64")] * 6
         with pytest.raises(MemoryError, match=rf"needs .*iB \(\d+ bytes\) but memory_limit is .*, and {why}"):
             to.plan("ab,bc,cd,da,ac,bd->", *tensors, memory_limit=limit, device="cpu")
 
@@ -129,6 +158,7 @@ def test_hdf5_datasets_are_read_and_written_in_pieces(device, rng, tmp_path):
         assert to.contract("ii,->", a, file.create_dataset("two", data=2.0), device=device) == 2 * np.trace(values)
         to.contract("ij->ji", a, out=a, device=device)
         np.testing.assert_array_equal(a[...], values.T)
+        assert not to.contract("ij,ij->i", file.create_dataset("one", data=[[1.0]]), b[:1, :0], device=device)
         assert to.verify("ij->j", a, device=device)
     with pytest.raises(TypeError, match="is closed"):
         to.contract("ij->", a)

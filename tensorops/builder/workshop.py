@@ -92,7 +92,10 @@ class Workshop:
         """In slices, if it would not fit whole or would run for long."""
         options = replace(self.options, calls=calls, memory_limit=limit, limit_name=limit_name)
         paths, gpu = self._paths_for(request, calls), None if device == HOST else get_device(device)
-        return fit(request, gpu, options, paths, partial(self._whole, device))
+        key = request, device, calls, limit, "fitted"
+        if fitted := self._built.get(key):
+            return fitted
+        return self._built.setdefault(key, fit(request, gpu, options, paths, partial(self._whole, device)))
 
     def whole(self, request: Request, device: int, calls: int) -> Executable:
         """Unsliced, and with no limit on memory."""

@@ -1,8 +1,7 @@
 """Operands whose values are known when planning: which of them to contract at once, and how to lay out the results."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import opt_einsum
@@ -45,16 +44,6 @@ def split(path: Path, count: int, constants: Collection[int]) -> tuple[list[Subt
     )
 
 
-def _results(steps: Sequence[tuple[int, int]], terms: Sequence[Modes], output: Modes) -> list[Modes]:
-    """The modes of the operands, and then of each step's result."""
-    values, uses = list(terms), Counter(mode for term in (*terms, output) for mode in term)
-    for a, b in steps:
-        uses.subtract([*values[a], *values[b]])
-        values.append(frozenset(mode for mode in values[a] | values[b] if uses[mode]))
-        uses.update(values[-1])
-    return values
-
-
 def best_path(request: Request, optimize: Any, constants: Collection[int], calls: int) -> Path:
     """The one that leaves least for each call to do."""
     (terms, output, extents), count = modes_of(request), len(request.terms)
@@ -67,7 +56,7 @@ def best_path(request: Request, optimize: Any, constants: Collection[int], calls
 
     def cost(path: Path) -> int:
         steps = paths.by_number(path, count)
-        values, known, total = _results(steps, terms, output), set(constants), 0
+        values, known, total = paths.modes_along(steps, terms, output), set(constants), 0
         for number, (a, b) in enumerate(steps, count):
             if a in known and b in known:
                 known.add(number)
@@ -79,7 +68,7 @@ def best_path(request: Request, optimize: Any, constants: Collection[int], calls
     needed: Any = output.union(*(term for n, term in enumerate(terms) if n not in constants))
     inputs: Any = [terms[n] for n in own]
     greedy = paths.by_number(opt_einsum.paths.greedy(inputs, needed, dict(enumerate(extents))), len(own))
-    sizes = [size(modes) for modes in _results(greedy, inputs, needed)]
+    sizes = [size(modes) for modes in paths.modes_along(greedy, inputs, needed)]
     tried: list[list[tuple[int, int]]] = [[]]
     for growth in (0, _MOST_FOLDED_ELEMENTS):
         number = dict(enumerate(own))
@@ -91,7 +80,7 @@ def best_path(request: Request, optimize: Any, constants: Collection[int], calls
         if steps not in tried:
             tried.append(steps)
             used = {value for step in steps for value in step}
-            left = [modes for n, modes in enumerate(_results(steps, terms, output)) if n not in used]
+            left = [modes for n, modes in enumerate(paths.modes_along(steps, terms, output)) if n not in used]
             found.append(paths.by_position(steps, count) + paths.candidates(left, output, extents, optimize, calls)[0])
     return min(found, key=cost)
 

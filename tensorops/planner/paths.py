@@ -1,5 +1,6 @@
 """The order in which operands are contracted. A path lists pairs of positions, as opt_einsum's does."""
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -81,6 +82,36 @@ def by_position(steps: Sequence[tuple[int, int]], count: int) -> Path:
         del live[path[-1][1]], live[path[-1][0]]
         live.append(number)
     return tuple(path)
+
+
+def depth_first(path: Path, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Path:
+    """The same tree, with the hungrier branch of each step finished first, so that few intermediates live at once."""
+    count = len(terms)
+    steps = by_number(path, count)
+    sizes = [0] * count + [math.prod(extents[m] for m in modes) for modes in modes_along(steps, terms, output)[count:]]
+    peaks, leaves = [0] * count, list(range(count))
+    for number, step in enumerate(steps, count):
+        a, b = sorted(step, key=lambda n: (sizes[n] - peaks[n], leaves[n]))
+        steps[number - count] = a, b
+        peaks.append(max(peaks[a], sizes[a] + peaks[b], sizes[a] + sizes[b] + sizes[number]))
+        leaves.append(min(leaves[a], leaves[b]))
+    backwards, waiting = [], [count + len(steps) - 1]
+    while waiting:
+        if (number := waiting.pop()) >= count:
+            backwards.append(number)
+            waiting += steps[number - count]
+    new = {old: n for n, old in enumerate([*range(count), *reversed(backwards)])}
+    return by_position([(new[a], new[b]) for a, b in (steps[n - count] for n in reversed(backwards))], count)
+
+
+def modes_along(steps: Sequence[tuple[int, int]], terms: Sequence[Modes], output: Modes) -> list[Modes]:
+    """The modes of the operands, and then of each step's result."""
+    values, uses = list(terms), Counter(mode for term in (*terms, output) for mode in term)
+    for a, b in steps:
+        uses.subtract([*values[a], *values[b]])
+        values.append(frozenset(mode for mode in values[a] | values[b] if uses[mode]))
+        uses.update(values[-1])
+    return values
 
 
 def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Any:

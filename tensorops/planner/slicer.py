@@ -17,6 +17,7 @@ from .tree import grow
 
 Sizes = tuple[int, ...]  # a slice's extent in each mode
 TRANSFER_BYTES_PER_SECOND = 2e10
+HOPELESS_SECONDS = 1e9
 # Each mode with a shorter last slice doubles the programs to compile.
 _MOST_RAGGED_MODES = 3
 # Shorter runs of memory than these waste some of each access, or of each copy by the host.
@@ -131,14 +132,14 @@ class Slicer:
         return [self._halved(sizes, mode) for mode in modes if sizes[mode] > 1 and mode not in self._fixed]
 
     def within(self, budget: float, copies: bool) -> Sizes:
-        """Slices that need about `budget` bytes, or else the finest. `copies` leaves room to copy the operands."""
+        """Slices of about `budget` bytes, or the finest worth trying. `copies` leaves room to copy the operands."""
         sizes = self._request.extents
         while True:
             peak, measure, modes = self._memory(sizes, copies)
             options = self._finer(sizes, modes) if peak > budget else []
-            if not options:
-                return sizes
             seconds = self.seconds(sizes)
+            if not options or seconds > HOPELESS_SECONDS:
+                return sizes
             gains = [math.log((measure + 1) / (self._memory(option, copies)[1] + 1)) for option in options]
             costs = [max(0, math.log(self.seconds(option) / seconds)) + 0.01 for option in options]
             sizes = options[int(np.argmax(np.divide(gains, costs)))]

@@ -17,15 +17,17 @@ from ..program.binding import Executable
 from ..program.slices import Piece, Sliced, SlicedRun
 from ..program.steps import Path, Program
 from ..target import CPU, Target
-from ..units import format_bytes, format_seconds, round_up
+from ..units import format_bytes, round_up
+from . import paths
 from .building import build, known_refusals, plan_program
+from .planning import modes_of
 from .request import Options, Request
 from .routes import Refusals
-from .slicer import Sizes, Slicer, slice_count, sliced_layout
+from .slicer import HOPELESS_SECONDS, Sizes, Slicer, slice_count, sliced_layout
 
 # A call that is predicted to take longer is cut into slices of about a second.
 LONG_SECONDS = 4.0
-_MOST_SECONDS = 30 * 24 * 3600
+_MOST_DAYS = 30
 # Left over for allocators, which round up, and for NumPy's own buffers; at most a fifth of the limit.
 _MARGIN_BYTES = 2 * 2**20
 # Each is a share of the limit for the model to aim at, and whether to leave room for copies of the operands.
@@ -98,28 +100,47 @@ class _Parts:
         return replace(self._on_partials(lengths, 1), result=self._layouts(lengths)[-1], scaling=self._request.scaling)
 
 
+def _frugal_paths(
+    request: Request, target: Target, options: Options, given: Sequence[Path], budget: float
+) -> list[Path]:
+    """Those worth planning when memory is short, by the time that the light model gives them in slices."""
+    network = modes_of(request)
+    # From left to right, a chain never holds more than two intermediates.
+    others = paths.candidates(*network, False, options.calls) if options.optimize in ("auto", "hq") else []
+    seconds: dict[Path, float] = {}
+    for path in dict.fromkeys(paths.depth_first(path, *network) for path in (*given, *others)):
+        slicer = Slicer(request, path, target)
+        if slicer.seconds(request.extents) < min(seconds.values(), default=math.inf):
+            seconds[path] = slicer.seconds(slicer.within(budget, False))
+    return sorted(seconds, key=seconds.__getitem__)
+
+
 def choose_cut(
-    request: Request, target: Target, options: Options, paths: Sequence[Path], refusals: Refusals
-) -> Cut | None:
-    """None if the request is best run whole. A pure function."""
+    request: Request, target: Target, options: Options, given: Sequence[Path], refusals: Refusals
+) -> Cut | Sequence[Path]:
+    """A cut, or else the paths along which to run the request whole. A pure function."""
     limit = math.inf if options.memory_limit is None else options.memory_limit
-    uncut = replace(request, moved=())
-    best = plan_program(uncut, target, replace(options, memory_limit=None), paths, refusals)
+    uncut, usable = replace(request, moved=()), limit - min(limit / 5, _MARGIN_BYTES)
+    best = plan_program(uncut, target, replace(options, memory_limit=None), given, refusals)
     fits = best.workspace_bytes <= limit
     if fits and not request.moved and best.seconds < LONG_SECONDS:
-        return None
+        return given
     path, whole = best.choices.path, best if fits else None
     if not fits:
-        whole = _within(uncut, target, options, paths, refusals)
+        path = _frugal_paths(request, target, options, given, 1.02 * limit)[0]  # The model rounds up.
+        found = (_within(uncut, target, options, [p], refusals) for p in dict.fromkeys([best.choices.path, path]))
+        whole = min(filter(None, found), key=lambda program: program.seconds, default=None)
         if whole and not request.moved and whole.seconds < min(1.5 * best.seconds + 1e-3, LONG_SECONDS):
-            return None
+            return [whole.choices.path]
 
-    usable = limit - min(limit / 5, _MARGIN_BYTES)
     slicer, tried, cuts = Slicer(request, path, target), set(), []
     for share, copies in _ATTEMPTS:
         sizes = slicer.within(usable * share if share else 0, copies)
         if best.seconds >= LONG_SECONDS:
             sizes = slicer.at_least(best.seconds, sizes, slack=0.1)
+        if slicer.seconds(sizes) > HOPELESS_SECONDS:
+            cuts.append(Cut(path, sizes, True, math.inf))
+            break
         if sizes not in tried:
             tried.add(sizes)
             parts = _Parts(request, sizes, slicer.accumulates(sizes), target.is_gpu)
@@ -132,13 +153,14 @@ def choose_cut(
             break
     cut = min(cuts, key=lambda cut: cut.seconds, default=None)
     if whole and not request.moved and (cut is None or whole.seconds * (2 if fits else 1) < cut.seconds):
-        return None
-    if cut is None or (cut.seconds > _MOST_SECONDS and not fits):
+        return [whole.choices.path]
+    if cut is None or cut.seconds > _MOST_DAYS * 24 * 3600:
         need = best.workspace_bytes + _Parts(request, request.extents, False, False).nbytes
-        why = "no slices fit" if cut is None else f"slices that fit would take {format_seconds(cut.seconds)}"
+        why = "no slices fit" if cut is None else f"slices that fit would take over {_MOST_DAYS} days"
+        advice = "an out that cannot overlap an operand" if request.overlaps else "a path with smaller intermediates"
         raise OutOfMemoryError(
             f"the plan needs {format_bytes(need)} ({need} bytes) but {options.limit_name} is {format_bytes(limit)}, "
-            f"and {why}; allow more memory, or pass a path with smaller intermediates"
+            f"and {why}; allow more memory, or pass {advice}"
         )
     return cut
 
@@ -164,19 +186,19 @@ def _left(options: Options, parts: _Parts) -> Options:
 
 
 def _within(
-    request: Request, target: Target, options: Options, paths: Sequence[Path], refusals: Refusals
+    request: Request, target: Target, options: Options, given: Sequence[Path], refusals: Refusals
 ) -> Program | None:
     try:
-        return plan_program(request, target, options, paths, refusals)
+        return plan_program(request, target, options, given, refusals)
     except OutOfMemoryError:
         return None
 
 
-def fit(request: Request, device: Device | None, options: Options, paths: Sequence[Path], make: Build) -> Executable:
+def fit(request: Request, device: Device | None, options: Options, given: Sequence[Path], make: Build) -> Executable:
     """Whole or in slices. `make` builds the request, or one slice of it."""
-    cut = choose_cut(request, device.target if device else CPU, options, paths, known_refusals(device))
-    if cut is None:
-        return make(request, options, paths)
+    cut = choose_cut(request, device.target if device else CPU, options, given, known_refusals(device))
+    if not isinstance(cut, Cut):
+        return make(request, options, cut)
     parts, extents = _Parts(request, cut.sizes, cut.accumulates, device is not None), request.extents
     options = _left(options, parts)
     # Our own kernels may add in place.

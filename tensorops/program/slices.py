@@ -40,7 +40,7 @@ class _Cursor:
     def __init__(self, tensor: Sliced, source: Any, sizes: Sequence[int]) -> None:
         self._tensor, self._source, self._sizes = tensor, source, sizes
         axes = zip(tensor.term, tensor.layout.shape, tensor.layout.byte_strides)
-        self._cuts = [(mode, stride) for mode, extent, stride in axes if sizes[mode] < extent]
+        self._cuts = [(mode, stride) for mode, extent, stride in axes if 0 < sizes[mode] < extent]
 
     def read(self, starts: Starts) -> int:
         return self._source + sum(starts[mode] * stride for mode, stride in self._cuts)
@@ -67,7 +67,7 @@ class _MovingCursor(_Cursor):
 
     def _index(self, starts: Starts) -> Index:
         axes = zip(self._tensor.term, self._tensor.layout.shape)
-        firsts = ((starts[mode] if self._sizes[mode] < extent else 0, mode, extent) for mode, extent in axes)
+        firsts = ((starts[mode] if 0 < self._sizes[mode] < extent else 0, mode, extent) for mode, extent in axes)
         return tuple(slice(first, min(first + self._sizes[mode], extent)) for first, mode, extent in firsts)
 
     def read(self, starts: Starts) -> int:

@@ -1,5 +1,6 @@
 """The CPU engine: prepared NumPy calls on views of raw memory."""
 
+import sys
 from typing import Any
 
 from ...problem import Problem
@@ -8,6 +9,7 @@ from ..base import Candidate, Compiled, Declined
 from . import arithmetic, copying
 
 LEAST_SETUP_SECONDS = 0.0
+_LEAST_BLOCK, _BYTES_FOR_AN_ELEMENT = 2**11, 64
 
 
 def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
@@ -15,4 +17,6 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
 
 
 def compile(problem: Problem, recipe: Any, device: None, workspace_limit: int | None) -> Compiled | Declined:
-    return Compiled((copying if problem.is_copy else arithmetic).prepare(problem, recipe))
+    # Elements in each of the temporaries that NumPy makes, which no workspace counts.
+    room = sys.maxsize if workspace_limit is None else max(_LEAST_BLOCK, workspace_limit // _BYTES_FOR_AN_ELEMENT)
+    return Compiled((copying if problem.is_copy else arithmetic).prepare(problem, recipe, room))

@@ -75,7 +75,7 @@ def _matmul(problem: Problem, product: Product) -> tuple[_Viewers, Callable[...,
     return [right, left, result], lambda first, second, out: np.matmul(second, first, out)
 
 
-def _loops(problem: Problem) -> tuple[_Viewers, Callable[..., Any]]:
+def _loops(problem: Problem, room: int) -> tuple[_Viewers, Callable[..., Any]]:
     kept, every = problem.kept[::-1], problem.kept[::-1] + problem.summed[::-1]
     viewers = [*(viewer(problem, tensor, every) for tensor in problem.inputs), viewer(problem, problem.output, kept)]
     options: dict[str, Any] = {"dtype": dtypes.to_numpy(problem.dtype), "casting": "unsafe"}
@@ -89,7 +89,7 @@ def _loops(problem: Problem) -> tuple[_Viewers, Callable[..., Any]]:
         return viewers, lambda *views: numpy_einsum(subscripts, *views[:-1], out=views[-1], **options)
     if len(problem.inputs) == 2 or problem.reduce == "logaddexp":
         viewers[:-1] = (viewer(problem, tensor, problem.summed[::-1] + kept) for tensor in problem.inputs)
-        return viewers, semiring_sums.operation(problem)
+        return viewers, semiring_sums.operation(problem, room)
     axes = tuple(range(len(kept), len(every)))
     return viewers, lambda a, out: UFUNCS[problem.reduce].reduce(a, axes, options["dtype"], out)
 
@@ -112,7 +112,7 @@ def _in_chunks(problem: Problem, recipe: Product | str, mode: int, size: int) ->
     def part(length: int) -> Run:
         extents = (*problem.extents[:mode], length, *problem.extents[mode + 1 :])
         piece = replace(problem, extents=extents, scaling=Scaling.NONE)
-        return prepare(piece, recipe._replace(k=length) if isinstance(recipe, Product) else recipe, False)
+        return prepare(piece, recipe._replace(k=length) if isinstance(recipe, Product) else recipe, 0, False)
 
     parts = {length: part(length) for length in (size, extent % size) if length}
 
@@ -128,10 +128,10 @@ def _in_chunks(problem: Problem, recipe: Product | str, mode: int, size: int) ->
     return run
 
 
-def prepare(problem: Problem, recipe: Product | str, may_chunk: bool = True) -> Run:
+def prepare(problem: Problem, recipe: Product | str, room: int, may_chunk: bool = True) -> Run:
     if may_chunk and (chunk := _chunk(problem)):
         return _in_chunks(problem, recipe, *chunk)
-    viewers, operate = _matmul(problem, recipe) if isinstance(recipe, Product) else _loops(problem)
+    viewers, operate = _matmul(problem, recipe) if isinstance(recipe, Product) else _loops(problem, room)
     scale = dtypes.to_numpy(problem.dtype).type if problem.scaling == Scaling.ALPHA else None
 
     def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:

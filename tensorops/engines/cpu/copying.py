@@ -29,9 +29,9 @@ class Blocks(NamedTuple):
     threads: int
 
 
-def _box(problem: Problem) -> tuple[int, ...]:
+def _box(problem: Problem, elements: int = _BLOCK_ELEMENTS) -> tuple[int, ...]:
     extents = problem.extents
-    if problem.volume(problem.kept) <= _BLOCK_ELEMENTS:
+    if problem.volume(problem.kept) <= elements:
         return extents
     box = [1] * len(extents)
     skipped = [0] if extents[0] <= _SHORT_LOOP else []
@@ -39,7 +39,7 @@ def _box(problem: Problem) -> tuple[int, ...]:
     def grow(modes: list[int], wanted: int) -> None:
         run = 1
         for mode in modes:
-            room = _BLOCK_ELEMENTS * box[mode] // math.prod(box)
+            room = elements * box[mode] // math.prod(box)
             if mode not in skipped:
                 size = max(box[mode], min(ceil_div(wanted, run), room, extents[mode]))
                 box[mode] = ceil_div(extents[mode], max(1, extents[mode] // size))
@@ -47,7 +47,7 @@ def _box(problem: Problem) -> tuple[int, ...]:
 
     grow(problem.kept, _WRITE_RUN)
     grow(problem.inputs[0].modes, _READ_RUN)
-    grow(problem.kept, _BLOCK_ELEMENTS)
+    grow(problem.kept, elements)
     return tuple(box)
 
 
@@ -59,8 +59,10 @@ def propose(problem: Problem, target: Target) -> Candidate:
     return Candidate("cpu", "copy", 2e-6 + work / threads**0.7, Blocks(_box(problem), threads))
 
 
-def prepare(problem: Problem, recipe: Blocks) -> Run:
+def prepare(problem: Problem, recipe: Blocks, room: int) -> Run:
     source, modes = problem.inputs[0], problem.kept[::-1]
+    if (problem.scaling or source.conj or source.negated) and room < _BLOCK_ELEMENTS * recipe.threads:
+        recipe = Blocks(_box(problem, min(room, _BLOCK_ELEMENTS)), 1)
     read, write = viewer(problem, source, modes), viewer(problem, problem.output, modes)
     dtype = dtypes.to_numpy(problem.dtype)
     drops_imaginary = dtypes.is_complex(source.dtype) and dtypes.KIND[problem.output.dtype] not in "cb"

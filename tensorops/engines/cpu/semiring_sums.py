@@ -10,7 +10,7 @@ from ... import dtypes
 from ...problem import Problem
 from ...semirings import UFUNCS
 
-# Stays in the second-level cache. No workspace counts it.
+# Stays in the second-level cache.
 _BLOCK_TERMS = 2**14
 _LEAST_SUM = 32
 
@@ -23,21 +23,25 @@ def _log_sum_exp(terms: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     return np.log(terms.sum(axes)) + peak.squeeze(axes)
 
 
-def _block(kept: list[int], summed: list[int]) -> list[int]:
+def _block(kept: list[int], summed: list[int], terms: int) -> list[int]:
     """Extents of a block, summed axes first, so that reducing works on long rows of results."""
-    room = _BLOCK_TERMS // min(_LEAST_SUM, math.prod(summed))
+    room = terms // min(_LEAST_SUM, math.prod(summed))
     block: list[int] = []
     for extent in kept[::-1]:
         block.append(min(extent, max(1, room // math.prod(block))))
     for extent in summed[::-1]:
-        block.append(min(extent, max(1, _BLOCK_TERMS // math.prod(block))))
+        block.append(min(extent, max(1, terms // math.prod(block))))
     return block[::-1]
 
 
-def operation(problem: Problem) -> Callable[..., None]:
+def operation(problem: Problem, room: int) -> Callable[..., None]:
     """Takes the inputs, with an axis for each summed and then each kept mode, slowest first; and then the result."""
     kept, summed = ([problem.extents[mode] for mode in modes[::-1]] for modes in (problem.kept, problem.summed))
-    sizes, axes, dtype = _block(kept, summed), tuple(range(len(summed))), dtypes.to_numpy(problem.dtype)
+    sizes, axes, dtype = (
+        _block(kept, summed, min(room, _BLOCK_TERMS)),
+        tuple(range(len(summed))),
+        dtypes.to_numpy(problem.dtype),
+    )
     starts = [range(0, extent, size) for extent, size in zip(summed + kept, sizes)]
     reduce, combine = UFUNCS[problem.reduce], UFUNCS[problem.combine]
     is_rounded = problem.reduce == "logaddexp"
