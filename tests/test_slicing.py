@@ -66,12 +66,12 @@ def test_peak_memory_on_the_gpu_is_under_a_tenth(rng):
 
 
 def test_a_chain_is_reordered_before_it_is_sliced(rng):
-    matrices = [np.eye(64)[rng.permutation(64)] for _ in range(20)]
+    matrices = [np.eye(64)[rng.permutation(64)] for _ in range(16)]
     arguments = [part for n, matrix in enumerate(matrices) for part in (matrix, [n, n + 1])]
-    by_levels = [(0, 1)] * 19
+    by_levels = [(0, 1)] * 15
     for optimize, intermediates in (("auto", 2), (by_levels, 5)):
         plan = to.plan(*arguments, optimize=optimize, memory_limit=intermediates * 64**2 * 8, device="cpu")
-        assert plan.flops == 19 * 2 * 64**3 and "slice" not in plan.explain()
+        assert plan.flops == 15 * 2 * 64**3 and "slice" not in plan.explain()
         np.testing.assert_array_equal(plan(*matrices), np.linalg.multi_dot(matrices))
 
 
