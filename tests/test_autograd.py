@@ -126,7 +126,8 @@ def test_vmap_and_function_transforms(device, rng):
 def test_autocast(dtype, device):
     a, dtype = torch.ones(8, 8, device=device, requires_grad=True), getattr(torch, dtype)
     plan = to.plan("ij,jk,kl->il", a, a, a)
-    plan(*[a.detach()] * 3)
+    for _ in range(4):
+        plan(*[a.detach()] * 3)
     with torch.autocast(device, dtype):
         results = to.contract("ij,jk,kl->il", a, a, a), plan(a, a.to(dtype), a), plan(*[a.detach()] * 3)
         assert to.contract("ij,jk", a, a.double()).dtype == torch.float64
@@ -166,6 +167,9 @@ def test_every_tracer_sees_the_contraction(device):
 
     x = torch.tensor([1.0, 2.0], device=device)
     held = to.plan("i,i,i->", x, x, x * 0 + 1, constants=[2])
+
+    for _ in range(4):
+        held(x, x)
 
     class Square(torch.nn.Module):
         def forward(self, x):

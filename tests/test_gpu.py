@@ -66,6 +66,25 @@ def test_a_plan_can_be_captured_in_a_graph(engine, torch):
     assert (result == 3 * 64**2).all()
 
 
+def test_a_loop_over_the_same_addresses_still_checks_what_may_change(torch):
+    a, b, out = (torch.ones(40, 40, device="cuda") for _ in range(3))
+    plan, side = to.plan("ik,kj->ji", a, b, out=out, engine="kernels"), torch.cuda.Stream()
+    for step in range(8):
+        a.fill_(step)
+        assert (plan(a, b, out=out) == 40 * step).all() and (plan(a, b) == 40 * step).all()
+    for step in range(8):
+        assert (plan(a.fill_(step), b, out=out) == 40 * step).all()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(DELAY_CLOCKS // 10)
+        assert (plan(a.fill_(9), b, out=out) == 360).all()
+    for _ in range(4):
+        assert (plan(a.fill_(2), b, out=a) == 80).all()
+    with pytest.raises(ValueError, match="takes 2 operand"):
+        plan(a, b, out)
+    with pytest.raises(TypeError, match="gradient"):
+        plan(a, b.requires_grad_(), out=out)
+
+
 def test_more_than_2_to_the_32_elements(torch):
     rows, columns = 65_600, 65_537
     if torch.cuda.mem_get_info()[0] < 4 * rows * columns:

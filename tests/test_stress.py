@@ -84,16 +84,16 @@ def bytes_in_use():
 
 
 @pytest.mark.skipif(not scaled(False, True), reason="needs TENSOROPS_STRESS=1, and the GPU to itself")
-def test_memory_is_level_after_twenty_thousand_plans():
+def test_memory_is_level_after_twenty_thousand_plans(rng):
     cupy = pytest.importorskip("cupy")
     ones, before = cupy.ones(10**4, "float32"), None
-    for n, (i, j, k) in enumerate(itertools.product(range(2, 27), range(2, 52), range(2, 22))):
+    for n, (i, j, k) in enumerate(rng.permutation(list(itertools.product(range(2, 32), range(2, 52), range(2, 22))))):
         a, b = ones[: i * k].reshape(i, k), ones[: k * j].reshape(k, j)
         result = to.plan("ik,kj->ji", a, b, engine=ENGINES[n % 4])(a, b)
-        if n == 4999:  # Every bounded cache is full by now.
+        if n == 9999:  # Every bounded cache is full by now, and the libraries have loaded the kernels that they use.
             before = bytes_in_use()
     growth = bytes_in_use() - before
-    print(f"over {n - 4999} plans the host's memory grew by {growth[0]} bytes, and the device's by {growth[1]}")
+    print(f"over {n - 9999} plans the host's memory grew by {growth[0]} bytes, and the device's by {growth[1]}")
     assert (result == k).all() and (growth < 16 * 2**20).all()
 
 

@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,14 +33,32 @@ class _Buffer(NamedTuple):
 _spare_pairs: dict[Device, list[list[_Buffer]]] = defaultdict(list)
 
 
-def _parts(index: Index, like: Layout, most_bytes: float) -> Iterator[tuple[Index, Layout, int]]:
-    """Runs of the slice as it lies compacted: the index and layout of each, and how many bytes in it starts."""
-    whole = like._replace(shape=tuple(axis.stop - axis.start for axis in index)).compacted()
+class _Part(NamedTuple):
+    """A run of a slice as it lies compacted."""
+
+    spans: tuple[tuple[int, int], ...]  # along each axis, from the slice's start
+    view: Callable[[int], np.ndarray]
+    offset_bytes: int
+    nbytes: int
+
+    def placed(self, within: Index) -> Index:
+        return tuple([slice(axis.start + low, axis.start + high) for axis, (low, high) in zip(within, self.spans)])
+
+
+@lru_cache(maxsize=64)
+def _cut(layout: Layout, most_bytes: float) -> list[_Part]:
+    """Remembered, since the bus would stand idle meanwhile."""
+    whole, parts = layout.compacted(), []
     steps = [int(max(1, min(extent, most_bytes / stride))) for extent, stride in zip(whole.shape, whole.byte_strides)]
     for firsts in itertools.product(*map(range, [0] * len(steps), whole.shape, steps)):
-        shape = tuple(min(step, extent - first) for first, step, extent in zip(firsts, steps, whole.shape))
-        own = tuple(slice(axis.start + n, axis.start + n + length) for axis, n, length in zip(index, firsts, shape))
-        yield own, whole._replace(shape=shape), sum(n * stride for n, stride in zip(firsts, whole.byte_strides))
+        spans = tuple((first, min(first + step, extent)) for first, step, extent in zip(firsts, steps, whole.shape))
+        own = whole._replace(shape=tuple(high - low for low, high in spans))
+        parts.append(_Part(spans, host_viewer(own), sum(map(operator.mul, firsts, whole.byte_strides)), own.nbytes))
+    return parts
+
+
+def _parts(index: Index, like: Layout, most_bytes: float) -> list[_Part]:
+    return _cut(like._replace(shape=tuple(axis.stop - axis.start for axis in index)), most_bytes)
 
 
 def _read(view: np.ndarray, source: Any, index: Index) -> None:
@@ -55,12 +75,12 @@ class Pipe:
         """The present moment in the program's stream."""
 
     def fill(self, slot: int, source: Any, index: Index, like: Layout, after: Any) -> None:
-        for own, layout, offset in _parts(index, like, math.inf):
-            _read(host_viewer(layout)(slot + offset), source, own)
+        for part in _parts(index, like, math.inf):
+            _read(part.view(slot), source, part.placed(index))
 
     def drain(self, slot: int, target: Any, index: Index, like: Layout, after: Any) -> None:
-        for own, layout, offset in _parts(index, like, math.inf):
-            target[own] = host_viewer(layout)(slot + offset)
+        for part in _parts(index, like, math.inf):
+            target[part.placed(index)] = part.view(slot)
 
 
 class _GpuPipe(Pipe):
@@ -75,14 +95,14 @@ class _GpuPipe(Pipe):
     def mark(self) -> streams.Event:
         return streams.Event(self._stream)
 
-    def _each(self, move: Callable[[_Buffer, Index, Layout, int], None], index: Index, like: Layout) -> None:
+    def _each(self, move: Callable[[_Buffer, _Part], None], index: Index, like: Layout) -> None:
         def work(pair: list[_Buffer]) -> None:
             while part := parts.pop():
                 pair.reverse()
                 pair[0].idle.synchronize()
-                move(pair[0], *part)
+                move(pair[0], part)
 
-        found = list(_parts(index, like, _PART_BYTES))
+        found = _parts(index, like, _PART_BYTES)
         count = min(len(found), _THREADS)
         parts = [*[None] * count, *reversed(found)]  # A None stops each thread.
         while len(self._pairs) < count:
@@ -99,9 +119,9 @@ class _GpuPipe(Pipe):
             return [_Buffer(memory.pinned(_PART_BYTES), streams.Event(self._inward)) for _ in range(2)]
 
     def fill(self, slot: int, source: Any, index: Index, like: Layout, after: Any) -> None:
-        def upload(buffer: _Buffer, own: Index, layout: Layout, offset: int) -> None:
-            _read(host_viewer(layout)(buffer.address), source, own)
-            memory.upload(slot + offset, buffer.address, layout.nbytes, self._inward)
+        def upload(buffer: _Buffer, part: _Part) -> None:
+            _read(part.view(buffer.address), source, part.placed(index))
+            memory.upload(slot + part.offset_bytes, buffer.address, part.nbytes, self._inward)
             buffer.idle.record(self._inward)
 
         after.hold_back(self._inward)
@@ -109,11 +129,11 @@ class _GpuPipe(Pipe):
         streams.wait_for(self._inward, self._stream)
 
     def drain(self, slot: int, target: Any, index: Index, like: Layout, after: Any) -> None:
-        def download(buffer: _Buffer, own: Index, layout: Layout, offset: int) -> None:
-            memory.start_download(buffer.address, slot + offset, layout.nbytes, self._outward)
+        def download(buffer: _Buffer, part: _Part) -> None:
+            memory.start_download(buffer.address, slot + part.offset_bytes, part.nbytes, self._outward)
             buffer.idle.record(self._outward)
             buffer.idle.synchronize()
-            target[own] = host_viewer(layout)(buffer.address)
+            target[part.placed(index)] = part.view(buffer.address)
 
         after.hold_back(self._outward)
         self._each(download, index, like)

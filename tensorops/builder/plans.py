@@ -22,11 +22,13 @@ from ..program.steps import Program
 from . import drawing, explanation, saved
 from .batches import PlanJob, as_list, run_batch
 from .scalars import Lent, scaling_of
-from .tracing import form_of, is_watched, is_zero, through_torch
+from .shortcut import Shortcut
+from .tracing import form_of, is_dynamo_reading, is_watched, is_zero, through_torch
 from .variants import Variant
 from .workshop import Blueprint, Workshop
 
 _MAX_VARIANTS = 64
+_ONE, _ZERO = 1, 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Plan:
         self._workshop, self._primary = workshop, primary
         self._variants: dict[Any, Variant] = {}
         self._recent: tuple[Recogniser | None, bool, Scaling, Variant] = None, False, Scaling.NONE, primary
+        self._shortcut: Shortcut | None = None
         self._lock = threading.Lock()
         self._note, self._job = "", PlanJob(workshop)
         workshop.keep(primary.request, primary.runner.device, self._program.choices)
@@ -66,6 +69,11 @@ class Plan:
         workspace: Any = None,
     ) -> Any:
         """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
+        # The recogniser also notices autocast and every tracer, but for the one that reads this code.
+        if not is_dynamo_reading() and alpha is _ONE and beta is _ZERO and stream is None and workspace is None:
+            result = (shortcut := self._shortcut) and shortcut(operands, out)
+            if result is not None:
+                return result
         if not is_watched():
             try:
                 return self._run(operands, out, alpha, beta, stream, workspace)
@@ -84,7 +92,11 @@ class Plan:
             return variant.run(arrays, pointers, out, alpha, beta, stream, None)
         owners, pointers, keys = read_all(arrays)
         variant = self._variants.get((keys, has_out, scaling)) or self._add_variant(keys, has_out, scaling)
-        self._recent = variant.recogniser(arrays), has_out, scaling, variant
+        # One made while PyTorch watches would let that through later.
+        recognise = None if is_watched() else variant.recogniser(arrays)
+        self._recent = recognise, has_out, scaling, variant
+        if recognise and not scaling:
+            self._shortcut = variant.shortcut
         if workspace is not None:
             workspace = self._borrow(workspace, pointers, keys)
         return variant.run(owners, pointers, out, alpha, beta, stream, workspace)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, Placed, transfer
+from ..arrays.kind import Recogniser
 from ..cuda import memory, streams
 from ..cuda.device import get_device
 from ..problem import Scaling
@@ -13,6 +14,7 @@ from ..program.binding import Executable
 from .ordering import on_stream
 from .placement import home_of, leading_kind
 from .scalars import Lent
+from .shortcut import Shortcut, make_shortcut
 
 
 class Runner:
@@ -47,6 +49,9 @@ class Runner:
 
     def is_capturing(self, stream: Any) -> bool:
         return False
+
+    def shortcut(self, recognise: Recogniser, hazards: Sequence[tuple[int, int, int]]) -> Shortcut | None:
+        return None
 
     def _sources(self, owners: Sequence[Any], pointers: list[int]) -> list[Any]:
         """A dataset has no address, so the program gets the dataset."""
@@ -130,6 +135,12 @@ class GpuRunner(Runner):
         self._all_follow = self._lead.follows_current_stream and all(
             array.kind is self._lead and array.device == device for array in self._arrays
         )
+
+    def shortcut(self, recognise: Recogniser, hazards: Sequence[tuple[int, int, int]]) -> Shortcut | None:
+        if not self._all_follow:
+            return None
+        makers = self._make_result, self._make_scratch
+        return make_shortcut(self.executable, self._gpu, self._lead, recognise, *makers, hazards)
 
     def is_capturing(self, stream: Any) -> bool:
         with self._gpu.current():

@@ -15,6 +15,10 @@ def is_recorded(torch: Any) -> bool:
     return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
+def is_dynamo_reading() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def is_watched() -> bool:
     """Gradients outside torch.func show in the tensors themselves."""
     torch = sys.modules.get("torch")

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ..arrays import HOST, NUMPY, Key, Placed, describe
@@ -17,6 +18,7 @@ from . import budget
 from .placement import gpu_that_wins, home_of, leading_kind, required_device
 from .runners import CpuRunner, GpuRunner, Runner
 from .scalars import Lent, fetched, for_engine, lies_within, scaling_of
+from .shortcut import Shortcut
 from .workshop import Workshop
 
 # `contract` thinks again once a variant has run for this long, and then each time its calls have grown by this factor.
@@ -79,6 +81,12 @@ class Variant:
         if not self._recognisers:
             self._recognisers.append(self._arrays[0].kind.recogniser(arrays))
         return self._recognisers[0]
+
+    @cached_property
+    def shortcut(self) -> Shortcut | None:
+        """For a plan's variant that has a recogniser, and that never hands a call on or plans again."""
+        recognise, is_small = self._recognisers[0], self.runner.executable.workspace_bytes <= budget.SURELY_FREE_BYTES
+        return self.runner.shortcut(recognise, self._hazards) if recognise and is_small and not self.aliases else None
 
     def _sibling(self, *form: Any) -> "Variant":
         """For another scaling, overlap or aliases."""

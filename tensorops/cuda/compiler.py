@@ -100,6 +100,24 @@ class Kernel:
 
         return launch
 
+    def fixed_launcher(self, blocks: int, threads: int, arguments: bytes) -> Callable[[int], None]:
+        """A function of a stream alone, which has nothing left to pack."""
+        start, function = driver().cuLaunchKernelEx, self.function
+        configure = partial(_configuration, blocks, threads, self.shared_bytes, self.overlaps_predecessor, 1)
+        configuration, block = (
+            lru_cache(maxsize=16)(configure),
+            ctypes.create_string_buffer(arguments, _MAX_PARAMETER_BYTES),
+        )
+        table = ctypes.c_void_p(ctypes.addressof(block))
+        addresses = ctypes.addressof(table)
+
+        def launch(stream: int, _alive: object = (self, block, table)) -> None:
+            reply = start(configuration(stream), function, addresses, 0)
+            if reply[0]:
+                check(reply)
+
+        return launch
+
 
 def _configuration(blocks: int, threads: int, shared_bytes: int, overlaps: bool, rows: int, stream: int) -> Any:
     api = driver()

@@ -141,6 +141,9 @@ class Device:
             fast_float64=attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") <= 4,
         )
 
+    def is_current(self) -> bool:
+        return self.usable and int(self._current_context()[1]) == self._context_address
+
     def enter(self) -> bool:
         """Make this GPU current. If the answer is true, `leave` must follow."""
         if not self.usable:

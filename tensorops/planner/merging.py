@@ -51,7 +51,11 @@ def _launch(strands: Sequence[_Strand]) -> Task:
             places[task.output] = Place(False, offset)
             offset += round_up(task.output.nbytes, 16)
     reads = dict.fromkeys(buffer for task in tasks for buffer in task.reads if buffer not in places)
-    outside = [*reads, *(strand.tasks[-1].output for strand in strands)]
+    # In the order of the call, a lone launch takes its addresses as they come.
+    outside = [
+        *sorted(reads, key=lambda buffer: buffer.position or 0),
+        *(strand.tasks[-1].output for strand in strands),
+    ]
     places |= {buffer: Place(True, number) for number, buffer in enumerate(outside)}
     members = tuple(
         tuple(Member(task.problem, tuple(places[r.buffer] for r in task.references)) for task in strand.tasks)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ class Executable:
     calls: Sequence[Call]
     moves_data: bool = False  # `run` takes host arrays as they lie, and moves them a piece at a time
     note: str = ""
+    # For a few of our kernels alone: `run` on these addresses and this workspace, as a quicker function of a stream.
+    prepare: Callable[[Sequence[int], int], Callable[[int], None]] | None = None
 
 
 def offers_of(program: Program) -> list[Offer]:
@@ -71,7 +73,7 @@ def link(
     if is_marking():
         calls = [call._replace(code=marked(call.code, task)) for call, task in zip(calls, program.tasks)]
     if len(calls) == 1 and calls[0].places == [(position, 0) for position in range(operand_count + 1)]:
-        return Executable(program, calls[0].code.run, workspace_bytes, calls)
+        return Executable(program, calls[0].code.run, workspace_bytes, calls, prepare=_preparer(calls))
     stages = _with_replays(program, calls, operand_count, device) if device else calls
 
     def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
@@ -83,7 +85,23 @@ def link(
                 code, places, scratch = stage
                 code.run([bases[base] + offset for base, offset in places], workspace + scratch, stream, alpha, beta)
 
-    return Executable(program, run, workspace_bytes, calls)
+    return Executable(program, run, workspace_bytes, calls, prepare=_preparer(stages))
+
+
+def _preparer(stages: Sequence[Call | Replay]) -> Callable[[Sequence[int], int], Callable[[int], None]] | None:
+    calls = [(stage.code.nodes, stage) for stage in stages if isinstance(stage, Call) and stage.code.nodes]
+
+    def prepare(pointers: Sequence[int], workspace: int) -> Callable[[int], None]:
+        nodes = (node for nodes_of, call in calls for node in nodes_of(*call.addresses([*pointers, workspace])))
+        launches = [node.kernel.fixed_launcher(node.blocks, node.threads, node.arguments) for node in nodes]
+
+        def launch_all(stream: int) -> None:
+            for launch in launches:
+                launch(stream)
+
+        return launches[0] if len(launches) == 1 else launch_all
+
+    return prepare if len(calls) == len(stages) else None
 
 
 def _with_replays(program: Program, calls: Sequence[Call], result: int, device: Device) -> Sequence[Call | Replay]:
