@@ -21,7 +21,7 @@ from .kind import host_viewer
 Index = tuple[slice, ...]
 # One core copies a fifth of what the bus carries. On a 16-core Xeon, smaller parts or more threads queue for the
 # interpreter, and larger parts fall out of the cache.
-_PART_BYTES, _THREADS = 8 * 2**20, min(10, os.cpu_count() or 1)
+_PART_BYTES, _THREADS = 6 * 2**20, min(10, os.cpu_count() or 1)
 
 
 class _Buffer(NamedTuple):

@@ -20,6 +20,7 @@ TRANSFER_BYTES_PER_SECOND = 2e10
 HOPELESS_SECONDS = 1e9
 # Each mode with a shorter last slice doubles the programs to compile.
 _MOST_RAGGED_MODES = 3
+_LEAST_WIDENED = 128
 # Shorter runs of memory than these waste some of each access, or of each copy by the host.
 _FULL_RUN_BYTES, _FULL_MOVED_RUN_BYTES = 128, 4096
 
@@ -133,16 +134,25 @@ class Slicer:
 
     def within(self, budget: float, copies: bool) -> Sizes:
         """Slices of about `budget` bytes, or the finest worth trying. `copies` leaves room to copy the operands."""
-        sizes = self._request.extents
+        sizes = coarser = self._request.extents
         while True:
             peak, measure, modes = self._memory(sizes, copies)
             options = self._finer(sizes, modes) if peak > budget else []
             seconds = self.seconds(sizes)
             if not options or seconds > HOPELESS_SECONDS:
-                return sizes
+                return self._widened(sizes, coarser, budget, copies) if self._request.moved else sizes
             gains = [math.log((measure + 1) / (self._memory(option, copies)[1] + 1)) for option in options]
             costs = [max(0, math.log(self.seconds(option) / seconds)) + 0.01 for option in options]
-            sizes = options[int(np.argmax(np.divide(gains, costs)))]
+            coarser, sizes = sizes, options[int(np.argmax(np.divide(gains, costs)))]
+
+    def _widened(self, sizes: Sizes, coarser: Sizes, budget: float, copies: bool) -> Sizes:
+        """Takes back what it can of the last cut, since the copying threads pause between slices."""
+        for mode, (size, before) in enumerate(zip(sizes, coarser)):
+            for eighths in (7, 6, 4) if size >= _LEAST_WIDENED and before > size else ():
+                wider = (*sizes[:mode], (size + (before - size) * eighths // 8) // 16 * 16, *sizes[mode + 1 :])
+                if self._memory(wider, copies)[0] <= budget:
+                    return wider
+        return sizes
 
     def at_least(self, count: float, sizes: Sizes, slack: float) -> Sizes:
         """Finer slices, up to so many, while each cut adds less than `slack` to the time."""
