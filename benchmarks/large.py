@@ -53,15 +53,16 @@ def streams() -> None:
     pinned, target = torch.ones(2**28, pin_memory=True), torch.empty(2**28, device="cuda")
     rate = pinned.nbytes / seconds(lambda: target.copy_(pinned, non_blocking=True))
     row = np.random.default_rng(0).integers(-2, 3, 2**12).astype("float32")
-    a, b = np.empty((2**20, 2**12), "float32"), np.ones((2**12, 8), "float32")
-    torch.from_numpy(a).copy_(torch.from_numpy(row))
-    plan = to.plan("ik,kj->ij", a, b, device="cuda", memory_limit="2GiB")
-    ours = a.nbytes / seconds(lambda: plan(a, b))
-    assert (plan(a, b) == row.sum()).all()
-    print(
-        f"{format_bytes(a.nbytes)} through {format_bytes(plan.workspace_size)}: {ours / 1e9:.1f} GB/s, "
-        f"{ours / rate:.0%} of a pinned copy's {rate / 1e9:.1f} GB/s"
-    )
+    b = np.ones((2**12, 8), "float32")
+    for kind in ("ordinary", "pinned"):
+        a = torch.empty(2**20, 2**12, pin_memory=kind == "pinned").copy_(torch.from_numpy(row)).numpy()
+        plan = to.plan("ik,kj->ij", a, b, device="cuda", memory_limit="2GiB")
+        ours = a.nbytes / seconds(lambda plan=plan, a=a: plan(a, b))
+        assert (plan(a, b) == row.sum()).all()
+        print(
+            f"{format_bytes(a.nbytes)} of {kind} memory through {format_bytes(plan.workspace_size)}: "
+            f"{ours / 1e9:.1f} GB/s, {ours / rate:.0%} of a plain pinned copy's {rate / 1e9:.1f} GB/s"
+        )
 
 
 if __name__ == "__main__":

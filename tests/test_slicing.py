@@ -132,6 +132,16 @@ def test_host_operands_stream_through_the_gpu(rng):
         case.check(to_host(to.contract(subscripts, *case.operands, out=case.out, **case.options, **options)), expected)
 
 
+@needs_gpu
+def test_pinned_operands_stream_in_any_layout(rng):
+    torch = pytest.importorskip("torch")
+    pinned = torch.tensor(whole_numbers(rng, (901, 700), "float32")).pin_memory().numpy()
+    for a in (pinned, pinned.T, pinned[:, 3:], pinned[::-1]):
+        for subscripts in ("ij->i", "ij->ji"):
+            result = to.contract(subscripts, a, device="cuda", memory_limit="1MiB")
+            np.testing.assert_array_equal(result, np.einsum(subscripts, a))
+
+
 def test_a_memory_map_is_read_and_written_in_pieces(device, rng, tmp_path):
     values, b = whole_numbers(rng, (3001, 50, 60), "float32"), whole_numbers(rng, (70, 50), "float32")
     np.save(tmp_path / "a.npy", values)

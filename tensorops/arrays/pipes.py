@@ -68,6 +68,17 @@ def _read(view: np.ndarray, source: Any, index: Index) -> None:
         view[...] = source[index]
 
 
+def _pinned_run(source: Any, index: Index, like: Layout) -> tuple[int, int] | None:
+    """The slice's address and size, if the GPU can fetch it as it lies."""
+    if not index or not isinstance(source, np.ndarray) or like.swapped:
+        return None
+    block = source[index]
+    wanted = like._replace(shape=block.shape).compacted().byte_strides
+    is_compact = all(extent == 1 or own == stride for extent, own, stride in zip(block.shape, block.strides, wanted))
+    run = block.ctypes.data, block.nbytes
+    return run if block.size and is_compact and memory.is_pinned(*run) else None
+
+
 class Pipe:
     """For the CPU. In its slot a slice has the layout `like.compacted()`, for its own shape."""
 
@@ -125,7 +136,10 @@ class _GpuPipe(Pipe):
             buffer.idle.record(self._inward)
 
         after.hold_back(self._inward)
-        self._each(upload, index, like)
+        if pinned := _pinned_run(source, index, like):
+            memory.upload(slot, *pinned, self._inward)
+        else:
+            self._each(upload, index, like)
         streams.wait_for(self._inward, self._stream)
 
     def drain(self, slot: int, target: Any, index: Index, like: Layout, after: Any) -> None:

@@ -89,6 +89,13 @@ def pinned(nbytes: int) -> int:
     return int(check(driver().cuMemHostAlloc(nbytes, 0)))
 
 
+def is_pinned(host_pointer: int, nbytes: int) -> bool:
+    """Whether all of it lies in one block that the driver knows."""
+    attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+    first, last = (driver().cuPointerGetAttribute(attribute, host_pointer + offset) for offset in (0, nbytes - 1))
+    return not first[0] and not last[0] and first[1] == last[1]
+
+
 def fill(device_pointer: int, nbytes: int, pattern_pointer: int, pattern_bytes: int, stream: int) -> None:
     """Repeat a pattern from the host."""
     done = min(nbytes, pattern_bytes)
