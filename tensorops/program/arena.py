@@ -1,5 +1,6 @@
 """One block of memory for a program's intermediates and workspaces, reused by lifetime."""
 
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -31,32 +32,38 @@ def assemble(tasks: Sequence[Task], result: Layout, choices: Choices, keeps_bran
             users[buffer] |= 1 << index
     history: dict[Buffer, int] = defaultdict(int)  # the tasks that a buffer's value waits for
     offsets: dict[Buffer, int] = {}
-    live: list[Buffer] = []
+    blocks: list[tuple[int, int]] = []  # in use, in order
+    spent: list[Buffer] = []  # still among them, but read no more
     for index, task in enumerate(tasks):
         awaited = 0
         for buffer in task.reads if keeps_branches_apart else ():
             awaited |= history[buffer]
             history.update(dict.fromkeys(task.outputs, awaited | 1 << index))
-        live = [
-            buffer
-            for buffer in live
-            if users[buffer] >> index
-            or (keeps_branches_apart and buffer.nbytes < _SMALL_BYTES and users[buffer] & ~awaited)
-        ]
-        for buffer in (*task.outputs, scratch[index]):
-            if buffer is not None and buffer.position is None and buffer not in offsets:
-                offsets[buffer] = _lowest_gap(buffer.nbytes, sorted((offsets[other], other.nbytes) for other in live))
-                live.append(buffer)
-    ends = (round_up(start + buffer.nbytes, ARENA_ALIGNMENT) for buffer, start in offsets.items())
-    return Program(tuple(tasks), offsets, scratch, max(ends, default=0), result, choices)
+        for buffer in [
+            b for b in spent if not keeps_branches_apart or b.nbytes >= _SMALL_BYTES or not users[b] & ~awaited
+        ]:
+            spent.remove(buffer)
+            blocks.remove(_block(offsets[buffer], buffer))
+        written = [buffer for buffer in (*task.outputs, scratch[index]) if buffer and buffer.position is None]
+        for buffer in written:
+            if buffer not in offsets:
+                offsets[buffer] = _lowest_gap(buffer.nbytes, blocks)
+                insort(blocks, _block(offsets[buffer], buffer))
+        spent += [b for b in dict.fromkeys(task.reads + written) if b in offsets and users[b].bit_length() == index + 1]
+    arena_bytes = max((_block(start, buffer)[1] for buffer, start in offsets.items()), default=0)
+    return Program(tuple(tasks), offsets, scratch, arena_bytes, result, choices)
+
+
+def _block(start: int, buffer: Buffer) -> tuple[int, int]:
+    return start, start + round_up(buffer.nbytes, ARENA_ALIGNMENT)
 
 
 def _lowest_gap(nbytes: int, blocks: Sequence[tuple[int, int]]) -> int:
     start = 0
-    for low, size in blocks:
+    for low, high in blocks:
         if start + nbytes <= low:
             break
-        start = round_up(low + size, ARENA_ALIGNMENT)
+        start = high
     return start
 
 
