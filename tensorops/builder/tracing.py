@@ -16,7 +16,8 @@ def is_recorded(torch: Any) -> bool:
 
 
 def is_dynamo_reading() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def is_watched() -> bool:

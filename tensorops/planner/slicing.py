@@ -100,10 +100,8 @@ class _Parts:
         return replace(self._on_partials(lengths, 1), result=self._layouts(lengths)[-1], scaling=self._request.scaling)
 
 
-def _frugal_paths(
-    request: Request, target: Target, options: Options, given: Sequence[Path], budget: float
-) -> list[Path]:
-    """Those worth planning when memory is short, by the time that the light model gives them in slices."""
+def _frugal_path(request: Request, target: Target, options: Options, given: Sequence[Path], budget: float) -> Path:
+    """The quickest when memory is short, by the time that the light model gives each in slices."""
     network = modes_of(request)
     # From left to right, a chain never holds more than two intermediates.
     others = paths.candidates(*network, False, options.calls) if options.optimize in ("auto", "hq") else []
@@ -112,7 +110,7 @@ def _frugal_paths(
         slicer = Slicer(request, path, target)
         if slicer.seconds(request.extents) < min(seconds.values(), default=math.inf):
             seconds[path] = slicer.seconds(slicer.within(budget, False))
-    return sorted(seconds, key=seconds.__getitem__)
+    return min(seconds, key=seconds.__getitem__)
 
 
 def choose_cut(
@@ -127,7 +125,7 @@ def choose_cut(
         return given
     path, whole = best.choices.path, best if fits else None
     if not fits:
-        path = _frugal_paths(request, target, options, given, 1.02 * limit)[0]  # The model rounds up.
+        path = _frugal_path(request, target, options, given, 1.02 * limit)  # The model rounds up.
         found = (_within(uncut, target, options, [p], refusals) for p in dict.fromkeys([best.choices.path, path]))
         whole = min(filter(None, found), key=lambda program: program.seconds, default=None)
         if whole and not request.moved and whole.seconds < min(1.5 * best.seconds + 1e-3, LONG_SECONDS):
