@@ -24,6 +24,7 @@ from .planner.slicer import Sizes, Slicer
 from .problem import Scaling
 from .semirings import ORDINARY, UFUNCS
 from .target import CPU
+from .units import ceil_div
 
 __all__ = ["contract"]
 
@@ -76,7 +77,7 @@ def contract(
     job = dask.delayed(_Job(request, device, ranks, options), traverse=False, pure=False)
     blocks = [_blocks(array, term, sizes) for array, term in zip(arrays, request.terms)]
 
-    counts = [max(1, -(-extent // max(size, 1))) for extent, size in zip(request.extents, sizes)]
+    counts = [max(1, ceil_div(extent, max(size, 1))) for extent, size in zip(request.extents, sizes)]
     partials = defaultdict(list)
     for place in itertools.product(*map(range, counts)):
         parts = [

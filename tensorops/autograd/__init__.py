@@ -14,10 +14,10 @@ from .. import dtypes
 from ..arrays import to_host
 from ..builder.settings import Settings
 from ..builder.tracing import refuse_recording
-from ..errors import ArrayError, DTypeError, OptionError, ShapeError, SubscriptError
+from ..errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ..notation import Subscripts
 from ..semirings import ORDINARY
-from .function import apply, are_plain, hint
+from .function import apply, are_plain, check_differentiable, hint
 from .steps import Described, Steps, steps_of
 
 _NARROW = (*dtypes.HALVES, "float32")
@@ -59,8 +59,8 @@ def _prepared(
     if cheaper is not None:
         precision = "fp16" if cheaper == torch.float16 else settings.precision
         settings = settings._replace(dtype=cheaper, casting="unsafe", precision=precision)
-    if settings.semiring != ORDINARY and has_gradient:
-        raise ArrayError(f"semiring={settings.semiring!r} has no gradient; pass tensor.detach()")
+    if has_gradient:
+        check_differentiable(settings.semiring)
     steps = steps_of(subscripts, given, settings, has_gradient, is_planned=bool(planned))
     dtype = steps[-1][1].dtype
     casts = {n: getattr(torch, dtype) for n, (_, name) in enumerate(given) if not dtypes.can_cast(name, dtype)}

@@ -100,7 +100,8 @@ def _remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor], wanted: Seq
 @lru_cache(maxsize=1024)
 def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Step:
     """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
-    step = _differentiable(Step.parse(text))
+    step = Step.parse(text)
+    check_differentiable(step.semiring)
     terms = (step.output, *step.terms[:position], *step.terms[position + 1 :])
     present, term = {mode for term in terms for mode in term}, step.terms[position]
     # Laid out like the operand, or autograd would copy it. Where the operand broadcasts, it is summed.
@@ -144,8 +145,9 @@ def _gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | N
 
 
 def _tangent(step: Step, tensors: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    check_differentiable(step.semiring)
     given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
-    return reduce(torch.add, (apply(_differentiable(step), *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
+    return reduce(torch.add, (apply(step, *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
 
 
 # An exported program holds the operator alone.
@@ -200,7 +202,6 @@ class _Transformable(_Contraction):
         return apply(replace(step, terms=tuple(terms), output=(batch, *step.output), optimize="auto"), *tensors), 0
 
 
-def _differentiable(step: Step) -> Step:
-    if step.semiring != ORDINARY:
-        raise ArrayError(f"semiring={step.semiring!r} has no gradient; pass tensor.detach()")
-    return step
+def check_differentiable(semiring: str) -> None:
+    if semiring != ORDINARY:
+        raise ArrayError(f"semiring={semiring!r} has no gradient; pass tensor.detach()")

@@ -11,7 +11,7 @@ from ..builder.settings import Settings, blueprint_of
 from ..builder.workshop import Workshop
 from ..layout import Layout
 from ..notation import Subscripts
-from ..planner.paths import by_number, by_position
+from ..planner.paths import by_number, by_position, subpath
 from ..planner.planning import find_paths
 from ..problem import Scaling
 from ..program.steps import Path
@@ -87,13 +87,15 @@ def steps_of(
     placed = [Placed(NUMPY, Layout.dense(shape, dtype), HOST) for shape, dtype in operands]
     workshop = Workshop(blueprint_of(subscripts, settings, placed, False))
     request, wishes, count = workshop.request(placed, None, HOST, Scaling.NONE), workshop.preference, len(placed)
-    path = find_paths(request, wishes.optimize, _EXPECTED_CALLS)[0]
+    # Without a gradient, our own search is left to the call.
+    is_deferred = wishes.optimize in ("auto", "hq") and not has_gradient
+    optimize = wishes.optimize if is_deferred else find_paths(request, wishes.optimize, _EXPECTED_CALLS)[0]
     whole = Step(
         terms=request.terms,
         output=request.output,
         dtype=request.dtype,
         order=settings.order,
-        optimize=wishes.optimize if wishes.optimize in ("auto", "hq") and not has_gradient else path,
+        optimize=optimize,
         memory_limit=workshop.blueprint.memory_limit,
         semiring=settings.semiring,
         is_planned=is_planned,
@@ -108,7 +110,7 @@ def steps_of(
         return math.prod(request.extents[mode] for mode in set(modes))
 
     uses = Counter(mode for term in (*request.terms, request.output) for mode in term)
-    terms, pairs = list(request.terms), dict(enumerate(by_number(path, count), count))
+    terms, pairs = list(request.terms), dict(enumerate(by_number(optimize, count), count))
     place = {n: n for n in range(count)}  # among the values, of each node of the tree that is one
     fused: dict[int, list[int]] = {}  # for each other node: it and those fused into it
     steps: Steps = []
@@ -123,9 +125,7 @@ def steps_of(
             fused[number] = members
             continue
         reads = [n for member in members for n in pairs[member] if n not in members]
-        local = {old: new for new, old in enumerate(reads + members)}
-        own_path = by_position([(local[pairs[m][0]], local[pairs[m][1]]) for m in members], len(reads))
-        step = replace(whole, terms=tuple(terms[n] for n in reads), optimize=own_path)
+        step = replace(whole, terms=tuple(terms[n] for n in reads), optimize=subpath(pairs, reads, members))
         place[number] = count + len(steps)
         steps.append(
             (tuple(place[n] for n in reads), step if is_last else replace(step, output=terms[-1], order="any"))

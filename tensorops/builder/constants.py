@@ -132,9 +132,9 @@ def _part(whole: Specification, operands: Sequence[int]) -> Specification:
     """Some operands' contraction, down to the modes that the rest has too."""
     inputs = tuple(whole.inputs[n] for n in operands)
     extents = notation.extents_of([tensor.modes for tensor in inputs], [tensor.extents for tensor in inputs])
-    outside = whole.uses - Counter(mode for tensor in inputs for mode in tensor.modes)
+    inside = Counter(mode for tensor in inputs for mode in tensor.modes)
     # An empty sum stays, since it makes the whole result zero whatever the other operands hold.
-    modes = [mode for mode, extent in extents.items() if outside[mode] or not extent]
+    modes = [mode for mode, extent in extents.items() if whole.uses[mode] > inside[mode] or not extent]
     # As between any two steps, float16 would overflow.
     is_computed = len(inputs) > 1 or len(modes) < len(extents)
     dtype = dtypes.arithmetic(whole.dtype) if whole.dtype == "float16" and is_computed else whole.dtype

@@ -34,14 +34,9 @@ def split(path: Path, count: int, constants: Collection[int]) -> tuple[list[Subt
         else:
             rest.append(number)
 
-    def along(leaves: list[int], own: list[int]) -> Path:
-        new = {old: n for n, old in enumerate(leaves + own)}
-        return paths.by_position([(new[steps[s][0]], new[steps[s][1]]) for s in own], len(leaves))
-
     variables = [n for n in range(count) if n not in constants]
-    return [Subtree(leaves, along(leaves, own)) for leaves, own in members.values()], along(
-        variables + list(members), rest
-    )
+    subtrees = [Subtree(leaves, paths.subpath(steps, leaves, own)) for leaves, own in members.values()]
+    return subtrees, paths.subpath(steps, variables + list(members), rest)
 
 
 def best_path(request: Request, optimize: Any, constants: Collection[int], calls: int) -> Path:
@@ -103,8 +98,7 @@ def best_orders(request: Request, target: Target, options: Options, path: Path, 
         offers = []
         for order in (leaf.tensor.modes, *wanted_orders(leaf, leaf.tensor.modes)):
             leaf.laid_out = temporary(request.extents, order, leaf.tensor.dtype)
-            routes = router.routes([child.tensor for child in parent.children], parent.tensor)
-            offers.append((min(router.cost(route.tasks) for route in routes), leaf.tensor))
+            offers.append((router.least_cost([child.tensor for child in parent.children], parent.tensor), leaf.tensor))
         leaf.laid_out = min(offers, key=lambda offer: offer[0])[1]
         orders[position] = leaf.tensor.modes
     return orders

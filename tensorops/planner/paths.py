@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import opt_einsum
@@ -84,6 +84,12 @@ def by_position(steps: Sequence[tuple[int, int]], count: int) -> Path:
     return tuple(path)
 
 
+def subpath(steps: Mapping[int, tuple[int, int]], leaves: Sequence[int], taken: Sequence[int]) -> Path:
+    """A path over these nodes of a numbered tree, which takes these of its steps in this order."""
+    new = {old: n for n, old in enumerate([*leaves, *taken])}
+    return by_position([(new[a], new[b]) for a, b in map(steps.__getitem__, taken)], len(leaves))
+
+
 def depth_first(path: Path, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Path:
     """The same tree, with the hungrier branch of each step finished first, so that few intermediates live at once."""
     count = len(terms)
@@ -100,8 +106,7 @@ def depth_first(path: Path, terms: Sequence[Modes], output: Modes, extents: Sequ
         if (number := waiting.pop()) >= count:
             backwards.append(number)
             waiting += steps[number - count]
-    new = {old: n for n, old in enumerate([*range(count), *reversed(backwards)])}
-    return by_position([(new[a], new[b]) for a, b in (steps[n - count] for n in reversed(backwards))], count)
+    return subpath(dict(enumerate(steps, count)), range(count), backwards[::-1])
 
 
 def modes_along(steps: Sequence[tuple[int, int]], terms: Sequence[Modes], output: Modes) -> list[Modes]:
@@ -133,11 +138,10 @@ def _optimal(terms: Any, output: Any, sizes: Any) -> list[Any]:
 
 def _tree_of(path: Path, count: int) -> frozenset[int]:
     """The sets of operands that the path joins, as bit masks; paths that differ only in order share them."""
-    live, joined = [1 << position for position in range(count)], []
-    for step in path:
-        live.append(sum(live.pop(position) for position in sorted(step, reverse=True)))
-        joined.append(live[-1])
-    return frozenset(joined)
+    masks = [1 << position for position in range(count)]
+    for a, b in by_number(path, count):
+        masks.append(masks[a] | masks[b])
+    return frozenset(masks[count:])
 
 
 def _in_pairs(path: Sequence[Sequence[int]], terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Path:

@@ -78,6 +78,9 @@ class Router:
             o.seconds + o.setup_seconds / calls + self._library_seconds * (o.engine != "kernels") for o in offers
         )
 
+    def least_cost(self, inputs: Sequence[Tensor], output: Tensor) -> float:
+        return min(self.cost(route.tasks) for route in self.routes(inputs, output))
+
     def repays(self, gain_seconds: float, effort_seconds: float) -> bool:
         return gain_seconds * self.options.calls > effort_seconds
 

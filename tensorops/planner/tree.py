@@ -89,10 +89,7 @@ def wanted_orders(node: Node, like: Sequence[int]) -> list[list[int]]:
 
 def lay_out(steps: Sequence[Node], router: Router) -> None:
     """Give each intermediate the layout that makes writing it, and then reading it, cheapest."""
-    extents = router.request.extents
-
-    def seconds(inputs: Sequence[Tensor], output: Tensor) -> float:
-        return min(router.cost(route.tasks) for route in router.routes(inputs, output))
+    extents, seconds = router.request.extents, router.least_cost
 
     def held(order: Sequence[int]) -> Tensor:
         return temporary(extents, order, router.held)
