@@ -1,4 +1,4 @@
-"""Fit the cost model's weights to the timings of measure_costs.py, and write tensorops/engines/weights.py.
+"""Fit the cost model's weights to the timings of measure_costs.py, and write tensorops/engines/costs/weights.py.
 
     python benchmarks/fit_costs.py timings.pickle [more.pickle ...]
 
@@ -18,11 +18,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from tensorops.engines import costs, library_costs, weights
+from tensorops.core.problem import Problem
+from tensorops.core.target import Target
+from tensorops.engines import costs
 from tensorops.engines.base import Candidate, matrix_type, multiply_adds
-from tensorops.engines.kernels import general, permute, tiling
-from tensorops.problem import Problem
-from tensorops.target import Target
+from tensorops.engines.costs import libraries, weights
+from tensorops.engines.kernels import general, permute, tile
 
 RANKING_WEIGHT = 2.0
 # The libraries are harder to predict than our kernels, and the planner would pick out each lucky estimate.
@@ -42,14 +43,14 @@ class Row(NamedTuple):
 def family_and_terms(problem: Problem, candidate: Candidate, target: Target) -> tuple[str, costs.Terms]:
     recipe = candidate.recipe
     if candidate.engine == "cublas":
-        return "cublas", library_costs.cublas_terms(problem, recipe.product, target)
+        return "cublas", libraries.cublas_terms(problem, recipe.product, target)
     if candidate.engine == "cutensor":
-        return "cutensor", library_costs.cutensor_terms(problem, target)
+        return "cutensor", libraries.cutensor_terms(problem, target)
     if isinstance(recipe, general.General):
         return "general", general.terms_of(problem, recipe, target)
     if isinstance(recipe, permute.Permutation):
         return "permute", permute.terms_of(problem, recipe, target)
-    return "tile", tiling.BoxPlan(tiling.Structure(problem, target), recipe.box).terms_of(recipe)
+    return "tile", tile.BoxPlan(tile.Structure(problem, target), recipe.box).terms_of(recipe)
 
 
 def floor(problem: Problem, target: Target) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import tensorops as to
-from tensorops.units import format_bytes
+from tensorops.core.units import format_bytes
 
 
 def seconds(call: Callable[[], Any], rounds: int = 3) -> float:

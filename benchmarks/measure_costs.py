@@ -20,17 +20,17 @@ from pathlib import Path
 from workloads import Case, random_cases, read_cases
 
 import tensorops as to
-from tensorops import dtypes
-from tensorops.builder.settings import Settings, blueprint_of
-from tensorops.cuda.compiler import compile_cubin
+from tensorops.builder.options import Settings, blueprint_of
+from tensorops.core import dtypes
+from tensorops.core.problem import Problem, Scaling
+from tensorops.core.target import Target
 from tensorops.cuda.device import get_device
+from tensorops.cuda.nvrtc import compile_cubin
 from tensorops.engines import ENGINES, kernels
 from tensorops.engines.base import Candidate, Declined
-from tensorops.engines.kernels import permute, tiling
+from tensorops.engines.kernels import permute, tile
 from tensorops.planner.planning import Planning, find_paths
 from tensorops.planner.request import Options
-from tensorops.problem import Problem, Scaling
-from tensorops.target import Target
 
 POOL_BYTES = 2**32
 SLOWEST_SECONDS = {"kernels": 3e-3, "cublas": 3e-2, "cutensor": 3e-2}
@@ -49,7 +49,7 @@ def generated(problem: Problem, target: Target, rng: random.Random) -> list[Cand
             for r in permute.recipes(problem, box, target, (128, 256, 512))
         ]
     else:
-        wider = [p.tiling for variants in tiling.search(tiling.Structure(problem, target), 20, 16) for p in variants]
+        wider = [p.tiling for variants in tile.search(tile.Structure(problem, target), 20, 16) for p in variants]
     others = [
         Candidate("kernels", r.name, 0, r) for r in rng.sample(wider, min(len(wider), 8 if problem.is_copy else 4))
     ]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorops.dtypes import ITEMSIZE
+from tensorops.core.dtypes import ITEMSIZE
 
 Case = dict[str, Any]  # name, expr, shapes, dtype
 _TYPES = ["float32"] * 4 + ["float64"] * 3 + ["bfloat16", "float16", "complex64", "complex128"]

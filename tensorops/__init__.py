@@ -1,20 +1,20 @@
 """A fast einsum for NumPy, CuPy, PyTorch and JAX arrays, on NVIDIA GPUs and the CPU."""
 
 from . import blas, distributed
-from .api import contract, plan
+from .api.contraction import contract, plan
+from .api.loading import load_plan
+from .api.numpy_like import einsum, matmul, tensordot, transpose
+from .api.operation import Operation
+from .api.plans import Plan, Step
+from .api.verification import Verification, verify
 from .arrays import DeviceArray, to_device
-from .builder.cache import cache_clear, cache_info
-from .builder.loading import load_plan
-from .builder.operation import Operation
-from .builder.plans import Plan, Step
 from .builder.preference import PlanPreference
+from .calls.cache import cache_clear, cache_info
+from .core.descriptor import TensorDescriptor
+from .core.errors import LibraryError, TensorOpsError
+from .core.version import __version__
 from .cuda.device import device_count
 from .cuda.streams import Stream
-from .descriptor import TensorDescriptor
-from .errors import LibraryError, TensorOpsError
-from .numpy_like import einsum, matmul, tensordot, transpose
-from .verification import Verification, verify
-from .version import __version__
 
 __all__ = [
     "DeviceArray",

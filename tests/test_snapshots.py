@@ -15,11 +15,10 @@ from support.problems import random_expression, random_network
 from support.programs import H100, request_of
 
 import tensorops as to
+from tensorops.core.target import Target
 from tensorops.engines import kernels
-from tensorops.planner.building import plan_program
-from tensorops.planner.planning import find_paths
+from tensorops.planner.planning import find_paths, plan_program
 from tensorops.planner.request import Options
-from tensorops.target import Target
 
 EIGHT_CORES = Target("CPU", 0, 8, 2.5e9, 12e9, 2**20)
 PROBLEMS = [

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.errors import ArrayError
 from ..cuda import streams
 from ..cuda.device import get_device, get_gpu
-from ..errors import ArrayError
 from . import transfer
-from .cupy_kind import CuPyKind
+from .adapter import HOST, Column, Key, Kind, Placed, host_viewer
+from .cupy_adapter import CuPyKind
 from .device_array import DEVICE_ARRAY, DeviceArray
 from .exchange import EXCHANGE, JaxKind
 from .host import NUMPY
-from .kind import HOST, Column, Key, Kind, Placed, host_viewer
 from .stored import STORED
-from .torch_kind import TorchKind
+from .torch_adapter import TorchKind
 
 __all__ = [
     "DEVICE_ARRAY",

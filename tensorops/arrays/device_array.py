@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.errors import ArrayError
+from ..core.layout import Layout
 from ..cuda import memory, streams
 from ..cuda.device import get_device
-from ..errors import ArrayError
-from ..layout import Layout
 from . import dlpack
-from .kind import Key, Kind, Maker, Placed
+from .adapter import Key, Kind, Maker, Placed
 
 
 class DeviceArray:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..errors import ArrayError, DTypeError
-from ..layout import Layout
+from ..core import dtypes
+from ..core.errors import ArrayError, DTypeError
+from ..core.layout import Layout
 
 # Device types: ordinary and pinned host memory; device and managed memory.
 HOST_DEVICES, GPU_DEVICES = (1, 3), (2, 13)

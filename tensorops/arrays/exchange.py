@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.errors import ArrayError
+from ..core.layout import Layout
 from ..cuda import memory, streams
 from ..cuda.device import current_index, get_device
-from ..errors import ArrayError
-from ..layout import Layout
 from . import dlpack
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
 from .device_array import DEVICE_ARRAY
 from .host import NUMPY
-from .kind import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
 
 
 class ExchangeKind(Kind):

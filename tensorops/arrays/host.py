@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..descriptor import TensorDescriptor
-from ..errors import ArrayError, OutOfMemoryError, ShapeError
-from ..layout import Layout
-from ..units import format_bytes
-from .kind import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
+from ..core import dtypes
+from ..core.descriptor import TensorDescriptor
+from ..core.errors import ArrayError, OutOfMemoryError, ShapeError
+from ..core.layout import Layout
+from ..core.units import format_bytes
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
 
 _MAX_AXES = 64
 

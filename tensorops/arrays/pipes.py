@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.layout import Layout
 from ..cuda import memory, streams
 from ..cuda.device import Device
-from ..layout import Layout
-from .kind import host_viewer
+from .adapter import host_viewer
 
 Index = tuple[slice, ...]
 # One core copies a fifth of what the bus carries. On a 16-core Xeon, smaller parts or more threads queue for the

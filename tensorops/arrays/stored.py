@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from .. import dtypes
-from ..errors import ArrayError
-from ..layout import Layout
+from ..core import dtypes
+from ..core.errors import ArrayError
+from ..core.layout import Layout
+from .adapter import HOST, Key, Placed
 from .host import NumPyKind
-from .kind import HOST, Key, Placed
 
 
 class StoredKind(NumPyKind):

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.layout import Layout
 from ..cuda import memory
-from ..layout import Layout
+from .adapter import host_viewer
 from .device_array import DEVICE_ARRAY
-from .kind import host_viewer
 
 
 def upload(pointer: int, layout: Layout, device: int, stream: int, *, wait: bool) -> tuple[Any, int]:

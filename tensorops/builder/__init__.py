@@ -1,1 +1,1 @@
-"""Operations, preferences, plans and the plan cache."""
+"""From a specification and options to compiled code: placing, building and tuning."""

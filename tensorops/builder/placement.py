@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from .. import dtypes
 from ..arrays import DEVICE_ARRAY, HOST, NUMPY, Kind, Placed
+from ..core import dtypes
+from ..core.descriptor import TensorDescriptor
+from ..core.errors import ArrayError
 from ..cuda import libraries
 from ..cuda.device import current_index, device_count, get_device, gpu_index, is_started
-from ..descriptor import TensorDescriptor
-from ..errors import ArrayError
 from ..program.steps import Program
 from .preference import PlanPreference
 

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.errors import OptionError
 from ..cuda.device import parse_device
 from ..engines import ENGINES
-from ..errors import OptionError
 from ..planner import paths
 
 PRECISIONS = ("full", "tf32", "bf16", "fp16")

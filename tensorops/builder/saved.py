@@ -10,14 +10,15 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import dtypes, store
-from ..descriptor import TensorDescriptor
-from ..errors import PlanFileError, TensorOpsError
+from .. import store
+from ..core import dtypes
+from ..core.descriptor import TensorDescriptor
+from ..core.errors import PlanFileError, TensorOpsError
+from ..core.units import format_bytes
 from ..program.steps import Choices
-from ..units import format_bytes
+from .compiler import Blueprint
 from .preference import PlanPreference, check_choice
 from .specification import OPERATORS, Specification, arithmetic_type
-from .workshop import Blueprint
 
 FORMAT, VERSION = "tensorops plan", 2
 MAX_FILE_BYTES = 8 * 2**20

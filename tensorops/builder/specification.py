@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from .. import dtypes, notation, semirings
-from ..descriptor import TensorDescriptor
-from ..errors import DTypeError, OptionError, ShapeError, SubscriptError
-from ..layout import Layout
-from ..notation import Mode
+from ..core import dtypes, notation, semirings
+from ..core.descriptor import TensorDescriptor
+from ..core.errors import DTypeError, OptionError, ShapeError, SubscriptError
+from ..core.layout import Layout
+from ..core.notation import Mode
+from ..core.problem import Scaling
 from ..planner.request import Request
-from ..problem import Scaling
 
 OPERATORS = ("add", "mul", "max", "min")
 

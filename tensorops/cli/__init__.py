@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..errors import TensorOpsError
+from ..core.errors import TensorOpsError
 from . import commands
 from .cases import cases_of
 from .info import info

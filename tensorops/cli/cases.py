@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import dtypes, notation
 from ..arrays.host import out_of_host_memory
-from ..descriptor import TensorDescriptor
-from ..errors import OptionError, TensorOpsError
-from ..notation import Term
-from ..units import format_bytes
+from ..core import dtypes, notation
+from ..core.descriptor import TensorDescriptor
+from ..core.errors import OptionError, TensorOpsError
+from ..core.notation import Term
+from ..core.units import format_bytes
 
 _MAX_FILE_BYTES = 64 * 2**20
 

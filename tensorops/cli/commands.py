@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from .. import api, verification
-from ..builder.drawing import new_axes
-from ..builder.plans import Plan
+from ..api import contraction, verification
+from ..api.drawing import new_axes
+from ..api.plans import Plan
 from ..builder.preference import PlanPreference
+from ..core.errors import OptionError, TensorOpsError
+from ..core.notation import shortened
+from ..core.units import format_seconds
 from ..cuda.device import device_count
-from ..errors import OptionError, TensorOpsError
-from ..notation import shortened
-from ..units import format_seconds
 from . import peers
 from .cases import Case
 
@@ -60,7 +60,7 @@ def _save_figure(ax: Any, file: str) -> None:
 
 
 def _explain(case: Case, given: Namespace) -> tuple[Report, str]:
-    plan = api.plan(case.subscripts, *case.tensors, **_options(given, case))
+    plan = contraction.plan(case.subscripts, *case.tensors, **_options(given, case))
     if given.plot:
         _save_figure(plan.plot(), given.plot)
     return _described(plan), plan.explain()
@@ -77,7 +77,9 @@ def _verify(case: Case, given: Namespace) -> tuple[Report, str]:
 
 
 def _tune(case: Case, given: Namespace) -> tuple[Report, str]:
-    plans = [api.plan(case.subscripts, *case.tensors, **_options(given, case), tune=tune) for tune in (False, True)]
+    plans = [
+        contraction.plan(case.subscripts, *case.tensors, **_options(given, case), tune=tune) for tune in (False, True)
+    ]
     if given.save:
         plans[1].save(given.save)
     operands = case.operands()
@@ -87,7 +89,7 @@ def _tune(case: Case, given: Namespace) -> tuple[Report, str]:
 
 
 def _bench(case: Case, given: Namespace) -> tuple[Report, str]:
-    plan = api.plan(case.subscripts, *case.tensors, **_options(given, case))
+    plan = contraction.plan(case.subscripts, *case.tensors, **_options(given, case))
     seconds, failed = peers.compare(plan, case)
     floor, ours = peers.floor_seconds(plan, case), seconds["tensorops"]
     lines = [f"on {plan.device}, with a floor of {format_seconds(floor)}"]

@@ -4,10 +4,10 @@ import platform
 from importlib import metadata
 
 from .. import store
+from ..core.units import format_bytes
+from ..core.version import __version__
 from ..cuda import libraries
 from ..cuda.device import get_device, survey
-from ..units import format_bytes
-from ..version import __version__
 
 _FRAMEWORKS = ("numpy", "opt_einsum", "torch", "cupy-cuda13x", "cupy-cuda12x", "jax")
 

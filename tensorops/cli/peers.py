@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import opt_einsum
 
-from .. import dtypes
+from ..api.plans import Plan
 from ..arrays import to_device, to_host
-from ..builder.plans import Plan
+from ..core import dtypes
+from ..core.target import CPU
 from ..cuda.device import driver, get_gpu
-from ..target import CPU
 from .cases import Case
 
 _ROUND_SECONDS, _LAUNCH_SECONDS = 0.02, 4e-6

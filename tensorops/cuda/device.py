@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from ..errors import DeviceError, LibraryError, OptionError, OutOfMemoryError
-from ..target import Target
-from ..units import format_bytes
+from ..core.errors import DeviceError, LibraryError, OptionError, OutOfMemoryError
+from ..core.target import Target
+from ..core.units import format_bytes
 from . import reaper
 
 INSTALL_HINT = "install tensorops with its cu13 extra (cu12 for a CUDA 12 driver)"

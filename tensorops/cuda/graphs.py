@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .compiler import Kernel, parameters_at
 from .device import Device, check, driver
+from .nvrtc import Kernel, parameters_at
 from .streams import retire
 
 

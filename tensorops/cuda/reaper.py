@@ -12,7 +12,7 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
-from ..errors import LibraryError
+from ..core.errors import LibraryError
 
 _jobs: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
 submit = _jobs.put

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from contextlib import suppress
 from typing import Any
 
-from ..errors import OptionError
+from ..core.errors import OptionError
 from . import reaper
 from .device import Device, check, driver, get_device, get_gpu
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.problem import Problem
+from ..core.target import Target
 from ..cuda.graphs import Node
-from ..problem import Problem
-from ..target import Target
 
 # (the inputs' addresses and then the output's, workspace address, stream, alpha, beta)
 # For an indirect problem each address is that of a table on the device, and the tables' length comes last.

@@ -5,16 +5,16 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.errors import LibraryError
+from ..core.problem import Problem, Scaling
+from ..core.target import Target
 from ..cuda import libraries
 from ..cuda.device import Device
 from ..cuda.streams import retire
-from ..errors import LibraryError
-from ..problem import Problem, Scaling
-from ..target import Target
 from .base import CUDA_TYPES, Candidate, Compiled, Declined, host_scalars, soft_max, sums_in_int32
 from .costs import predict
-from .library_costs import cublas_terms
+from .costs.libraries import cublas_terms
 from .matrices import Product, as_product
 
 LEAST_SETUP_SECONDS = 0.0

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.errors import LibraryError
+from ..core.layout import FULL_ALIGNMENT
+from ..core.problem import Access, Problem, Scaling
+from ..core.target import Target
 from ..cuda import libraries
 from ..cuda.device import Device
 from ..cuda.streams import retire
-from ..errors import LibraryError
-from ..layout import FULL_ALIGNMENT
-from ..problem import Access, Problem, Scaling
-from ..target import Target
 from .base import CUDA_TYPES, Candidate, Compiled, Declined, Run, host_scalars
 from .costs import predict
-from .library_costs import cutensor_terms
+from .costs.libraries import cutensor_terms
 
 _CHEAPER = {"float32": {"tf32": "TF32", "bf16": "16BF", "fp16": "16F"}}
 _CHEAPER["complex64"] = dict.fromkeys(_CHEAPER["float32"], "TF32")

@@ -3,7 +3,7 @@
 from itertools import product
 from typing import NamedTuple
 
-from ..problem import Access, Problem
+from ..core.problem import Access, Problem
 from .base import Declined
 
 

@@ -1,9 +1,9 @@
 """The copies around a computation: operands that no engine reads as they lie, and results that none writes."""
 
-from .. import dtypes
-from ..layout import Layout
-from ..notation import show_subscripts
-from ..problem import Access, normalised
+from ..core import dtypes
+from ..core.layout import Layout
+from ..core.notation import show_subscripts
+from ..core.problem import Access, normalised
 from ..program.steps import Buffer, Reference, Task
 from .routes import Router
 from .tensors import Tensor, laid_over, temporary

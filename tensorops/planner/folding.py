@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import opt_einsum
 
+from ..core.target import Target
 from ..program.steps import Path
-from ..target import Target
 from . import paths
-from .networks import WRITE_COST, Modes
+from .paths.networks import WRITE_COST, Modes
 from .planning import Planning, modes_of
 from .request import Options, Request
 from .tensors import temporary

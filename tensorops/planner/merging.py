@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
+from ..core.problem import Access
+from ..core.units import round_up
 from ..engines.kernels import merged
 from ..engines.kernels.merged import Member, Place, Size
-from ..problem import Access
 from ..program.steps import Buffer, Reference, Task
-from ..units import round_up
 
 
 class _Strand(NamedTuple):

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from ..errors import ShapeError
-from ..layout import Layout
+from ..core.errors import OutOfMemoryError, ShapeError
+from ..core.layout import Layout
+from ..core.target import Target
+from ..core.units import format_bytes
 from ..program.arena import assemble
 from ..program.steps import Choices, Path, Program, Task
-from ..target import Target
 from . import paths
 from .boundary import Boundary
 from .merging import merge
@@ -21,6 +22,8 @@ from .tree import Node, grow, lay_out
 MAX_FUSED_STEPS = 6
 # Beyond this a step would run for years, and its indices would not fit 64 bits with room to spare.
 MAX_TERMS = 2**52
+# About what it takes to plan one step along a second path.
+_STEP_PLANNING_SECONDS = 0.05
 
 
 class Pick(NamedTuple):
@@ -182,3 +185,40 @@ def find_paths(request: Request, optimize: object, calls: int = MANY_CALLS) -> l
         repeating = repeating_path(request, lambda rest: paths.candidates(rest, output, extents, optimize, calls)[0])
         found += [repeating] if repeating and repeating not in found else []
     return found
+
+
+def plan_program(
+    request: Request,
+    target: Target,
+    options: Options,
+    paths: Sequence[Path],
+    refusals: Refusals,
+    choices: Choices | None = None,
+    frugal: bool = False,
+) -> Program:
+    """The quickest program that fits the memory limit, or, if `frugal`, the one that needs least. A pure function."""
+    if 0 in request.result.shape:
+        return assemble([], request.result, Choices(paths[0]))
+    limit = math.inf if options.memory_limit is None else options.memory_limit
+    programs: list[Program] = []
+    for path in [choices.path] if choices else paths:
+        fitting = [program.seconds for program in programs if program.workspace_bytes <= limit]
+        if fitting and not frugal and fitting[0] * options.calls < _STEP_PLANNING_SECONDS * len(path):
+            break
+        planning = Planning(request, target, options, refusals, path)
+        # Repeated steps are dropped only from the finished program.
+        to_beat = math.inf if frugal or request.aliases else min(fitting, default=math.inf)
+        for allowance in [0] if frugal else [math.inf, limit, limit / 2, limit / 4, 0]:
+            decision = planning.choose(allowance, choices.routes if choices else (), to_beat=to_beat)
+            if decision is None:
+                break
+            programs.append(planning.program(decision.chosen, is_tight=allowance < math.inf))
+            if programs[-1].workspace_bytes <= limit:
+                break
+    least = min(programs, key=lambda program: program.workspace_bytes)
+    if least.workspace_bytes > limit:
+        raise OutOfMemoryError(
+            f"the plan needs {format_bytes(least.workspace_bytes)} ({least.workspace_bytes} bytes) but memory_limit "
+            f"is {format_bytes(limit)}; raise the limit, or pass a path with smaller intermediates"
+        )
+    return least if frugal else min((p for p in programs if p.workspace_bytes <= limit), key=lambda p: p.seconds)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .. import dtypes
-from ..layout import Layout
-from ..notation import Mode
-from ..problem import Scaling
+from ..core import dtypes
+from ..core.layout import Layout
+from ..core.notation import Mode
+from ..core.problem import Scaling
 
 # A plan is taken to run this often, so a kernel is compiled for it unless the gain is well under a microsecond.
 MANY_CALLS = 10**6

@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.errors import UnsupportedError
+from ..core.notation import show_subscripts
+from ..core.problem import Problem, Scaling, normalised
+from ..core.target import Target
 from ..engines import ENGINES, GPU_ENGINES
 from ..engines.base import Candidate, Declined
 from ..engines.kernels import merged
-from ..errors import UnsupportedError
-from ..notation import show_subscripts
-from ..problem import Problem, Scaling, normalised
 from ..program.steps import Buffer, Reference, Task
-from ..target import Target
 from .request import Options, Request
 from .staging import Stager
 from .tensors import Tensor

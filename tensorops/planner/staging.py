@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .. import dtypes
-from ..layout import FULL_ALIGNMENT
-from ..problem import packed
-from ..units import round_up
+from ..core import dtypes
+from ..core.layout import FULL_ALIGNMENT
+from ..core.problem import packed
+from ..core.units import round_up
 from .tensors import Tensor, temporary
 
 # Which of a step's tensors have a mode, the output last.

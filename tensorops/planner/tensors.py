@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import dtypes
-from ..layout import FULL_ALIGNMENT, Layout
-from ..problem import Access, packed
+from ..core import dtypes
+from ..core.layout import FULL_ALIGNMENT, Layout
+from ..core.problem import Access, packed
 from ..program.steps import Buffer
 
 

@@ -1,1 +1,1 @@
-"""A program: steps over one arena, as plain data and bound to a device."""
+"""A program as plain data."""

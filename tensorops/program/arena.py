@@ -4,8 +4,8 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..layout import Layout
-from ..units import round_up
+from ..core.layout import Layout
+from ..core.units import round_up
 from .steps import Buffer, Choices, Program, Task
 
 # cuTENSOR and cuBLAS both ask this of a workspace.

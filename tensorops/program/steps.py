@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..core.layout import Layout
+from ..core.problem import Problem
 from ..engines.base import Candidate
-from ..layout import Layout
-from ..problem import Problem
 
 Path = tuple[tuple[int, ...], ...]
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorops import dtypes
-from tensorops.arrays.kind import host_viewer
+from tensorops.arrays.adapter import host_viewer
+from tensorops.core import dtypes
+from tensorops.core.layout import Layout
 from tensorops.engines import kernels
 from tensorops.engines.base import Compiled
-from tensorops.engines.kernels.printing import header
-from tensorops.layout import Layout
+from tensorops.engines.kernels.common.printing import header
 
 UFUNCS = {"add": np.add, "mul": np.multiply}
 ENTRY = """
@@ -30,7 +30,7 @@ extern "C" unsigned launch(const char* bytes, unsigned size,
 @cache
 def host_kernel(source, name):
     stand_in = Path(__file__).with_name("host_hardware.h").read_text()
-    text = source.replace(header("hardware"), stand_in) + ENTRY.replace("KERNEL", name)
+    text = source.replace(header("common/hardware"), stand_in) + ENTRY.replace("KERNEL", name)
     flags = ["-std=c++17", "-w", "-fPIC", "-fsanitize=alignment", "-fno-gnu-unique", "-fno-strict-aliasing"]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(

@@ -10,7 +10,7 @@ import numpy as np
 import opt_einsum
 import pytest
 
-from tensorops.dtypes import to_numpy
+from tensorops.core.dtypes import to_numpy
 
 FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")

@@ -7,18 +7,18 @@ import numpy as np
 import tensorops as to
 from support.backends import root_of
 from support.emulation import emulate
-from tensorops import dtypes
 from tensorops.arrays import describe, read_all
-from tensorops.builder.scalars import scaling_of
-from tensorops.builder.settings import Settings, blueprint_of
+from tensorops.builder.options import Settings, blueprint_of
+from tensorops.calls.scalars import scaling_of
+from tensorops.core import dtypes
+from tensorops.core.problem import Scaling
+from tensorops.core.target import Target
 from tensorops.cuda import memory
 from tensorops.cuda.device import get_device
 from tensorops.engines.base import Declined
 from tensorops.planner.planning import Planning, find_paths
 from tensorops.planner.request import Options
-from tensorops.problem import Scaling
-from tensorops.program.binding import compile_offers, link
-from tensorops.target import Target
+from tensorops.runtime.linking import compile_offers, link
 
 H100 = Target("H100", 90, 132, 1.98e9, 3.0e12, 50 * 2**20, 228 * 1024)
 # Small problems then take many boxes, rounds and splits.

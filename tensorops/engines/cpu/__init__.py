@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from ...problem import Problem
-from ...target import Target
+from ...core.problem import Problem
+from ...core.target import Target
 from ..base import Candidate, Compiled, Declined
 from . import arithmetic, copying
 

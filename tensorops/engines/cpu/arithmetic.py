@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
 
-from ... import dtypes
-from ...arrays.kind import host_viewer
-from ...layout import Layout
-from ...problem import Access, Problem, Scaling
-from ...semirings import UFUNCS
-from ...target import Target
+from ...arrays.adapter import host_viewer
+from ...core import dtypes
+from ...core.layout import Layout
+from ...core.problem import Access, Problem, Scaling
+from ...core.semirings import UFUNCS
+from ...core.target import Target
 from ..base import Candidate, Declined, Run, multiply_adds
 from ..matrices import Product, as_product
 from . import semiring_sums

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import dtypes
-from ...problem import Problem, Scaling
-from ...target import Target
-from ...units import ceil_div
+from ...core import dtypes
+from ...core.problem import Problem, Scaling
+from ...core.target import Target
+from ...core.units import ceil_div
 from ..base import Candidate, Run
 from .views import viewer
 

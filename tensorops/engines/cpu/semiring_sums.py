@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ... import dtypes
-from ...problem import Problem
-from ...semirings import UFUNCS
+from ...core import dtypes
+from ...core.problem import Problem
+from ...core.semirings import UFUNCS
 
 # Stays in the second-level cache.
 _BLOCK_TERMS = 2**14

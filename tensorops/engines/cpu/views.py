@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...arrays.kind import host_viewer
-from ...layout import Layout
-from ...problem import Access, Problem
+from ...arrays.adapter import host_viewer
+from ...core.layout import Layout
+from ...core.problem import Access, Problem
 
 
 def viewer(problem: Problem, tensor: Access, modes: Sequence[int]) -> Callable[[int], np.ndarray]:

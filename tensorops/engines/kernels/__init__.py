@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ... import dtypes
+from ...core import dtypes
+from ...core.problem import Problem, Scaling
+from ...core.target import Target
 from ...cuda import libraries
-from ...cuda.compiler import Kernel, load_kernel
 from ...cuda.device import Device
 from ...cuda.graphs import Node
-from ...problem import Problem, Scaling
-from ...target import Target
+from ...cuda.nvrtc import Kernel, load_kernel
 from ..base import Candidate, Compiled, Declined, DeviceScalar
-from . import general, permute, tiling
-from .launch import Launch
-from .printing import C_TYPES
+from . import general, permute, tile
+from .common.launch import Launch
+from .common.printing import C_TYPES
 
 LEAST_SETUP_SECONDS = 0.0
 _OLDEST_ARCHITECTURE = 80
@@ -29,7 +29,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
             return Declined(f"GPUs have no {dtype}")
     candidates = [] if problem.stages else general.propose(problem, target)
     if target.architecture >= _OLDEST_ARCHITECTURE and 0 not in problem.extents:
-        candidates += (permute if problem.is_copy else tiling).propose(problem, target, search)
+        candidates += (permute if problem.is_copy else tile).propose(problem, target, search)
     if problem.indirect:  # The repeats would share the workspace.
         candidates = [candidate for candidate in candidates if not candidate.workspace_bytes]
     return candidates or Declined("the fused steps do not fit shared memory")

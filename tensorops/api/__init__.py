@@ -1,0 +1,1 @@
+"""What users call, and handing a call to PyTorch when it must see it."""

@@ -1,0 +1,207 @@
+"""One step as a PyTorch function. Each of its derivatives is another step, so they can be taken again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, reduce
+from typing import Any, cast
+
+import torch
+from torch.autograd import forward_ad
+
+from ...arrays import Key, read_all
+from ...arrays.torch_adapter import TracedTensorError
+from ...arrays.torch_private import is_recorded
+from ...calls.binding import Variant
+from ...calls.cache import cached
+from ...calls.dispatcher import variant_of
+from ...core.errors import ArrayError
+from ...core.problem import Scaling
+from ...core.semirings import ORDINARY
+from ...planner.request import MANY_CALLS
+from ...program.steps import Path
+from .steps import Step, gradient_path
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Shapes that come twice while PyTorch is watching are taken to belong to a training loop.
+_TRAINING_CALLS = 20_000
+# Stands in for a size that depends on data, in choosing a path.
+_UNKNOWN_SIZE = 1024
+_FEW_OPERANDS = 6
+
+
+def hint(size: Any) -> int:
+    """An extent or stride; if torch.compile keeps it symbolic, its present value, with no promise that it stays."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    return _UNKNOWN_SIZE if size.node.hint is None else size.node.hint
+
+
+def _variant(text: str, keys: tuple[Key, ...]) -> Variant:
+    step = Step.parse(text)
+    calls = MANY_CALLS if step.is_planned else 1
+    variant = variant_of((step.terms, step.output), step.settings, None, keys, False, Scaling.NONE, (), calls)
+    variant.expect_if_repeated(_TRAINING_CALLS)
+    return variant
+
+
+def _run(step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    owners, pointers, keys = read_all(tensors)
+    return cached(_variant, step.text, keys).run(owners, pointers, None, 1, 0, None, None)
+
+
+@torch.library.custom_op("tensorops::contract", mutates_args=())
+def _operator(step: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+    return _run(Step.parse(step), tensors)
+
+
+@_operator.register_fake
+def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+    step = Step.parse(text)
+    extents: dict[int, Any] = {}
+    for term, tensor in zip(step.terms, tensors):
+        extents.update({mode: extent for mode, extent in zip(term, tensor.shape) if hint(extents.get(mode, 1)) == 1})
+    like = max(tensors, key=lambda tensor: tensor.device.type != "cpu")
+    shape, dtype = [extents[mode] for mode in step.output], getattr(torch, step.dtype)
+    if step.order == "F":
+        return like.new_empty(shape[::-1], dtype=dtype).permute(list(reversed(range(len(shape)))))
+    return like.new_empty(shape, dtype=dtype)
+
+
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    return all(type(tensor) in _PLAIN for tensor in tensors) and not is_recorded(torch)
+
+
+def apply(step: Step, *tensors: torch.Tensor) -> torch.Tensor:
+    if torch._C._are_functorch_transforms_active():
+        return _Transformable.apply(step, *tensors)
+    has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if has_gradient or forward_ad._current_level >= 0:
+        return _Contraction.apply(step, *tensors)
+    return _compute(step, tensors)
+
+
+def _compute(step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    if are_plain(tensors):
+        try:
+            return _run(step, tensors)
+        except TracedTensorError:  # A wrapper that has outlived its transform, which an operator unwraps.
+            pass
+    return _operator(replace(step, order="F" if step.order == "F" else "C").text, list(tensors))
+
+
+def _remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
+    ctx.step, ctx.wanted, ctx.looks = step, wanted, [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    count = sum(wanted)
+    ctx.save_for_backward(*[tensor if count > own else None for tensor, own in zip(tensors, wanted)])
+    ctx.save_for_forward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+@lru_cache(maxsize=1024)
+def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Step:
+    """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
+    step = Step.parse(text)
+    check_differentiable(step.semiring)
+    terms = (step.output, *step.terms[:position], *step.terms[position + 1 :])
+    present, term = {mode for term in terms for mode in term}, step.terms[position]
+    # Laid out like the operand, or autograd would copy it. Where the operand broadcasts, it is summed.
+    axes = sorted((axis for axis in range(len(term)) if shape[axis] != 1), key=lambda axis: -strides[axis])
+    output = tuple(mode for mode in dict.fromkeys(term[axis] for axis in axes) if mode in present)
+    # A search for each operand of a large network would take far longer than the backward pass.
+    is_large = len(terms) > _FEW_OPERANDS and isinstance(step.optimize, tuple)
+    path = gradient_path(cast(Path, step.optimize), position) if is_large else "auto"
+    return replace(step, terms=terms, output=output, order="C", optimize=path)
+
+
+def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
+    """To an operand's shape: repeated along the modes that it alone has, and zero off its diagonals."""
+    extents, axes = dict(zip(term, shape)), list(modes)
+    if missing := [mode for mode in extents if mode not in modes]:
+        values, axes = values[(None,) * len(missing)], missing + axes
+    values = values.expand([extents[mode] for mode in axes])
+    for n, mode in enumerate(term):
+        if mode in term[:n]:
+            values = torch.diag_embed(values.movedim(axes.index(mode), -1))
+            axes.remove(mode)
+            axes += [mode, mode]
+    # A diagonal's axes are interchangeable, so any pairing of them will do.
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    ranks = sorted(range(len(term)), key=term.__getitem__)
+    return values.permute([order[ranks.index(axis)] for axis in range(len(term))])
+
+
+def _gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | None]:
+    step, saved = ctx.step, [t.conj() if t is not None and t.is_complex() else t for t in ctx.saved_tensors]
+    gradients: list[torch.Tensor | None] = [None] * len(saved)
+    for position, (term, (shape, strides, dtype, device)) in enumerate(zip(step.terms, ctx.looks)):
+        if gradient is not None and ctx.wanted[position]:
+            own = _gradient_step(step.text, position, tuple(map(hint, shape)), tuple(map(hint, strides)))
+            values = apply(own, gradient, *saved[:position], *saved[position + 1 :])
+            if values.dtype != dtype or values.device != device:
+                values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
+            is_whole = own.output == term and values.shape == shape
+            gradients[position] = values if is_whole else _spread(values, own.output, term, shape)
+    return gradients
+
+
+def _tangent(step: Step, tensors: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    check_differentiable(step.semiring)
+    given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
+    return reduce(torch.add, (apply(step, *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
+
+
+# An exported program holds the operator alone.
+_operator.register_autograd(
+    lambda ctx, gradient: (None, _gradients(ctx, gradient)),
+    setup_context=lambda ctx, inputs, output: _remember(
+        ctx, Step.parse(inputs[0]), inputs[1], [t.requires_grad for t in inputs[1]]
+    ),
+)
+
+
+class _Contraction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, *tensors: torch.Tensor) -> torch.Tensor:
+        _remember(ctx, step, tensors, ctx.needs_input_grad[1:])
+        return _compute(step, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *_gradients(ctx, gradient)
+
+    @staticmethod
+    def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
+        return _tangent(ctx.step, ctx.saved_tensors, tangents)
+
+
+class _Transformable(_Contraction):
+    """In the form that torch.func needs, which takes several times as long to call."""
+
+    @staticmethod
+    def forward(step: Step, *tensors: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return _compute(step, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        _remember(ctx, inputs[0], inputs[1:], ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
+        # PyTorch turns forward mode off in here, which would silently drop the tangents of an outer jvp.
+        with forward_ad._set_fwd_grad_enabled(True):
+            return _tangent(ctx.step, [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors], tangents)
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], step: Step, *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, int]:
+        batch = step.unused_mode
+        terms = (
+            term if axis is None else (*term[:axis], batch, *term[axis:]) for term, axis in zip(step.terms, in_dims[1:])
+        )
+        return apply(replace(step, terms=tuple(terms), output=(batch, *step.output), optimize="auto"), *tensors), 0
+
+
+def check_differentiable(semiring: str) -> None:
+    if semiring != ORDINARY:
+        raise ArrayError(f"semiring={semiring!r} has no gradient; pass tensor.detach()")

@@ -1,0 +1,164 @@
+"""Plans that hold some of their operands, already contracted among themselves and laid out."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..arrays import HOST, DeviceArray, Placed, describe, read_all
+from ..builder import saved
+from ..builder.compiler import Blueprint, Workshop
+from ..builder.placement import home_of, leading_kind, required_device
+from ..builder.specification import Specification
+from ..calls.binding import Variant
+from ..core import dtypes, notation
+from ..core.descriptor import TensorDescriptor
+from ..core.errors import SubscriptError
+from ..core.layout import dense_strides
+from ..core.problem import Scaling
+from ..core.target import CPU
+from ..cuda import streams
+from ..cuda.device import get_device
+from ..planner import folding
+from ..planner.request import MANY_CALLS
+from ..program.steps import Choices, Path
+from .plans import Plan
+
+
+class PlanWithConstants(Plan):
+    """A plan of the other operands, followed by what the constants were folded to."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        inputs: Sequence[Placed],
+        out: Placed | None,
+        constants: Mapping[int, Any],
+        restored: tuple[Choices, dict[str, str]] | None = None,
+    ) -> None:
+        whole = Workshop(blueprint)
+        whole.check(inputs, out)
+        home = home_of([*inputs, out] if out else inputs)
+        required = required_device(blueprint.preference, home)
+        device = HOST if required is None else required
+        request = whole.request(inputs, out, device, Scaling.NONE)
+        self._whole, self._positions = blueprint.specification, sorted(constants)
+        self._path = folding.best_path(request, blueprint.preference.optimize, constants, MANY_CALLS)
+        subtrees, path = folding.split(self._path, len(inputs), constants)
+
+        parts = [_part(self._whole, subtree.operands) for subtree in subtrees]
+        variables = [array for n, array in enumerate(inputs) if n not in constants]
+        self._kind = kind = leading_kind(inputs, home)
+
+        def placed(tensors: Iterable[TensorDescriptor]) -> list[Placed]:
+            return [*variables, *(Placed(kind, tensor._layout(), home) for tensor in tensors)]
+
+        draft = Workshop(self._rest(blueprint, [part.output for part in parts], path))
+        request = draft.request(placed(part.output for part in parts), out, device, Scaling.NONE)
+        target = CPU if device == HOST else get_device(device).target
+        for position, order in folding.best_orders(request, target, draft.options, path, len(variables)).items():
+            part = parts[position - len(variables)]
+            parts[position - len(variables)] = replace(
+                part, output=_in_order(part.output, [request.names[m] for m in order])
+            )
+
+        self._held = tuple(
+            _fold(blueprint, part, subtree.path, [constants[n] for n in subtree.operands], array)
+            for part, subtree, array in zip(parts, subtrees, placed(part.output for part in parts)[len(variables) :])
+        )
+        workshop = Workshop(self._rest(blueprint, [part.output for part in parts], path))
+        if restored:
+            workshop.restore(*restored)
+        super().__init__(workshop, Variant(workshop, [*variables, *map(describe, read_all(self._held)[2])], out))
+
+    def _rest(self, blueprint: Blueprint, folded: Sequence[TensorDescriptor], path: Path) -> Blueprint:
+        whole = self._whole
+        variables = [tensor for n, tensor in enumerate(whole.inputs) if n not in self._positions]
+        is_widened = whole.dtype == "float16" and any(tensor._dtype == "float32" for tensor in folded)
+        rest = replace(whole, inputs=(*variables, *folded), dtype="float32" if is_widened else whole.dtype)
+        return replace(blueprint, specification=rest, preference=replace(blueprint.preference, optimize=path))
+
+    def _with_held(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        if len(operands) + len(self._positions) != len(self._whole.inputs):
+            count = len(self._whole.inputs) - len(self._positions)
+            raise SubscriptError(
+                f"the plan takes {count} operand(s) besides its constants, but {len(operands)} were passed"
+            )
+        return (*operands, *self._held)
+
+    def __call__(self, *operands: Any, **options: Any) -> Any:
+        result = super().__call__(*self._with_held(operands), **options)
+        # JAX's constants are held as plainer arrays, but they still decide the result's kind.
+        is_plain = isinstance(result, (np.ndarray, np.generic, DeviceArray)) and options.get("out") is None
+        return (
+            self._kind.finish(np.asarray(result) if isinstance(result, np.generic) else result) if is_plain else result
+        )
+
+    def _rows(self, rows: list[Any]) -> list[Any]:
+        return super()._rows([self._with_held(row) if isinstance(row, tuple | list) else row for row in rows])
+
+    @property
+    def _operand_names(self) -> list[str]:
+        return [f"operand {n}" for n in range(len(self._whole.inputs)) if n not in self._positions] + [
+            "constants"
+        ] * len(self._held)
+
+    @property
+    def subscripts(self) -> str:
+        return self._whole.subscripts
+
+    @property
+    def path(self) -> list[tuple[int, ...]]:
+        return list(self._path) or [(0,)]
+
+    def _saved(self) -> saved.Saved:
+        rest = super()._saved()
+        laid_out = rest.blueprint.specification
+        variables = iter(laid_out.inputs)
+        inputs = tuple(t if n in self._positions else next(variables) for n, t in enumerate(self._whole.inputs))
+        return rest._replace(
+            blueprint=replace(
+                rest.blueprint, specification=replace(self._whole, inputs=inputs, output=laid_out.output)
+            ),
+            choices=rest.choices._replace(path=self._path),
+            constants=tuple(self._positions),
+        )
+
+
+def _part(whole: Specification, operands: Sequence[int]) -> Specification:
+    """Some operands' contraction, down to the modes that the rest has too."""
+    inputs = tuple(whole.inputs[n] for n in operands)
+    extents = notation.extents_of([tensor.modes for tensor in inputs], [tensor.extents for tensor in inputs])
+    inside = Counter(mode for tensor in inputs for mode in tensor.modes)
+    # An empty sum stays, since it makes the whole result zero whatever the other operands hold.
+    modes = [mode for mode, extent in extents.items() if whole.uses[mode] > inside[mode] or not extent]
+    # As between any two steps, float16 would overflow.
+    is_computed = len(inputs) > 1 or len(modes) < len(extents)
+    dtype = dtypes.arithmetic(whole.dtype) if whole.dtype == "float16" and is_computed else whole.dtype
+    output = TensorDescriptor(modes, [extents[mode] for mode in modes], dtype)
+    return replace(whole, inputs=inputs, output=output, any_order=False)
+
+
+def _in_order(tensor: TensorDescriptor, fastest_first: Sequence[notation.Mode]) -> TensorDescriptor:
+    axes = dict.fromkeys(map(tensor.modes.index, [*fastest_first, *tensor.modes]))
+    return TensorDescriptor(
+        tensor.modes, tensor.extents, tensor._dtype, strides=dense_strides(tensor.extents, list(axes))
+    )
+
+
+def _fold(whole: Blueprint, part: Specification, path: Path, arrays: Sequence[Any], like: Placed) -> Any:
+    """A fresh array, ready on every stream."""
+    preference = replace(whole.preference, optimize=path, engine=None, tune=False)
+    with nullcontext() if like.device == HOST else get_device(like.device).current():
+        stream = 0 if like.device == HOST else like.kind.current_stream(like.device)
+        held, _ = like.kind.maker(like.layout, like.device)(stream)
+        owners, pointers, keys = read_all([*arrays, held])
+        workshop = Workshop(Blueprint(part, preference, whole.memory_limit))
+        variant = Variant.for_arrays(workshop, [describe(key) for key in keys], True, Scaling.NONE, calls=1)
+        variant.run(owners, pointers, held, 1, 0, None, None)
+        if like.device != HOST:
+            streams.synchronize(stream)
+    return held

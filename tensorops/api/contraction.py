@@ -1,0 +1,104 @@
+"""contract and plan: einsum's notation in front of the builder."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..arrays import aliases_of, outline
+from ..arrays.torch_adapter import TracedTensorError
+from ..arrays.torch_private import is_watched
+from ..builder.options import Settings, blueprint_of, positions_of
+from ..builder.placement import described
+from ..calls.cache import cached
+from ..calls.dispatcher import FEWEST_TO_SHARE, call
+from ..core import notation
+from ..core.descriptor import TensorDescriptor
+from ..core.errors import OptionError
+from ..core.semirings import ORDINARY
+from ..planner import paths
+from .constants import PlanWithConstants
+from .plans import Plan, make_plan
+from .tracing import is_zero, through_torch
+
+
+def contract(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: Any = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    dtype: Any = None,
+    casting: str = "safe",
+    order: str = "C",
+    optimize: Any = "auto",
+    memory_limit: int | str | None = None,
+    precision: str = "full",
+    device: str | None = None,
+    engine: str | None = None,
+    tune: bool = False,
+    conj: Iterable[int] = (),
+    semiring: str = ORDINARY,
+    stream: Any = None,
+) -> Any:
+    """Return alpha * einsum(subscripts, *operands) + beta * out, as a fresh array of the operands' kind or in `out`.
+
+    Takes both of numpy.einsum's forms. Plans are cached, so it is safe in a loop. The options are
+    described in docs/reference.md.
+    """
+    if type(subscripts) is not str:
+        subscripts, operands = notation.split_arguments(subscripts, operands)
+    notation.check_operand_count(len(operands))
+    if type(optimize) is not str:
+        optimize = paths.frozen(optimize)
+    if type(conj) is not tuple:
+        conj = positions_of(conj, "conj", len(operands))
+    settings = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
+    if not is_watched():
+        try:
+            return call(subscripts, operands, out, alpha, beta, settings, stream)
+        except TracedTensorError:
+            pass
+    form = (subscripts, settings, (), ()) if out is None and stream is None and is_zero(beta) else None
+    return through_torch(form, operands, alpha, call, subscripts, operands, out, alpha, beta, settings, stream)
+
+
+def plan(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    casting: str = "safe",
+    order: str = "C",
+    optimize: Any = "auto",
+    memory_limit: int | str | None = None,
+    precision: str = "full",
+    device: str | None = None,
+    engine: str | None = None,
+    tune: bool = False,
+    conj: Iterable[int] = (),
+    semiring: str = ORDINARY,
+    constants: Iterable[int] = (),
+) -> Plan:
+    """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors."""
+    subscripts, operands = notation.split_arguments(subscripts, operands)
+    notation.check_operand_count(len(operands))
+    given = operands if out is None else (*operands, out)
+    # A descriptor stands for an array at an address of its own.
+    found = [(-1 - n, t) if isinstance(t, TensorDescriptor) else outline(t) for n, t in enumerate(given)]
+    pointers, tensors = [pointer for pointer, _ in found], [tensor for _, tensor in found]
+    settings = Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
+    blueprint = blueprint_of(subscripts, settings, tensors, out is not None)
+    placed = described(tensors, blueprint.preference)
+    example_out = None if out is None else placed[-1]._replace(writable=True)
+    inputs = tuple(placed[: len(operands)])
+    if positions := positions_of(constants, "constants", len(operands)):
+        for position in positions:
+            if isinstance(operands[position], TensorDescriptor):
+                raise OptionError(f"operand {position} is a constant, so it must be an array and not a descriptor")
+        return PlanWithConstants(
+            blueprint, inputs, example_out, {position: operands[position] for position in positions}
+        )
+    return cached(
+        make_plan, blueprint, inputs, example_out, aliases_of(pointers, inputs) * (len(inputs) >= FEWEST_TO_SHARE)
+    )

@@ -1,0 +1,77 @@
+"""load_plan: a saved plan, made ready on this machine."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..arrays import HOST, NUMPY, Placed, read_one
+from ..builder import saved
+from ..builder.compiler import Workshop
+from ..builder.placement import described
+from ..builder.preference import engine_fits
+from ..calls.binding import Variant
+from ..core.errors import OptionError, PlanFileError, ShapeError
+from ..cuda.device import device_count, gpu_index
+from .constants import PlanWithConstants
+from .plans import Plan
+
+
+def load_plan(path: str | os.PathLike[str], *, device: str | None = None, constants: Sequence[Any] = ()) -> Plan:
+    """Open what `Plan.save` wrote. `device` replaces the saved one; `constants` are those arrays again, in order.
+
+    On another card or with other libraries the plan keeps its path, chooses the rest anew, and warns.
+    """
+    blueprint, operands_on_host, environment, choices, positions = saved.read(path)
+    arrays = list(constants) if isinstance(constants, list | tuple) else [constants]
+    if len(arrays) != len(positions):
+        raise OptionError(
+            f"{path} has constants at positions {list(positions)}, but constants= lists {len(arrays)} array(s)"
+        )
+    was_tuned = blueprint.preference.tune
+    preference, notes = replace(blueprint.preference, tune=False), []
+    if device is not None:
+        keeps_engine = engine_fits(preference.engine, str(device))
+        preference = replace(preference, device=device, engine=preference.engine if keeps_engine else None)
+    wanted = str(preference.device)
+    needs_gpu = wanted.startswith("cuda") or preference.engine not in (None, "cpu")
+    if device is None and needs_gpu and (gpu_index(wanted) if ":" in wanted else 0) >= device_count():
+        preference = replace(preference, device="auto", engine=preference.engine if device_count() else None)
+        notes.append("asks for a GPU that is not here")
+
+    tensors: list[Any] = [*blueprint.specification.inputs, blueprint.specification.output]
+    for position, array in zip(positions, arrays):
+        tensors[position] = read_one(array)[2]
+    *inputs, out = described(tensors, preference)
+    if not positions and operands_on_host:
+        *inputs, out = (Placed(NUMPY, tensor._layout(), HOST) for tensor in tensors)
+    blueprint, example_out = (
+        replace(blueprint, preference=preference),
+        None if blueprint.specification.any_order else out,
+    )
+    blueprint.specification.check_inputs([array.layout for array in inputs])
+    try:
+        if positions:
+            plan: Plan = PlanWithConstants(
+                blueprint, inputs, example_out, dict(zip(positions, arrays)), (choices, environment)
+            )
+        else:
+            workshop = Workshop(blueprint)
+            workshop.restore(choices, environment)
+            plan = Plan(workshop, Variant(workshop, inputs, example_out))
+    except (OptionError, ShapeError) as error:
+        raise PlanFileError(f"{path} is damaged: {error}") from None
+
+    if plan._environment != environment:
+        notes.append(
+            f"was made on {', '.join(f'{k} {v}'.removeprefix('device ') for k, v in environment.items()):.200}"
+        )
+    elif plan._program.choices.routes != choices.routes:
+        notes.append("holds choices that this release does not offer")
+    if notes:
+        plan._note = f"{path} {' and '.join(notes)}; its path is kept, and the rest is replanned for {plan.device}"
+        warnings.warn(plan._note, stacklevel=2)
+    else:
+        plan._workshop.was_tuned = was_tuned
+    return plan

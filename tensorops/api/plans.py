@@ -1,0 +1,277 @@
+"""Plan: an operation made ready to run."""
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..arrays import HOST, STORED, Key, Placed, describe, read_all, read_one
+from ..arrays.adapter import Recogniser
+from ..arrays.torch_adapter import TracedTensorError
+from ..arrays.torch_private import is_dynamo_reading, is_watched
+from ..builder import saved
+from ..builder.compiler import Blueprint, Workshop
+from ..builder.tuning import environment
+from ..calls.batches import PlanJob, as_list, run_batch
+from ..calls.binding import Variant
+from ..calls.scalars import Lent, scaling_of
+from ..calls.shortcut import Shortcut
+from ..core.errors import ArrayError, OptionError, SubscriptError
+from ..core.notation import shortened
+from ..core.problem import Scaling
+from ..cuda.device import get_device
+from ..planner.request import MANY_CALLS, Aliases
+from ..program.arena import ARENA_ALIGNMENT
+from ..program.steps import Program
+from . import drawing, explanation
+from .tracing import form_of, is_zero, through_torch
+
+_MAX_VARIANTS = 64
+_ONE, _ZERO = 1, 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """One engine call of a plan, counted over all slices. `seconds` is the cost model's estimate."""
+
+    engine: str
+    subscripts: str
+    method: str
+    flops: int
+    bytes_moved: int
+    seconds: float
+
+
+class Plan:
+    """An operation, planned and compiled. `plan` and `Operation.plan` make one; call it with the operands.
+
+    It holds no arrays but its constants, and is safe to share between threads and streams.
+    """
+
+    def __init__(self, workshop: Workshop, primary: Variant) -> None:
+        self._workshop, self._primary = workshop, primary
+        self._variants: dict[Any, Variant] = {}
+        self._recent: tuple[Recogniser | None, bool, Scaling, Variant] = None, False, Scaling.NONE, primary
+        self._shortcut: Shortcut | None = None
+        self._lock = threading.Lock()
+        self._note, self._job = "", PlanJob(workshop)
+        workshop.keep(primary.request, primary.runner.device, self._program.choices)
+        self._form = form_of(workshop.blueprint, self._program.choices.path)
+
+    def __call__(
+        self,
+        *operands: Any,
+        out: Any = None,
+        alpha: Any = 1,
+        beta: Any = 0,
+        stream: Any = None,
+        workspace: Any = None,
+    ) -> Any:
+        """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
+        # The recogniser also notices autocast and every tracer, but for the one that reads this code.
+        if not is_dynamo_reading() and alpha is _ONE and beta is _ZERO and stream is None and workspace is None:
+            result = (shortcut := self._shortcut) and shortcut(operands, out)
+            if result is not None:
+                return result
+        if not is_watched():
+            try:
+                return self._run(operands, out, alpha, beta, stream, workspace)
+            except TracedTensorError:
+                pass
+        form = self._form if out is None and stream is None and workspace is None and is_zero(beta) else None
+        return through_torch(form, operands, alpha, self._run, operands, out, alpha, beta, stream, workspace)
+
+    def _run(self, operands: tuple[Any, ...], out: Any, alpha: Any, beta: Any, stream: Any, workspace: Any) -> Any:
+        has_out = out is not None
+        arrays = (*operands, out) if has_out else operands
+        scaling, alpha, beta = scaling_of(alpha, beta, has_out)
+        recognise, recent_has_out, recent_scaling, variant = self._recent
+        is_like = recent_has_out is has_out and recent_scaling is scaling and workspace is None
+        if is_like and recognise and (pointers := recognise(arrays)):
+            return variant.run(arrays, pointers, out, alpha, beta, stream, None)
+        owners, pointers, keys = read_all(arrays)
+        variant = self._variants.get((keys, has_out, scaling)) or self._add_variant(keys, has_out, scaling)
+        # One made while PyTorch watches would let that through later.
+        recognise = None if is_watched() else variant.recogniser(arrays)
+        self._recent = recognise, has_out, scaling, variant
+        if recognise and not scaling:
+            self._shortcut = variant.shortcut
+        if workspace is not None:
+            workspace = self._borrow(workspace, pointers, keys)
+        return variant.run(owners, pointers, out, alpha, beta, stream, workspace)
+
+    def _add_variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
+        variant = Variant.for_keys(self._workshop, keys, has_out, scaling, self._primary.aliases)
+        with self._lock:
+            self._variants[keys, has_out, scaling] = variant
+            if len(self._variants) > _MAX_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+        return variant
+
+    def map(
+        self,
+        operand_tuples: Iterable[Sequence[Any]],
+        *,
+        out: Iterable[Any] | None = None,
+        alpha: Any = 1,
+        beta: Any = 0,
+        stream: Any = None,
+        streams: int | None = None,
+    ) -> list[Any]:
+        """Call the plan on each tuple of operands, with one launch a step where their layouts agree.
+
+        The outcome is that of a loop, so several tuples may add into one `out`. `streams=N` runs them
+        one at a time over N streams instead.
+        """
+        rows = self._rows(as_list(operand_tuples, "operand_tuples"))
+        columns = [[row[n] for row in rows] for n in range(len(self._workshop.specification.inputs))]
+        return run_batch(self._job, columns, out, alpha, beta, stream, streams)
+
+    def _rows(self, rows: list[Any]) -> list[Any]:
+        count = len(self._workshop.specification.inputs)
+        for position, row in enumerate(rows):
+            if not isinstance(row, tuple | list) or len(row) != count:
+                raise SubscriptError(f"entry {position} of operand_tuples must be a tuple of {count} operand(s)")
+        return rows
+
+    def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> Lent | None:
+        owner, pointer, placed = read_one(workspace)
+        needed = self.workspace_size
+        nbytes, device = placed.layout.nbytes, self._primary.runner.device
+        if nbytes < needed:
+            raise OptionError(f"workspace has {nbytes} bytes but the plan needs {needed}")
+        if not needed:
+            return None
+        is_dense = placed.layout.reach == (0, nbytes) and not placed.layout.may_self_overlap
+        if not placed.writable or not is_dense or placed.kind is STORED:
+            raise ArrayError("workspace must be a writable array with no gaps")
+        arrays = [describe(key) for key in keys]
+        if placed.device not in (device, *(array.device for array in arrays)):
+            raise ArrayError(f"workspace must be where the plan runs, on {self.device}")
+        alignment = 16 if placed.device == HOST else ARENA_ALIGNMENT
+        if pointer % alignment:
+            raise ArrayError(f"workspace must start at a multiple of {alignment} bytes, as a fresh array does")
+        for address, array in zip(pointers, arrays):
+            low, high = array.layout.reach
+            if array.device == placed.device and pointer < address + high and address + low < pointer + nbytes:
+                raise ArrayError("workspace overlaps an operand or out")
+        return Lent(owner, pointer, placed)
+
+    @property
+    def _program(self) -> Program:
+        return self._primary.runner.executable.program
+
+    def _least_workspace(self) -> int:
+        device = self._primary.runner.device
+        return self._workshop.draft(self._primary.request_for(device), device, MANY_CALLS, frugal=True).workspace_bytes
+
+    @property
+    def subscripts(self) -> str:
+        return self._workshop.specification.subscripts
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The result's."""
+        return self._workshop.specification.output.extents
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The result's."""
+        return self._workshop.specification.output.dtype
+
+    @property
+    def device(self) -> str:
+        """Where the plan runs for arrays like those that it was made for."""
+        index = self._primary.runner.device
+        return "cpu" if index == HOST else f"cuda:{index}"
+
+    @property
+    def path(self) -> list[tuple[int, ...]]:
+        """The order of contraction, in the form that `optimize` takes."""
+        return list(self._program.choices.path) or [(0,)]
+
+    @property
+    def workspace_size(self) -> int:
+        """Bytes that a call needs besides operands and result."""
+        return self._primary.runner.executable.workspace_bytes
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(
+            Step(
+                t.candidate.engine,
+                t.subscripts,
+                t.candidate.name,
+                t.problem.flops * t.runs,
+                t.problem.bytes_moved * t.runs,
+                t.candidate.seconds * t.runs,
+            )
+            for t in self._program.tasks
+        )
+
+    @property
+    def flops(self) -> int:
+        """Two for each multiply-add."""
+        return sum(step.flops for step in self.steps)
+
+    @property
+    def bytes_moved(self) -> int:
+        """With each step reading its inputs and writing its result once."""
+        return sum(step.bytes_moved for step in self.steps)
+
+    def explain(self) -> str:
+        """The steps with their estimates, and why the other engines did not get them."""
+        title = f"{self.subscripts} on {self.device}" + ", tuned" * self._workshop.was_tuned
+        return explanation.explain("\n".join(filter(None, (title, self._note))), self._primary.runner.executable)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the tree of steps, with each one's engine and time, on matplotlib axes; returns the axes."""
+        note = self._primary.runner.executable.note
+        title = repr(self)[1:-1] + f"\none of {shortened(note)}" * bool(note)
+        return drawing.draw(self._program, self._operand_names, title, ax)
+
+    @property
+    def _operand_names(self) -> list[str]:
+        return [f"operand {position}" for position in range(len(self._workshop.specification.inputs))]
+
+    def _repr_html_(self) -> str:
+        return explanation.as_html(repr(self)[1:-1], self._primary.runner.executable)
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        device = self._primary.runner.device
+        return environment(None if device == HOST else get_device(device))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the operation and the planner's choices as JSON, for `load_plan`."""
+        saved.write(path, self._saved())
+
+    def _saved(self) -> saved.Saved:
+        blueprint, primary = self._workshop.blueprint, self._primary
+        specification = blueprint.specification
+        laid_out = replace(
+            specification,
+            inputs=tuple(t._like(array.layout) for t, array in zip(specification.inputs, primary.inputs)),
+            output=specification.output._like(primary.out.layout if primary.out else specification.output._layout()),
+        )
+        preference = replace(blueprint.preference, tune=self._workshop.was_tuned)
+        on_host = all(array.device == HOST for array in primary.inputs)
+        laid_out_blueprint = Blueprint(laid_out, preference, blueprint.memory_limit)
+        return saved.Saved(laid_out_blueprint, on_host, self._environment, self._program.choices)
+
+    def __reduce__(self) -> Any:
+        raise OptionError("a Plan holds compiled code, so it cannot be pickled; use Plan.save and load_plan")
+
+    def __deepcopy__(self, memo: Any) -> "Plan":
+        return self  # Nothing that a caller can see ever changes.
+
+    def __repr__(self) -> str:
+        return f"<Plan {shortened(self.subscripts)} on {self.device}, {len(self.steps)} step(s)>"
+
+
+def make_plan(blueprint: Blueprint, inputs: tuple[Placed, ...], out: Placed | None, aliases: Aliases = ()) -> Plan:
+    workshop = Workshop(blueprint)
+    return Plan(workshop, Variant(workshop, inputs, out, aliases=aliases))

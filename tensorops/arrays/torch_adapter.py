@@ -1,0 +1,233 @@
+"""PyTorch's tensors. The kind is made when the first one is seen, so PyTorch is never imported first."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from itertools import accumulate, chain
+from math import gcd
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from ..core import dtypes
+from ..core.errors import ArrayError, DTypeError
+from ..core.layout import FULL_ALIGNMENT, Layout
+from ..core.units import round_up
+from ..cuda.device import get_device
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, Column, Key, Kind, Maker, Placed, Recogniser
+from .host import out_of_host_memory
+
+
+class TracedTensorError(ArrayError):
+    """PyTorch is following this tensor, so a call that can must go through `autograd`."""
+
+
+_UNTRACED_USES = "out=, beta, stream=, workspace=, constants, batches, or an Operation that is no contraction"
+
+
+@lru_cache(maxsize=64)
+def _columns_seen(*resemblance: Any) -> list[tuple[Recogniser | None, Key]]:
+    """A cell for the latest column of this outward look."""
+    return [(None, ())]
+
+
+class TorchKind(Kind):
+    name = "PyTorch"
+    rank = 4
+    follows_current_stream = True
+
+    def __init__(self) -> None:
+        import torch
+
+        self._torch, self._forward_mode = torch, torch.autograd.forward_ad
+        self._increment_version = torch._C._increment_version
+        self._has_cuda = bool(torch.version.cuda)
+        if self._has_cuda:
+            # Forty times quicker than torch.cuda.current_stream().
+            vars(self)["current_stream"] = torch._C._cuda_getCurrentRawStream
+
+    def read(self, array: Any) -> tuple[Any, int, Key]:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise TracedTensorError(
+                f"a tensor requires a gradient, which cannot pass through {_UNTRACED_USES}; "
+                "pass tensor.detach(), or call under torch.no_grad()"
+            )
+        try:
+            pointer = array.data_ptr()
+            dtype, device = array.dtype, array.get_device()
+            key = (
+                self,
+                array.shape,
+                array.is_contiguous() or array.stride(),
+                dtype,
+                device if device >= 0 and self._has_cuda else array.device,
+                pointer & LOW_BITS,
+                dtype.is_complex and array.is_conj(),
+                array.is_neg(),
+            )
+        except RuntimeError as error:
+            if self._torch._C._functorch.is_legacy_batchedtensor(array):
+                raise ArrayError("vectorize=True and is_grads_batched=True are not supported; use torch.func") from None
+            kind = TracedTensorError if self._torch._C._functorch.is_functorch_wrapped_tensor(array) else ArrayError
+            raise kind(f"only dense tensors with memory of their own can be read: {error}") from None
+        if not pointer and array.numel():
+            raise ArrayError(f"a {type(array).__name__} on device '{array.device}' has no memory to read")
+        if self._forward_mode._current_level >= 0 and self._forward_mode._is_fwd_grad_enabled():
+            self._refuse_tangent(array)
+        return array, pointer, key
+
+    def outline(self, array: Any) -> tuple[int, Placed]:
+        try:
+            return super().outline(array.detach())
+        except TracedTensorError:  # Under torch.func it has no address.
+            device = array.get_device() if array.is_cuda else array.device
+            return id(array), self.describe((self, array.shape, array.stride(), array.dtype, device, 0, False, False))
+
+    def _refuse_tangent(self, array: Any) -> None:
+        if self._forward_mode.unpack_dual(array).tangent is not None:
+            raise TracedTensorError(
+                f"a tensor carries a forward-mode gradient, which cannot pass through {_UNTRACED_USES}"
+            )
+
+    def describe(self, key: Key) -> Placed:
+        _, shape, strides, dtype, device, low_bits, conj, negated = key
+        if not isinstance(device, int) and device.type != "cpu":
+            raise ArrayError(f"a tensor is on device '{device}'; tensorops reads 'cpu' and 'cuda'")
+        name = dtypes.name_of(dtype)
+        strides = Layout.dense(shape, name).strides if strides is True else strides
+        byte_strides = tuple(stride * dtypes.ITEMSIZE[name] for stride in strides)
+        layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
+        return Placed(self, layout, device if isinstance(device, int) else HOST)
+
+    def maker(self, layout: Layout, device: int) -> Maker:
+        torch, shape, strides = self._torch, layout.shape, layout.strides
+        if not hasattr(torch, layout.dtype):
+            raise DTypeError(f"the result is {layout.dtype}, which PyTorch does not have; pass dtype")
+        empty, dtype = torch.empty_strided, getattr(torch, layout.dtype)
+        place = torch.device("cpu") if device == HOST else torch.device("cuda", device)
+
+        def make(stream: int) -> tuple[Any, int]:
+            try:
+                array = empty(shape, strides, dtype=dtype, device=place)
+            except torch.cuda.OutOfMemoryError:
+                raise get_device(device).out_of_memory(layout.nbytes) from None
+            except RuntimeError as error:  # All that PyTorch raises when the host has too little.
+                raise out_of_host_memory(layout.nbytes) if "allocate memory" in str(error) else error from None
+            return array, array.data_ptr()
+
+        return make
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        """Through the guards of torch.compile, which compare types, flags, shapes and strides in one C++ call."""
+        tensor, count, forward_mode = self._torch.Tensor, len(arrays), self._forward_mode
+        if any(type(array) is not tensor or array.requires_grad or array.data_ptr() & LOW_BITS for array in arrays):
+            return None
+        sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
+        guards = self._torch._C._dynamo.guards.TensorGuards(
+            *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        )
+        is_alike, address = guards.check, tensor.data_ptr
+
+        def recognise(others: Sequence[Any]) -> list[int] | None:
+            if len(others) != count or not is_alike(*others) or forward_mode._current_level >= 0:
+                return None
+            pointers = list(map(address, others))
+            return pointers if gcd(FULL_ALIGNMENT, *pointers) == FULL_ALIGNMENT and all(pointers) else None
+
+        return recognise
+
+    def read_column(self, arrays: Sequence[Any]) -> Column:
+        first, last = arrays[0], arrays[-1]
+        if first.is_nested or last.is_nested:
+            return super().read_column(arrays)
+        seen = _columns_seen(len(arrays), first.shape, last.shape, first.dtype)
+        recognise, signature = seen[0]
+        if recognise and (pointers := recognise(arrays)):
+            return Column(arrays, pointers, signature)
+        column = self._read_new_column(arrays)
+        if column.signature != signature:
+            seen[0] = self.recogniser(arrays), column.signature
+        return column
+
+    def _read_new_column(self, arrays: Sequence[Any]) -> Column:
+        """Each property in one pass at C speed, which is three times quicker for plain tensors on a GPU."""
+        tensor, first = self._torch.Tensor, arrays[0]
+        try:
+            pointers = list(map(tensor.data_ptr, arrays))
+            is_dense = all(map(tensor.is_contiguous, arrays))
+        except RuntimeError:
+            return super().read_column(arrays)
+        is_plain = (
+            first.is_cuda
+            and len(set(map(tensor.get_device, arrays))) == len(set(map(attrgetter("dtype"), arrays))) == 1
+            and not any(map(attrgetter("requires_grad"), arrays))
+            and not (first.is_complex() and any(map(tensor.is_conj, arrays)))
+            and not any(map(tensor.is_neg, arrays))
+            and self._forward_mode._current_level < 0
+            and all(pointers)
+        )
+        if not is_plain:
+            return super().read_column(arrays)
+        # Flat, since thousands of live tuples would set off the garbage collector.
+        ranks, extents = bytes(map(tensor.dim, arrays)), tuple(chain.from_iterable(map(attrgetter("shape"), arrays)))
+        strides = is_dense or tuple(chain.from_iterable(map(tensor.stride, arrays)))
+        return Column(arrays, pointers, (self, ranks, extents, strides, first.dtype, first.get_device()))
+
+    def column_keys(self, signature: Key) -> Sequence[Key]:
+        if len(signature) == 2:
+            return super().column_keys(signature)
+        _, ranks, extents, strides, dtype, device = signature
+        axes = [slice(end - rank, end) for rank, end in zip(ranks, accumulate(ranks))]
+        return [(self, extents[own], strides is True or strides[own], dtype, device, 0, False, False) for own in axes]
+
+    def column_maker(self, layouts: Sequence[Layout], device: int) -> Callable[[int], tuple[list[Any], Any]]:
+        """Parts of one allocation, cut in few calls: a tensor of its own would cost several times as much."""
+        first, count = layouts[0], len(layouts)
+        if len(set(layouts)) == 1:
+            pitch = round_up(first.nbytes, FULL_ALIGNMENT)
+            make_stack = self.maker(
+                first._replace(shape=(count, *first.shape), byte_strides=(pitch, *first.byte_strides)), device
+            )
+
+            def make_alike(stream: int) -> tuple[list[Any], Any]:
+                stack, address = make_stack(stream)
+                return list(stack.unbind()), address + pitch * np.arange(count)
+
+            return make_alike
+        if any(len(layout.shape) != 2 or layout != Layout.dense(layout.shape, first.dtype) for layout in layouts):
+            return super().column_maker(layouts, device)
+        # Matrices of one width are cut from one tall matrix.
+        by_width = defaultdict(list)
+        for position, layout in enumerate(layouts):
+            by_width[layout.shape[1]].append(position)
+        order = [position for positions in by_width.values() for position in positions]
+        places, ends = np.argsort(order).tolist(), np.cumsum([layouts[position].nbytes for position in order])
+        offsets = np.concatenate([[0], ends])[places]
+        cuts = []
+        for width, positions in by_width.items():
+            heights = [layouts[position].shape[0] for position in positions]
+            cuts.append(((sum(heights), width), (width, 1), int(offsets[positions[0]]) // first.itemsize, heights))
+        make_block = self.maker(Layout.dense((int(ends[-1]) // first.itemsize,), first.dtype), device)
+
+        def make(stream: int) -> tuple[list[Any], Any]:
+            (block, address), pieces = make_block(stream), []
+            for shape, strides, start, heights in cuts:
+                pieces += block.as_strided(shape, strides, start).split_with_sizes(heights)
+            return list(map(pieces.__getitem__, places)), address + offsets
+
+        return make
+
+    def cached_bytes(self, device: int) -> int:
+        return self._torch.cuda.memory_reserved(device) - self._torch.cuda.memory_allocated(device)
+
+    def note_all_written(self, outs: Sequence[Any], owners: Sequence[Any], stream: int) -> None:
+        self._increment_version(outs)
+
+    def note_written(self, out: Any, owner: Any, stream: int) -> None:
+        self._increment_version((out,))
+
+    def allocating_on(self, stream: int, device: int) -> AbstractContextManager[Any]:
+        cuda = self._torch.cuda
+        return cuda.stream(cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device))

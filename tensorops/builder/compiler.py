@@ -1,0 +1,115 @@
+"""From a blueprint and the layouts of its arrays to an executable."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from ..arrays import HOST, Placed
+from ..core.errors import ArrayError
+from ..core.layout import Layout
+from ..core.problem import Scaling
+from ..cuda.device import get_device
+from ..planner.paths.networks import horizon
+from ..planner.planning import find_paths
+from ..planner.request import Options, Request
+from ..program.steps import Choices, Path
+from ..runtime.linking import Executable
+from .building import build, fit
+from .placement import home_of, leading_kind
+from .preference import PlanPreference
+from .specification import Specification
+from .tuning import environment, tune
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    specification: Specification
+    preference: PlanPreference
+    memory_limit: int | None = None
+
+
+class Workshop:
+    """Builds the executables of one blueprint. Variants that differ only in the kind of array share them."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, wishes = blueprint, blueprint.preference
+        self.specification, self.preference = blueprint.specification, wishes
+        self.was_tuned = wishes.tune
+        self.options = Options(wishes.optimize, wishes.precision, wishes.engine, blueprint.memory_limit)
+        self._paths: list[Path] = []
+        self._horizon = 0  # of the latest search for paths
+        self._saved: tuple[Choices, dict[str, str]] | None = None
+        self._kept: dict[tuple[Any, ...], Choices] = {}
+        self._built: WeakValueDictionary[tuple[Any, ...], Executable] = WeakValueDictionary()
+
+    def restore(self, choices: Choices, made_in: dict[str, str]) -> None:
+        """Follow saved choices, if they were made in the environment where the plan will run."""
+        self._saved = choices, made_in
+
+    def keep(self, request: Request, device: int, choices: Choices) -> None:
+        """Later variants take this path, and on the same operands' layouts these routes too."""
+        self._kept, self._paths, self._saved = {(request.inputs, device): choices}, [choices.path], None
+
+    def check(self, inputs: Sequence[Placed], out: Placed | None) -> None:
+        self.specification.check_inputs([array.layout for array in inputs])
+        if out is not None:
+            self.specification.check_out(out.layout)
+            if not out.writable:
+                raise ArrayError(f"out must be a writable array; this {out.kind.name} one is not")
+
+    def request(
+        self, inputs: Sequence[Placed], out: Placed | None, device: int, scaling: Scaling, overlaps: bool = False
+    ) -> Request:
+        """For the arrays as they will lie on `device`; with HOST, as they lie now."""
+
+        def there(array: Placed) -> Layout:
+            return array.layout.compacted() if array.device == HOST and device != HOST else array.layout
+
+        any_order = self.specification.any_order and out is None
+        result = there(out) if out else self.specification.output._layout().compacted()
+        if out is None and leading_kind(inputs, home_of(inputs)).c_order_only:
+            result, any_order = Layout.dense(result.shape, result.dtype), False
+        return self.specification.request(list(map(there, inputs)), result, any_order, scaling, overlaps)
+
+    def _paths_for(self, request: Request, calls: int) -> list[Path]:
+        # A user's optimiser is asked once; our own search goes further as `contract`'s calls add up.
+        if not self._paths or (self.options.optimize == "auto" and horizon(calls) > self._horizon):
+            self._paths, self._horizon = find_paths(request, self.options.optimize, calls), horizon(calls)
+        return self._paths
+
+    def draft(self, request: Request, device: int, calls: int, *, frugal: bool = False) -> Executable:
+        """Untuned, unsliced and with no limit on memory."""
+        options = replace(self.options, calls=calls, memory_limit=None)
+        if frugal or self.preference.tune:
+            gpu = None if device == HOST else get_device(device)
+            return build(request, gpu, options, self._paths_for(request, calls), frugal=frugal)
+        return self._whole(device, request, options, self._paths_for(request, calls))
+
+    def within(self, request: Request, device: int, calls: int, limit: int | None, limit_name: str) -> Executable:
+        """In slices, if it would not fit whole or would run for long."""
+        options = replace(self.options, calls=calls, memory_limit=limit, limit_name=limit_name)
+        paths, gpu = self._paths_for(request, calls), None if device == HOST else get_device(device)
+        key = request, device, calls, limit, "fitted"
+        if fitted := self._built.get(key):
+            return fitted
+        return self._built.setdefault(key, fit(request, gpu, options, paths, partial(self._whole, device)))
+
+    def whole(self, request: Request, device: int, calls: int) -> Executable:
+        """Unsliced, and with no limit on memory."""
+        return self._whole(
+            device, request, replace(self.options, calls=calls, memory_limit=None), self._paths_for(request, calls)
+        )
+
+    def _whole(self, device: int, request: Request, options: Options, paths: Sequence[Path]) -> Executable:
+        key = request, device, options.calls, options.memory_limit
+        if built := self._built.get(key):
+            return built
+        gpu = None if device == HOST else get_device(device)
+        choices = None if request.repeats else self._kept.get((request.inputs, device))
+        if self._saved and self._saved[1] == environment(gpu):
+            choices = Choices(paths[0], self._saved[0].routes)
+        if choices is None and self.preference.tune and not request.repeats:
+            choices = tune(request, gpu, options, paths)
+        return self._built.setdefault(key, build(request, gpu, options, paths, choices))

@@ -1,0 +1,164 @@
+"""Choosing by the clock: whole programs that differ in one node's route are timed against each other."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import store
+from ..core.target import CPU
+from ..core.version import __version__
+from ..cuda import libraries
+from ..cuda.device import Device
+from ..engines.base import Compiled, Declined
+from ..planner.planning import Pick, Planning
+from ..planner.request import Options, Request
+from ..planner.tree import Node
+from ..program.steps import Choices, Path
+from ..runtime.linking import Executable, Offer, compile_offers, link, offers_of
+from .building import build, known_refusals
+from .timer import Bench
+
+# Routes that the model puts within this factor of the best are timed, up to so many for a node.
+_SLACK, _ROUTES_PER_NODE, _LIBRARY_VARIANTS = 2.5, 16, 8
+_LEAST_SHARE_OF_TIME = 0.03
+_LEAST_GAIN = 1.01
+
+
+def environment(device: Device | None) -> dict[str, str]:
+    """What a timing depends on, besides the problem."""
+    if device is None:
+        return {"device": f"CPU of {CPU.processors} cores"}
+    versions = {name: libraries.version(library) or "absent" for library, name in libraries.NAMES.items()}
+    return {"device": f"{device.target.name}, {device.target.processors} multiprocessors", **versions}
+
+
+def tune(request: Request, device: Device | None, options: Options, paths: Sequence[Path]) -> Choices:
+    """The quickest choices that agree with the untuned plan, from the disk if they were found before."""
+    settings = options.engine, options.precision, options.memory_limit
+    key = repr((__version__, environment(device), replace(request, names=()), settings, paths))
+    if remembered := store.read("tuning", key):
+        path, routes = json.loads(remembered)
+        return Choices(tuple(map(tuple, path)), tuple(map(tuple, routes)))
+    untuned = build(request, device, options, paths)
+    if not untuned.program.tasks:
+        return untuned.program.choices
+    with (
+        device.current() if device else nullcontext(),
+        closing(Bench(request, untuned.program.result, device, options.precision)) as bench,
+    ):
+        choices = _Tuner(request, device, options, untuned, bench).search(paths)
+    store.write("tuning", key, json.dumps(choices).encode())
+    return choices
+
+
+class _Trial(NamedTuple):
+    seconds: float
+    executable: Executable
+    chosen: dict[Node, Pick]
+
+
+class _Tuner:
+    def __init__(
+        self, request: Request, device: Device | None, options: Options, untuned: Executable, bench: Bench
+    ) -> None:
+        self._request, self._device, self._options, self._untuned = request, device, options, untuned
+        self._limit = math.inf if options.memory_limit is None else options.memory_limit
+        self._bench = bench
+        self._agreements: dict[Executable, bool] = {}
+        self._compiled: dict[Offer, Compiled | Declined] = {}
+
+    @cached_property
+    def _reference(self) -> np.ndarray:
+        return self._bench.result(self._untuned)
+
+    def search(self, paths: Sequence[Path]) -> Choices:
+        from tqdm import tqdm
+
+        target = self._device.target if self._device else CPU
+        best, untuned = self._untuned, self._untuned.program
+        # `disable=None` shows the bar only on a terminal.
+        with tqdm(desc="tuning", unit=" candidates", total=0, disable=None, leave=False, delay=0.5) as self._progress:
+            for path in paths:
+                planning = Planning(self._request, target, self._options, known_refusals(self._device), path)
+                pins = untuned.choices.routes if path == untuned.choices.path else ()
+                decision = planning.choose(
+                    self._limit, pins, everywhere=True, to_beat=math.inf if pins else 1.5 * untuned.seconds
+                )
+                trial = decision and self._descend(planning, *decision)
+                if trial and self._beats(trial, best):
+                    best = trial.executable
+        return best.program.choices
+
+    def _beats(self, trial: _Trial, holder: Executable) -> bool:
+        """Timed again, side by side, since the least of many timings flatters."""
+        if trial.executable.program.choices == holder.program.choices:
+            return False
+        is_quicker = self._bench.seconds(trial.executable) * _LEAST_GAIN < self._bench.seconds(holder)
+        return is_quicker and self._agrees(trial.executable)
+
+    def _agrees(self, executable: Executable) -> bool:
+        if executable not in self._agreements:
+            self._agreements[executable] = self._bench.agree(self._bench.result(executable), self._reference)
+        return self._agreements[executable]
+
+    def _descend(self, planning: Planning, chosen: dict[Node, Pick], totals: dict[Node, float]) -> _Trial | None:
+        """From the last node to the first, keep whichever route makes the whole program quickest."""
+        program = planning.program(chosen)
+        best = next(iter(self._trials(planning, [chosen])), None)
+        needed = set(planning.steps[-1:])
+        for node in reversed(planning.steps):
+            if best is None or node not in needed:
+                continue
+            if planning.router.cost(best.chosen[node].route.tasks) >= _LEAST_SHARE_OF_TIME * program.seconds:
+                options = [
+                    {**best.chosen, node: pick} for pick in self._rivals(planning, node, totals, best.chosen[node])
+                ]
+                trials = self._trials(planning, options, best.seconds)
+                best = next((t for t in trials if t.seconds < best.seconds and self._beats(t, best.executable)), best)
+            needed.update(best.chosen[node].sources)
+        return best
+
+    def _rivals(self, planning: Planning, node: Node, totals: dict[Node, float], holder: Pick) -> list[Pick]:
+        ranked = planning.ranked(node, totals, _SLACK * totals[node])
+        least = min([totals[node], *(seconds for seconds, _ in ranked)])
+        plain, variants = [], []
+        for seconds, pick in ranked:
+            main = pick.route.candidate
+            if pick.route.name == holder.route.name or main.is_fallback or seconds > _SLACK * least:
+                continue
+            # Seconds of compiling are spent only where the library already looks best.
+            if main.tuning_only and seconds <= least * (1.05 if main.setup_seconds > 1 else 1.5):
+                variants.append(pick)
+            elif not main.tuning_only:
+                plain.append(pick)
+        # Each kind of route has a place before any has a second.
+        turns = [
+            sum(earlier.route.family == pick.route.family for earlier in plain[:n]) for n, pick in enumerate(plain)
+        ]
+        by_turn = [pick for _, _, pick in sorted(zip(map(bool, turns), range(len(plain)), plain))]
+        return by_turn[:_ROUTES_PER_NODE] + variants[:_LIBRARY_VARIANTS]
+
+    def _trials(
+        self, planning: Planning, options: Sequence[dict[Node, Pick]], to_beat: float = math.inf
+    ) -> list[_Trial]:
+        """Quickest first, without those that an engine refuses or that exceed the memory limit."""
+        programs = [planning.program(chosen, is_tight=self._limit < math.inf) for chosen in options]
+        self._progress.total += len(programs)
+        offers = [offer for program in programs for offer in offers_of(program) if offer not in self._compiled]
+        self._compiled |= compile_offers(offers, self._device, self._options.memory_limit)
+        trials = []
+        for program, chosen in zip(programs, options):
+            code = [answer for offer in offers_of(program) if isinstance(answer := self._compiled[offer], Compiled)]
+            if len(code) == len(program.tasks) and program.result == self._untuned.program.result:
+                executable = link(program, code, len(self._request.inputs), self._device)
+                if executable.workspace_bytes <= self._limit and self._bench.has_room_for(executable):
+                    trials.append(_Trial(self._bench.seconds(executable, to_beat), executable, chosen))
+                    to_beat = min(to_beat, trials[-1].seconds)
+            self._progress.update()
+        return sorted(trials, key=lambda trial: trial.seconds)

@@ -1,0 +1,215 @@
+"""Batches of separately allocated arrays: one launch where they allow it, else a loop with the same outcome."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...arrays import DEVICE_ARRAY, HOST, Column, Key, Placed, describe, read_all, read_column
+from ...arrays.torch_private import is_watched, refuse_recording
+from ...builder.compiler import Workshop
+from ...builder.placement import required_device
+from ...core.errors import ArrayError, OptionError, ShapeError
+from ...core.layout import FULL_ALIGNMENT
+from ...core.problem import Scaling
+from ...cuda import streams as cuda_streams
+from ...cuda.device import get_device
+from ...planner.request import MANY_CALLS
+from ..binding import Variant
+from ..cache import cached
+from ..scalars import Lent, for_engine, lies_within, scaling_of
+from ..stream_order import on_stream
+from .launches import Launch, over_streams, through_tables
+
+MAX_STREAMS = 128
+_LARGE_MEMBER_BYTES, _MAX_ARENAS_BYTES = 2**25, 2**30
+Member = tuple[Placed, ...]  # the operands of one call, and then its out if there is one
+
+
+class Job(Protocol):
+    """What a batch computes. It is a part of the cache's key."""
+
+    def __hash__(self) -> int: ...
+
+    def workshop(self, member: Member, has_out: bool) -> Workshop: ...
+
+    def variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant: ...
+
+    @property
+    def calls(self) -> int:
+        """How often a launch is expected."""
+
+    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> Launch | None:
+        """One launch for members of different layouts, if there is one."""
+
+
+@dataclass(frozen=True)
+class PlanJob:
+    _workshop: Workshop
+    calls: int = MANY_CALLS
+
+    def workshop(self, member: Member, has_out: bool) -> Workshop:
+        return self._workshop
+
+    def variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
+        return cached(Variant.for_keys, self._workshop, keys, has_out, scaling)
+
+    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> None:
+        return None
+
+
+def as_list(members: Iterable[Any], role: str) -> list[Any]:
+    if not isinstance(members, Iterable):
+        raise ArrayError(f"{role} must be a sequence with an entry for each member of the batch, not {members!r:.80}")
+    return list(members)
+
+
+class _Batch:
+    """All that follows from the members' layouts."""
+
+    def __init__(
+        self, job: Job, signatures: tuple[Key, ...], low_bits: tuple[int, ...], has_out: bool, scaling: Scaling
+    ) -> None:
+        columns = []
+        for signature, bits in zip(signatures, low_bits):
+            keys, alignment = signature[0].column_keys(signature), bits & -bits or FULL_ALIGNMENT
+            placed = {key: describe(key) for key in set(keys)}
+            aligned = {key: p._replace(layout=p.layout._replace(alignment=alignment)) for key, p in placed.items()}
+            columns.append([aligned[key] for key in keys])
+        self._job, self._has_out, self._scaling = job, has_out, scaling
+        self.members: list[Member] = list(zip(*columns))
+        self.arrays = [array for column in columns for array in column]
+        self.kind, self.device = self.arrays[0].kind, self.arrays[0].device
+        is_one_kind = {(array.kind, array.device) for array in self.arrays} == {(self.kind, self.device)}
+        # Whether every member can run from its addresses alone.
+        self.is_resident = (
+            is_one_kind and self.device != HOST and (self.kind.follows_current_stream or self.kind is DEVICE_ARRAY)
+        )
+        if self.is_resident:
+            self.is_resident = required_device(job.workshop(self.members[0], has_out).preference, self.device) != HOST
+        self._reaches = np.array([[array.layout.reach for array in column] for column in columns]) if has_out else None
+
+    @cached_property
+    def launch(self) -> Launch | None:
+        job, first, count = self._job, self.members[0], len(self.members)
+        if len(set(self.members)) > 1:
+            return job.group(self.members, self._has_out, self._scaling)
+        workshop = job.workshop(first, self._has_out)
+        # A few large members gain nothing from sharing a launch, and would lose the engines that take no tables.
+        is_large = sum(array.layout.nbytes for array in first) > _LARGE_MEMBER_BYTES
+        if is_large or workshop.preference.engine == "cutensor" or workshop.blueprint.memory_limit is not None:
+            return None
+        inputs, out = first[: len(first) - self._has_out], first[-1] if self._has_out else None
+        workshop.check(inputs, out)
+        request = replace(
+            workshop.request(inputs, out, self.device, self._scaling), repeats=1 << (count - 1).bit_length()
+        )
+        executable = workshop.whole(request, self.device, min(job.calls * count, MANY_CALLS))
+        if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.calls:
+            return None
+        return Launch(through_tables(executable), [executable.program.result] * count, request.scalar_type)
+
+    @cached_property
+    def make_results(self) -> Callable[[int], tuple[list[Any], Sequence[int]]]:
+        assert self.launch is not None
+        return self.kind.column_maker(self.launch.results, self.device)
+
+    def writes_overlap(self, pointers: np.ndarray, scalars: Sequence[Lent]) -> bool:
+        """Whether an out may meet an operand, a scalar or another out, which fixes the order of the members."""
+        if self._reaches is None:
+            return False
+        lows, highs = pointers + self._reaches[..., 0], pointers + self._reaches[..., 1]
+        order = np.argsort(lows[-1])
+        starts, ends = lows[-1][order], highs[-1][order]
+        following = np.searchsorted(ends, lows[:-1], side="right")
+        meets_input = np.append(starts, np.iinfo(np.int64).max)[following] < highs[:-1]
+        meets_scalar = any(lies_within(scalar, starts, ends).any() for scalar in scalars)
+        return bool((starts[1:] < ends[:-1]).any() or meets_input.any() or meets_scalar)
+
+
+def run_batch(
+    job: Job,
+    operands: Sequence[Sequence[Any]],
+    out: Iterable[Any] | None,
+    alpha: Any,
+    beta: Any,
+    stream: Any,
+    streams: int | None,
+) -> list[Any]:
+    """`operands` has a column for each operand of the job."""
+    outs, count = None if out is None else as_list(out, "out"), len(operands[0])
+    if outs is not None and len(outs) != count:
+        raise ShapeError(f"out has {len(outs)} array(s) for a batch of {count}")
+    if streams is not None and not (isinstance(streams, int | np.integer) and 1 <= streams <= MAX_STREAMS):
+        raise OptionError(f"streams must be None or a count from 1 to {MAX_STREAMS}, not {streams!r:.80}")
+    scaling, alpha, beta = scaling_of(alpha, beta, outs is not None)
+    if not count:
+        return []
+    if is_watched():
+        refuse_recording(sys.modules["torch"])
+    arrays = operands if outs is None else [*operands, outs]
+    columns = [read_column(column) for column in arrays]
+    pointers = np.array([column.pointers for column in columns], np.int64)
+    low_bits = tuple((np.bitwise_or.reduce(pointers, axis=1) % FULL_ALIGNMENT).tolist())
+    batch = cached(_Batch, job, tuple(column.signature for column in columns), low_bits, outs is not None, scaling)
+
+    lent = [scalar for scalar in (alpha, beta) if isinstance(scalar, Lent)]
+    is_free = (
+        batch.is_resident
+        and all(s.placed.device == batch.device for s in lent)
+        and not batch.writes_overlap(pointers, lent)
+    )
+    launch = batch.launch if is_free and streams is None else None
+    if launch is None:
+        calls = [read_all(member) for member in zip(*arrays)]
+        variants = [job.variant(keys, outs is not None, scaling) for _, _, keys in calls]
+        for variant in set(variants):  # Any refusal comes before the first out is written.
+            variant.checked_scalars(alpha, beta)
+        if not is_free or streams is None or len({variant.request.scalar_type for variant in variants}) > 1:
+            return [
+                variant.run(owners, addresses, None if outs is None else outs[n], alpha, beta, stream, None)
+                for n, (variant, (owners, addresses, _)) in enumerate(zip(variants, calls))
+            ]
+        launch = over_streams(variants, operator.index(streams), batch.device)
+    return _run_resident(batch, launch, columns, pointers, outs, alpha, beta, stream)
+
+
+def _run_resident(
+    batch: _Batch,
+    launch: Launch,
+    columns: Sequence[Column],
+    pointers: np.ndarray,
+    outs: list[Any] | None,
+    alpha: Any,
+    beta: Any,
+    named: Any,
+) -> list[Any]:
+    kind, device, held = batch.kind, batch.device, []
+    lent = [scalar for scalar in (alpha, beta) if isinstance(scalar, Lent)]
+    alpha, beta = for_engine(alpha, launch.scalar_type, "alpha"), for_engine(beta, launch.scalar_type, "beta")
+    owners: list[Any] = [owner for column in columns for owner in column.owners]
+    # A framework's arrays all have one home, so one of them stands for the rest.
+    used, placed = ([owners], batch.arrays[:1]) if kind.follows_current_stream else (owners, batch.arrays)
+
+    def scratch(nbytes: int) -> int:
+        held.append(kind.scratch_maker(nbytes, device)(stream))
+        return held[-1][1]
+
+    with get_device(device).current():
+        stream = kind.current_stream(device) if named is None else cuda_streams.handle_of(named)
+        with on_stream(stream, kind, device, [*used, *(s.owner for s in lent)], [*placed, *(s.placed for s in lent)]):
+            if outs is not None:
+                launch.run(pointers, scratch, stream, alpha, beta)
+                kind.note_all_written(outs, columns[-1].owners, stream)
+                return outs
+            # Members planned one by one count on the alignment of an allocation each.
+            make = batch.make_results if launch.is_shared else kind.separate_maker(launch.results, device)
+            results, addresses = make(stream)
+            launch.run(np.vstack([pointers, addresses]), scratch, stream, alpha, beta)
+            for result in results if kind is DEVICE_ARRAY else ():
+                kind.adopt(result, stream)
+            return results

@@ -1,0 +1,113 @@
+"""What gemm_batched computes: each member's plan, and one grouped launch for members of different sizes."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...arrays import Key, Placed, describe
+from ...builder.compiler import Workshop
+from ...builder.options import Settings, blueprint_of
+from ...builder.preference import DEVICE_VARIABLE, check_choice
+from ...builder.specification import check_out_layout
+from ...core import dtypes
+from ...core.errors import ShapeError
+from ...core.layout import Layout, axis_order
+from ...core.problem import Scaling
+from ...cuda.device import get_device
+from ...engines import kernels
+from ...engines.kernels import grouped
+from ..binding import Variant
+from ..cache import cached
+from ..dispatcher import variant_of
+from . import Member
+from .launches import Launch, upload_table
+
+
+def gemm_subscripts(trans_a: str, trans_b: str) -> tuple[str, tuple[int, ...]]:
+    """The subscripts, and the operands to conjugate."""
+    check_choice("trans_a", trans_a, ("N", "T", "C"))
+    check_choice("trans_b", trans_b, ("N", "T", "C"))
+    subscripts = f"{'ik' if trans_a == 'N' else 'ki'},{'kj' if trans_b == 'N' else 'jk'}->ij"
+    return subscripts, (0,) * (trans_a == "C") + (1,) * (trans_b == "C")
+
+
+def check_matrices(a: tuple[int, ...], b: tuple[int, ...], trans_a: str, trans_b: str) -> None:
+    """Unlike einsum, a matrix product does not broadcast its sum."""
+    if len(a) != 2 or len(b) != 2 or a[trans_a == "N"] != b[trans_b != "N"]:
+        raise ShapeError(f"cannot multiply matrices of shape {a} (trans_a={trans_a!r}) and {b} (trans_b={trans_b!r})")
+
+
+def _oriented(layout: Layout, trans: str) -> Layout:
+    if trans == "N":
+        return layout
+    return layout._replace(
+        shape=layout.shape[::-1], byte_strides=layout.byte_strides[::-1], conj=layout.conj != (trans == "C")
+    )
+
+
+@dataclass(frozen=True)
+class GemmJob:
+    trans_a: str
+    trans_b: str
+    subscripts: str
+    settings: Settings
+    default_device: str | None
+    calls: int = 1
+
+    @classmethod
+    def make(cls, trans_a: str, trans_b: str, dtype: Any, order: str) -> "GemmJob":
+        check_choice("order", order, ("C", "F", "any"))
+        subscripts, conj = gemm_subscripts(trans_a, trans_b)
+        settings = Settings(None if dtype is None else dtypes.name_of(dtype), order=order, conj=conj)
+        return cls(trans_a, trans_b, subscripts, settings, os.environ.get(DEVICE_VARIABLE))
+
+    def _check(self, member: Sequence[Placed]) -> None:
+        check_matrices(member[0].layout.shape, member[1].layout.shape, self.trans_a, self.trans_b)
+
+    def workshop(self, member: Member, has_out: bool) -> Workshop:
+        self._check(member)
+        return Workshop(blueprint_of(self.subscripts, self.settings, member, has_out))
+
+    def variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
+        return cached(GemmJob._checked_variant, self, keys, has_out, scaling)
+
+    def _checked_variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
+        self._check([describe(key) for key in keys])
+        return variant_of(self.subscripts, self.settings, self.default_device, keys, has_out, scaling)
+
+    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> Launch | None:
+        specification = self.workshop(members[0], has_out).specification
+        dtype, result_type = specification.dtype, specification.output._dtype
+        types = {tuple(array.layout.dtype for array in member) for member in members}
+        if len(types) > 1 or result_type not in (dtype, dtypes.arithmetic(dtype)):
+            return None
+        order = axis_order(2, self.settings.order)
+        matrices = []
+        for member in members:
+            self._check(member)
+            a, b = _oriented(member[0].layout, self.trans_a), _oriented(member[1].layout, self.trans_b)
+            shape = a.shape[0], b.shape[1]
+            c = member[2].layout if has_out else Layout.dense(shape, result_type, order)
+            if has_out:
+                check_out_layout(c, shape, "ij")
+            is_plain = (
+                a.is_regular and b.is_regular and c.is_regular and not (a.negated or b.negated or c.negated or c.conj)
+            )
+            if not is_plain or not grouped.is_small(a, c):
+                return None
+            matrices.append((a, b, c))
+        launch, products, jobs = grouped.group(matrices, dtypes.arithmetic(dtype), scaling)
+        start = kernels.starter(launch, get_device(members[0][0].device))
+        sizes = np.concatenate([products.ravel(), jobs.view(np.int64).ravel()])
+
+        def run(pointers: np.ndarray, scratch: Callable[[int], int], stream: int, alpha: Any, beta: Any) -> None:
+            first = upload_table(np.concatenate([pointers.ravel(), sizes]), scratch, stream)
+            tables = [first + row * pointers[0].nbytes for row in range(4)]
+            scalars = kernels.pack_scalars(dtypes.arithmetic(dtype), alpha, beta)
+            if launch.blocks:
+                start(stream, (scalars, *tables, tables[-1] + products.nbytes, b""))
+
+        return Launch(run, [c for _, _, c in matrices], dtypes.arithmetic(dtype))

@@ -1,0 +1,126 @@
+"""The kernel for runs of tiny steps. Their table travels in its arguments, so one compilation serves them all."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ....core.problem import Problem
+from ....core.units import ceil_div
+from ...base import Candidate
+from ..common import printing
+from ..common.launch import Launch
+
+NAME = "merged"
+LAUNCH_SECONDS = 2.5e-6
+_THREADS, _IS_ADDRESS = 512, 0x8000
+# Beyond these, one multiprocessor takes longer than a launch of the step's own.
+_MOST_OUTPUTS, _LONGEST_SUM, _MOST_TERMS = 2048, 64, 8192
+
+
+class Size(NamedTuple):
+    addresses: int
+    rows: int
+    shared_bytes: int
+
+    def plus(self, other: "Size") -> "Size":
+        return Size(*map(sum, zip(self, other)))
+
+    def fits(self, room: "Size") -> bool:
+        return all(need <= most for need, most in zip(self, room))
+
+
+# The larger fills the 4 KiB that arguments may take; the smaller is quicker to launch.
+_SMALL, ROOM = Size(8, 32, 8 * 1024), Size(64, 220, 48 * 1024)
+
+
+class Place(NamedTuple):
+    is_address: bool
+    number: int  # of the address, or bytes into shared memory
+
+
+class Member(NamedTuple):
+    problem: Problem
+    places: tuple[Place, ...]  # the inputs', then the output's
+
+
+@dataclass(frozen=True)
+class Strands(Problem):
+    """Steps in the types and operators of this problem. Strands run side by side, and each one's members in order."""
+
+    strands: tuple[tuple[Member, ...], ...] = ()
+
+    @cached_property
+    def flops(self) -> int:
+        return sum(member.problem.flops for strand in self.strands for member in strand)
+
+    @cached_property
+    def bytes_moved(self) -> int:
+        members = (member for strand in self.strands for member in strand)
+        return sum(
+            problem.size(tensor) * tensor.itemsize
+            for problem, places in members
+            for tensor, place in zip(problem.tensors, places)
+            if place.is_address
+        )
+
+
+class Table(NamedTuple):
+    size: Size
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        return 0
+
+    def launches(self, problem: Strands) -> list[Launch]:
+        room = _SMALL if self.size.fits(_SMALL) else ROOM
+        heads: list[bytes] = []
+        rows: list[bytes] = []
+        for strand in problem.strands:
+            first = len(problem.strands) + len(rows)
+            rows += [row for member in strand for row in _rows(member)]
+            heads.append(struct.pack("2I8x", first, len(problem.strands) + len(rows)))
+        source = (
+            printing.prelude(problem, wide_indices=False)
+            + printing.constants(ADDRESSES=room.addresses, ROWS=room.rows)
+            + printing.header("merged/merged")
+        )
+        tensors = (*range(self.size.addresses), *[0] * (room.addresses - self.size.addresses))
+        return [Launch(NAME, source, len(heads), _THREADS, room.shared_bytes, tensors, b"".join(heads + rows))]
+
+
+def _axes(problem: Problem, modes: Sequence[int]) -> list[bytes]:
+    """A digit is its quotient less its extent times the next quotient, so each stride makes up for the last axis."""
+    rows, divisor, passed = [], 1, [0, 0, 0]
+    for mode in modes:
+        strides = [tensor.strides[mode] for tensor in (problem.inputs[0], problem.inputs[-1], problem.output)]
+        rows.append(struct.pack("4I", ceil_div(2**31, divisor), *((s - p) % 2**32 for s, p in zip(strides, passed))))
+        divisor, passed = divisor * problem.extents[mode], [stride * problem.extents[mode] for stride in strides]
+    return rows
+
+
+def _rows(member: Member) -> list[bytes]:
+    problem, places = member
+    kept, summed, inputs = problem.kept, problem.summed, problem.inputs
+    step = struct.pack(
+        "4H6B2x",
+        problem.volume(kept),
+        *(_IS_ADDRESS + p.number if p.is_address else p.number // 16 for p in (places[0], places[-2], places[-1])),
+        *(problem.volume(summed), len(kept), len(summed), len(inputs), inputs[0].conj, inputs[-1].conj),
+    )
+    return [step, *_axes(problem, kept), *_axes(problem, summed)]
+
+
+def rows_of(problem: Problem) -> int:
+    return 1 + len(problem.extents)
+
+
+def offer(problem: Problem) -> Candidate | None:
+    """For one step, as a part of a run. planner/merging turns such offers into launches."""
+    outputs, terms = problem.volume(problem.kept), problem.volume(problem.summed)
+    is_tiny = 0 < outputs * terms <= _MOST_TERMS and outputs <= _MOST_OUTPUTS and terms <= _LONGEST_SUM
+    if not is_tiny or problem.scaling or problem.indirect or problem.dtype not in printing.C_TYPES:
+        return None
+    if any(t.dtype != problem.dtype for t in problem.tensors) or printing.needs_wide_indices(problem, problem.extents):
+        return None
+    return Candidate("kernels", NAME, 3e-7 + 1e-7 * ceil_div(outputs, _THREADS) * ceil_div(terms, 4), NAME)

@@ -1,0 +1,1 @@
+"""Cutting a request that is too large into slices."""

@@ -1,0 +1,1 @@
+"""Linking a program to a device, and running it on addresses."""

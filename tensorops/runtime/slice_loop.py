@@ -1,0 +1,169 @@
+"""Running one program on each slice of its operands: kept modes in the outer loop, summed modes in the inner."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..arrays.adapter import host_viewer
+from ..arrays.pipes import Index, Pipe, open_pipe
+from ..core.units import ceil_div
+from ..cuda import streams
+from ..cuda.device import Device
+from ..program.slices import Sliced
+from .linking import Executable
+
+_WATCHED_SECONDS = 0.5
+Starts = dict[int, int]  # of one slice, for each mode that is cut
+
+
+class Piece(NamedTuple):
+    """For slices of one shape. With sums over slices, `compute` writes a partial result for the others to take on."""
+
+    compute: Executable
+    add: Executable | None = None
+    finish: Executable | None = None
+
+
+class _Cursor:
+    """Finds each slice of a tensor that lies where the program runs."""
+
+    def __init__(self, tensor: Sliced, source: Any, sizes: Sequence[int]) -> None:
+        self._tensor, self._source, self._sizes = tensor, source, sizes
+        axes = zip(tensor.term, tensor.layout.shape, tensor.layout.byte_strides)
+        self._cuts = [(mode, stride) for mode, extent, stride in axes if 0 < sizes[mode] < extent]
+
+    def read(self, starts: Starts) -> int:
+        return self._source + sum(starts[mode] * stride for mode, stride in self._cuts)
+
+    def claim(self, starts: Starts, is_read: bool) -> int:
+        return self.read(starts)
+
+    def written(self, starts: Starts) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+
+class _MovingCursor(_Cursor):
+    """Moves the slices through its slots by turns, so that a GPU works in one while the other is filled or emptied."""
+
+    def __init__(self, tensor: Sliced, source: Any, sizes: Sequence[int], workspace: int, pipe: Pipe) -> None:
+        super().__init__(tensor, host_viewer(tensor.layout)(source) if isinstance(source, int) else source, sizes)
+        self._slots, self._pipe = [workspace + slot for slot in tensor.slots], pipe
+        self._held: Index | None = None
+        self._vacated = pipe.mark()
+        self._unsent: tuple[Any, ...] | None = None
+
+    def _index(self, starts: Starts) -> Index:
+        axes = zip(self._tensor.term, self._tensor.layout.shape)
+        firsts = ((starts[mode] if 0 < self._sizes[mode] < extent else 0, mode, extent) for mode, extent in axes)
+        return tuple(slice(first, min(first + self._sizes[mode], extent)) for first, mode, extent in firsts)
+
+    def read(self, starts: Starts) -> int:
+        return self._slots[0] if self._index(starts) == self._held else self.claim(starts, is_read=True)
+
+    def claim(self, starts: Starts, is_read: bool) -> int:
+        self._held = self._index(starts)
+        self._slots.reverse()
+        if len(self._slots) == 1:
+            self.flush()
+        free, self._vacated = self._vacated, self._pipe.mark()
+        if is_read:
+            self._pipe.fill(self._slots[0], self._source, self._held, self._tensor.layout, free)
+        return self._slots[0]
+
+    def written(self, starts: Starts) -> None:
+        """The slice before goes back now, while this one is being computed."""
+        self.flush()
+        self._unsent = self._slots[0], self._source, self._held, self._tensor.layout, self._pipe.mark()
+
+    def flush(self) -> None:
+        if self._unsent:
+            self._pipe.drain(*self._unsent)
+            self._unsent = None
+
+
+@dataclass(frozen=True)
+class SlicedRun:
+    extents: Sequence[int]
+    sizes: Sequence[int]
+    tensors: Sequence[Sliced]
+    pieces: Mapping[tuple[int, ...], Piece]
+    sums: Sequence[int]  # where the total and the latest partial result lie, if there are sums over slices
+    scratch_offset: int
+    device: Device | None
+    seconds: float
+
+    def _counts(self, is_kept: bool) -> dict[int, int]:
+        return {
+            mode: ceil_div(extent, size)
+            for mode, (extent, size) in enumerate(zip(self.extents, self.sizes))
+            if size < extent and (mode in self.tensors[-1].term) == is_kept
+        }
+
+    def _starts(self, counts: dict[int, int]) -> Iterator[Starts]:
+        for number in range(math.prod(counts.values())):
+            starts = {}
+            for mode, count in reversed(counts.items()):
+                number, place = divmod(number, count)
+                starts[mode] = place * self.sizes[mode]
+            yield starts
+
+    def _piece(self, starts: Starts) -> Piece:
+        lengths = list(self.sizes)
+        for mode, start in starts.items():
+            lengths[mode] = min(lengths[mode], self.extents[mode] - start)
+        return self.pieces[tuple(lengths)]
+
+    def run(self, pointers: Sequence[Any], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        """An array that has no address, such as an HDF5 dataset, stands in `pointers` itself."""
+        kept, summed, scratch = self._counts(True), self._counts(False), workspace + self.scratch_offset
+        total, partial = (workspace + offset for offset in self.sums or (0, 0))
+        with ExitStack() as stack:
+            pipe = stack.enter_context(open_pipe(self.device, stream)) if any(t.slots for t in self.tensors) else None
+            *inputs, result = (
+                _MovingCursor(tensor, source, self.sizes, workspace, pipe)
+                if pipe and tensor.slots
+                else _Cursor(tensor, source, self.sizes)
+                for tensor, source in zip(self.tensors, pointers)
+            )
+            progress = stack.enter_context(closing(self._watch(math.prod([*kept.values(), *summed.values()]), stream)))
+            for outer in self._starts(kept):
+                destination = result.claim(outer, is_read=beta != 0)
+                for number, inner in enumerate(self._starts(summed)):
+                    starts = outer | inner
+                    compute, add, finish = self._piece(starts)
+                    addresses = [cursor.read(starts) for cursor in inputs]
+                    target = destination if add is None else partial if number else total
+                    compute.run([*addresses, target], scratch, stream, alpha, beta)
+                    if add and number:
+                        add.run([total, partial, total], scratch, stream, 1, 0)
+                    next(progress, None)
+                if finish:
+                    finish.run([total, destination], scratch, stream, alpha, beta)
+                result.written(outer)
+            result.flush()
+
+    def _watch(self, count: int, stream: int) -> Any:
+        return _progress(count if self.seconds > _WATCHED_SECONDS else 0, stream if self.device else None)
+
+
+def _progress(count: int, stream: int | None) -> Iterator[None]:
+    """Advanced after each slice. It keeps a GPU at most two slices behind, so that Ctrl-C leaves little to finish."""
+    if not count or (stream is not None and streams.is_capturing(stream)):
+        return
+    from tqdm import tqdm
+
+    earlier = None
+    # `disable=None` shows the bar only on a terminal.
+    with tqdm(desc="contracting", unit=" slices", total=count, disable=None, leave=False, delay=0.5) as bar:
+        while True:
+            latest = None if stream is None else streams.Event(stream)
+            if earlier:
+                earlier.synchronize()
+            earlier = latest
+            bar.update()
+            yield

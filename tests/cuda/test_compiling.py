@@ -1,0 +1,104 @@
+"""NVRTC and the disk cache, neither of which needs a GPU."""
+
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+
+import pytest
+from support.families import CHAINS, FAMILIES, draw
+from support.problems import make_case
+from support.programs import H100, plan_case
+
+from tensorops import store
+from tensorops.core.layout import Layout
+from tensorops.core.problem import Scaling
+from tensorops.cuda import libraries, nvrtc
+from tensorops.engines import kernels
+from tensorops.engines.kernels import grouped
+
+needs_nvrtc = pytest.mark.skipif(libraries.version("nvrtc") is None, reason="needs NVRTC, from the cu13 or cu12 extra")
+SOURCE = 'extern "C" __global__ void nothing() {}'
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSOROPS_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def files_in(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_every_family_compiles(architecture, rng):
+    target, extents = replace(H100, architecture=architecture), {"i": 300, "j": 200, "k": 64}
+    jobs = [
+        (make_case(rng, "ijk->jik", extents, "bfloat16", scaled=True), "copy", "full"),
+        (make_case(rng, "ijk->kji", extents, "uint8"), "permute", "full"),
+        (make_case(rng, "ijk,k->j", extents, "complex64"), "general", "full"),
+        *((make_case(rng, "ik,kj->ij", extents, t), "matrices", "full") for t in ("float16", "bfloat16", "complex128")),
+        (make_case(rng, "ik,kj->ij", extents, "float32"), "tf32 matrices", "tf32"),
+        (replace(make_case(rng, "ik,kj->ij", extents, "int8"), options={"dtype": "int32"}), "int8 matrices", "full"),
+        (make_case(rng, "ij->ji", {"i": 301, "j": 203}, "float16"), "permute", "full"),
+        (draw(rng, FAMILIES["long batch"], "int64"), "tile", "full"),
+        (draw(rng, CHAINS["plaquette"], "float32"), "fused", "full"),
+    ]
+    for case, wanted, precision in jobs:
+        task = plan_case(case, rng, wanted, target, precision=precision, engine="kernels").tasks[-1]
+        for launch in kernels.launches(task.problem, task.candidate.recipe):
+            assert nvrtc.compile_cubin(launch.source, architecture).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_batches_and_device_scalars_compile(architecture, rng):
+    matrix = Layout.dense((5, 5), "complex64")
+    launches = [grouped.group([(matrix,) * 3], "complex64", Scaling.DEVICE).launch]
+    for wanted in ("general", "tile"):
+        task = plan_case(draw(rng, FAMILIES["outer"], "float32"), rng, wanted).tasks[-1]
+        launches += kernels.launches(
+            replace(task.problem, indirect=True, scaling=Scaling.DEVICE), task.candidate.recipe
+        )
+    for launch in launches:
+        assert nvrtc.compile_cubin(launch.source, architecture).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+def test_a_kernel_is_compiled_once_for_each_architecture_and_again_if_damaged(cache, monkeypatch):
+    compiled, run = [], nvrtc._run_nvrtc
+    monkeypatch.setattr(nvrtc, "_run_nvrtc", lambda *arguments: compiled.append(arguments[1]) or run(*arguments))
+    cubin = nvrtc.compile_cubin(SOURCE, 90)
+    assert nvrtc.compile_cubin(SOURCE, 90) == cubin != nvrtc.compile_cubin(SOURCE, 80)
+    for path in files_in(cache):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert nvrtc.compile_cubin(SOURCE, 90) == cubin and compiled == [90, 80, 90]
+
+
+def test_a_cache_that_cannot_be_written_is_a_miss(cache, monkeypatch):
+    (cache / "file").touch()
+    monkeypatch.setenv("TENSOROPS_CACHE_DIR", str(cache / "file"))
+    store.write("kernels", "key", b"content")
+    assert store.read("kernels", "key") is None
+
+
+def test_the_cache_is_bounded(cache, monkeypatch):
+    monkeypatch.setattr(store, "_LIMIT_BYTES", 50_000)
+    for n in range(200):
+        store.write("kernels", str(n), bytes(1000))
+    assert 20_000 < sum(path.stat().st_size for path in files_in(cache)) <= 50_000
+
+
+def write_and_read(number):
+    for _ in range(100):
+        store.write("kernels", "key", bytes([number]) * 100_000)
+        assert len(set(store.read("kernels", "key"))) == 1
+    return os.getpid()
+
+
+def test_processes_never_see_half_an_entry(cache):
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        assert os.getpid() not in list(pool.map(write_and_read, range(4)))
+    assert len(files_in(cache)) == 1

@@ -1,0 +1,29 @@
+"""Problems of the kinds that each tiled kernel is for."""
+
+from support.problems import make_case
+
+# Each mode's extent is drawn from a range.
+FAMILIES = {
+    "long batch": ("nij,njk->nik", {"n": (200, 900), "i": (2, 5), "j": (2, 5), "k": (2, 5)}),
+    "small on huge": ("xq,aqb->bxa", {"x": (2, 9), "q": (2, 9), "a": (5, 40), "b": (30, 90)}),
+    "long sum": ("kip,kjp->ij", {"k": (300, 900), "i": (2, 7), "j": (2, 7), "p": (1, 6)}),
+    "dot": ("k,k->", {"k": (20000, 60000)}),
+    "reduction": ("akb->ba", {"a": (2, 20), "k": (100, 500), "b": (2, 9)}),
+    "outer": ("ab,cd->cadb", {"a": (3, 20), "b": (3, 20), "c": (3, 20), "d": (3, 20)}),
+    "elementwise": ("ab,ba->ab", {"a": (50, 200), "b": (50, 200)}),
+    "middle": ("akcb,bdkc->dab", {"a": (17, 70), "d": (9, 50), "k": (5, 23), "c": (2, 5), "b": (1, 4)}),
+}
+CHAINS = {
+    "plaquette": ("xab,xbc,xdc,xad->x", {"x": (100, 500), "a": (2, 4), "b": (2, 4), "c": (2, 4), "d": (2, 4)}),
+    "mode products": ("ai,bj,eij->eab", {"a": (9, 14), "b": (9, 14), "i": (5, 9), "j": (5, 9), "e": (30, 90)}),
+    "weighted sum": ("nq,nqi,nqj->ij", {"n": (100, 300), "q": (2, 5), "i": (3, 12), "j": (3, 12)}),
+    "lone sum": ("npk,nq->nqp", {"n": (100, 400), "p": (2, 5), "k": (2, 5), "q": (2, 5)}),
+}
+
+
+def draw(rng, family, dtype):
+    subscripts, ranges = family
+    extents = {mode: int(rng.integers(*bounds)) for mode, bounds in ranges.items()}
+    if rng.random() < 0.5:  # Multiples of four allow vectors.
+        extents = {mode: extent + -extent % 4 * (extent > 2) for mode, extent in extents.items()}
+    return make_case(rng, subscripts, extents, dtype, strided=rng.random() < 0.3, scaled=rng.random() < 0.4)
