@@ -20,7 +20,7 @@ from pathlib import Path
 from workloads import Case, random_cases, read_cases
 
 import tensorops as to
-from tensorops.builder.options import Settings, blueprint_of
+from tensorops.builder.options import Settings, definition_of
 from tensorops.core import dtypes
 from tensorops.core.problem import Problem, Scaling
 from tensorops.core.target import Target
@@ -60,7 +60,7 @@ def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
     case, target, libraries_only = job
     rng, terms = random.Random(case["name"]), case["expr"].split("->")[0].split(",")
     tensors = [to.TensorDescriptor(term, shape, case["dtype"]) for term, shape in zip(terms, case["shapes"])]
-    specification = blueprint_of(case["expr"], Settings(), tensors, False).specification
+    specification = definition_of(case["expr"], Settings(), tensors, False).specification
     request = specification.request(
         [t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False
     )

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import HOST, DeviceArray, Placed, describe, read_all
+from ..arrays import HOST, ArrayInfo, DeviceArray, describe, read_all
 from ..builder import saved
-from ..builder.compiler import Blueprint, Workshop
-from ..builder.placement import home_of, leading_kind, required_device
+from ..builder.compiler import Compiler, PlanDefinition
+from ..builder.placement import home_of, leading_adapter, required_device
 from ..builder.specification import Specification
-from ..calls.binding import Variant
+from ..calls.binding import Binding
 from ..core import dtypes, notation
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import SubscriptError
@@ -33,30 +33,30 @@ class PlanWithConstants(Plan):
 
     def __init__(
         self,
-        blueprint: Blueprint,
-        inputs: Sequence[Placed],
-        out: Placed | None,
+        definition: PlanDefinition,
+        inputs: Sequence[ArrayInfo],
+        out: ArrayInfo | None,
         constants: Mapping[int, Any],
         restored: tuple[Choices, dict[str, str]] | None = None,
     ) -> None:
-        whole = Workshop(blueprint)
+        whole = Compiler(definition)
         whole.check(inputs, out)
         home = home_of([*inputs, out] if out else inputs)
-        required = required_device(blueprint.preference, home)
+        required = required_device(definition.preference, home)
         device = HOST if required is None else required
         request = whole.request(inputs, out, device, Scaling.NONE)
-        self._whole, self._positions = blueprint.specification, sorted(constants)
-        self._path = folding.best_path(request, blueprint.preference.optimize, constants, MANY_CALLS)
+        self._whole, self._positions = definition.specification, sorted(constants)
+        self._path = folding.best_path(request, definition.preference.optimize, constants, MANY_CALLS)
         subtrees, path = folding.split(self._path, len(inputs), constants)
 
         parts = [_part(self._whole, subtree.operands) for subtree in subtrees]
         variables = [array for n, array in enumerate(inputs) if n not in constants]
-        self._kind = kind = leading_kind(inputs, home)
+        self._adapter = adapter = leading_adapter(inputs, home)
 
-        def placed(tensors: Iterable[TensorDescriptor]) -> list[Placed]:
-            return [*variables, *(Placed(kind, tensor._layout(), home) for tensor in tensors)]
+        def placed(tensors: Iterable[TensorDescriptor]) -> list[ArrayInfo]:
+            return [*variables, *(ArrayInfo(adapter, tensor._layout(), home) for tensor in tensors)]
 
-        draft = Workshop(self._rest(blueprint, [part.output for part in parts], path))
+        draft = Compiler(self._rest(definition, [part.output for part in parts], path))
         request = draft.request(placed(part.output for part in parts), out, device, Scaling.NONE)
         target = CPU if device == HOST else get_device(device).target
         for position, order in folding.best_orders(request, target, draft.options, path, len(variables)).items():
@@ -66,20 +66,20 @@ class PlanWithConstants(Plan):
             )
 
         self._held = tuple(
-            _fold(blueprint, part, subtree.path, [constants[n] for n in subtree.operands], array)
+            _fold(definition, part, subtree.path, [constants[n] for n in subtree.operands], array)
             for part, subtree, array in zip(parts, subtrees, placed(part.output for part in parts)[len(variables) :])
         )
-        workshop = Workshop(self._rest(blueprint, [part.output for part in parts], path))
+        compiler = Compiler(self._rest(definition, [part.output for part in parts], path))
         if restored:
-            workshop.restore(*restored)
-        super().__init__(workshop, Variant(workshop, [*variables, *map(describe, read_all(self._held)[2])], out))
+            compiler.restore(*restored)
+        super().__init__(compiler, Binding(compiler, [*variables, *map(describe, read_all(self._held)[2])], out))
 
-    def _rest(self, blueprint: Blueprint, folded: Sequence[TensorDescriptor], path: Path) -> Blueprint:
+    def _rest(self, definition: PlanDefinition, folded: Sequence[TensorDescriptor], path: Path) -> PlanDefinition:
         whole = self._whole
         variables = [tensor for n, tensor in enumerate(whole.inputs) if n not in self._positions]
         is_widened = whole.dtype == "float16" and any(tensor._dtype == "float32" for tensor in folded)
         rest = replace(whole, inputs=(*variables, *folded), dtype="float32" if is_widened else whole.dtype)
-        return replace(blueprint, specification=rest, preference=replace(blueprint.preference, optimize=path))
+        return replace(definition, specification=rest, preference=replace(definition.preference, optimize=path))
 
     def _with_held(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         if len(operands) + len(self._positions) != len(self._whole.inputs):
@@ -94,7 +94,9 @@ class PlanWithConstants(Plan):
         # JAX's constants are held as plainer arrays, but they still decide the result's kind.
         is_plain = isinstance(result, (np.ndarray, np.generic, DeviceArray)) and options.get("out") is None
         return (
-            self._kind.finish(np.asarray(result) if isinstance(result, np.generic) else result) if is_plain else result
+            self._adapter.finish(np.asarray(result) if isinstance(result, np.generic) else result)
+            if is_plain
+            else result
         )
 
     def _rows(self, rows: list[Any]) -> list[Any]:
@@ -116,12 +118,12 @@ class PlanWithConstants(Plan):
 
     def _saved(self) -> saved.Saved:
         rest = super()._saved()
-        laid_out = rest.blueprint.specification
+        laid_out = rest.definition.specification
         variables = iter(laid_out.inputs)
         inputs = tuple(t if n in self._positions else next(variables) for n, t in enumerate(self._whole.inputs))
         return rest._replace(
-            blueprint=replace(
-                rest.blueprint, specification=replace(self._whole, inputs=inputs, output=laid_out.output)
+            definition=replace(
+                rest.definition, specification=replace(self._whole, inputs=inputs, output=laid_out.output)
             ),
             choices=rest.choices._replace(path=self._path),
             constants=tuple(self._positions),
@@ -149,16 +151,16 @@ def _in_order(tensor: TensorDescriptor, fastest_first: Sequence[notation.Mode]) 
     )
 
 
-def _fold(whole: Blueprint, part: Specification, path: Path, arrays: Sequence[Any], like: Placed) -> Any:
+def _fold(whole: PlanDefinition, part: Specification, path: Path, arrays: Sequence[Any], like: ArrayInfo) -> Any:
     """A fresh array, ready on every stream."""
     preference = replace(whole.preference, optimize=path, engine=None, tune=False)
     with nullcontext() if like.device == HOST else get_device(like.device).current():
-        stream = 0 if like.device == HOST else like.kind.current_stream(like.device)
-        held, _ = like.kind.maker(like.layout, like.device)(stream)
+        stream = 0 if like.device == HOST else like.adapter.current_stream(like.device)
+        held, _ = like.adapter.maker(like.layout, like.device)(stream)
         owners, pointers, keys = read_all([*arrays, held])
-        workshop = Workshop(Blueprint(part, preference, whole.memory_limit))
-        variant = Variant.for_arrays(workshop, [describe(key) for key in keys], True, Scaling.NONE, calls=1)
-        variant.run(owners, pointers, held, 1, 0, None, None)
+        compiler = Compiler(PlanDefinition(part, preference, whole.memory_limit))
+        binding = Binding.for_arrays(compiler, [describe(key) for key in keys], True, Scaling.NONE, calls=1)
+        binding.run(owners, pointers, held, 1, 0, None, None)
         if like.device != HOST:
             streams.synchronize(stream)
     return held

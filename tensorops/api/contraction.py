@@ -6,7 +6,7 @@ from typing import Any
 from ..arrays import aliases_of, outline
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_watched
-from ..builder.options import Settings, blueprint_of, positions_of
+from ..builder.options import Settings, definition_of, positions_of
 from ..builder.placement import described
 from ..calls.cache import cached
 from ..calls.dispatcher import FEWEST_TO_SHARE, call
@@ -88,8 +88,8 @@ def plan(
     found = [(-1 - n, t) if isinstance(t, TensorDescriptor) else outline(t) for n, t in enumerate(given)]
     pointers, tensors = [pointer for pointer, _ in found], [tensor for _, tensor in found]
     settings = Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
-    blueprint = blueprint_of(subscripts, settings, tensors, out is not None)
-    placed = described(tensors, blueprint.preference)
+    definition = definition_of(subscripts, settings, tensors, out is not None)
+    placed = described(tensors, definition.preference)
     example_out = None if out is None else placed[-1]._replace(writable=True)
     inputs = tuple(placed[: len(operands)])
     if positions := positions_of(constants, "constants", len(operands)):
@@ -97,8 +97,8 @@ def plan(
             if isinstance(operands[position], TensorDescriptor):
                 raise OptionError(f"operand {position} is a constant, so it must be an array and not a descriptor")
         return PlanWithConstants(
-            blueprint, inputs, example_out, {position: operands[position] for position in positions}
+            definition, inputs, example_out, {position: operands[position] for position in positions}
         )
     return cached(
-        make_plan, blueprint, inputs, example_out, aliases_of(pointers, inputs) * (len(inputs) >= FEWEST_TO_SHARE)
+        make_plan, definition, inputs, example_out, aliases_of(pointers, inputs) * (len(inputs) >= FEWEST_TO_SHARE)
     )

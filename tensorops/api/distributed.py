@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import HOST, NUMPY, Placed, read_one, to_host
-from ..builder.compiler import Workshop
-from ..builder.options import Settings, blueprint_of
+from ..arrays import HOST, NUMPY, ArrayInfo, read_one, to_host
+from ..builder.compiler import Compiler
+from ..builder.options import Settings, definition_of
 from ..core import dtypes, notation
 from ..core.errors import OptionError
 from ..core.layout import Layout
@@ -63,11 +63,11 @@ def contract(
     for position, array in enumerate(arrays):
         if np.isnan(array.shape).any():
             raise OptionError(f"operand {position} has unknown extents; call its compute_chunk_sizes() first")
-    placed = [Placed(NUMPY, Layout.dense(array.shape, dtypes.name_of(array.dtype)), HOST) for array in arrays]
+    placed = [ArrayInfo(NUMPY, Layout.dense(array.shape, dtypes.name_of(array.dtype)), HOST) for array in arrays]
     settings = Settings(dtype, casting, "C", optimize, memory_limit, precision, device, semiring=semiring)
-    workshop = Workshop(blueprint_of(written, settings, placed, False))
-    request = workshop.request(placed, None, HOST, Scaling.NONE)
-    path = find_paths(request, workshop.preference.optimize, MANY_CALLS)[0]
+    compiler = Compiler(definition_of(written, settings, placed, False))
+    request = compiler.request(placed, None, HOST, Scaling.NONE)
+    path = find_paths(request, compiler.preference.optimize, MANY_CALLS)[0]
 
     ranks = _ranks(client.nthreads())
     slicer = Slicer(replace(request, moved=tuple(range(len(arrays) + 1))), path, CPU, _NETWORK_BYTES_PER_SECOND)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..arrays import HOST, NUMPY, Placed, read_one
+from ..arrays import HOST, NUMPY, ArrayInfo, read_one
 from ..builder import saved
-from ..builder.compiler import Workshop
+from ..builder.compiler import Compiler
 from ..builder.placement import described
 from ..builder.preference import engine_fits
-from ..calls.binding import Variant
+from ..calls.binding import Binding
 from ..core.errors import OptionError, PlanFileError, ShapeError
 from ..cuda.device import device_count, gpu_index
 from .constants import PlanWithConstants
@@ -23,14 +23,14 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
 
     On another card or with other libraries the plan keeps its path, chooses the rest anew, and warns.
     """
-    blueprint, operands_on_host, environment, choices, positions = saved.read(path)
+    definition, operands_on_host, environment, choices, positions = saved.read(path)
     arrays = list(constants) if isinstance(constants, list | tuple) else [constants]
     if len(arrays) != len(positions):
         raise OptionError(
             f"{path} has constants at positions {list(positions)}, but constants= lists {len(arrays)} array(s)"
         )
-    was_tuned = blueprint.preference.tune
-    preference, notes = replace(blueprint.preference, tune=False), []
+    was_tuned = definition.preference.tune
+    preference, notes = replace(definition.preference, tune=False), []
     if device is not None:
         keeps_engine = engine_fits(preference.engine, str(device))
         preference = replace(preference, device=device, engine=preference.engine if keeps_engine else None)
@@ -40,26 +40,26 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         preference = replace(preference, device="auto", engine=preference.engine if device_count() else None)
         notes.append("asks for a GPU that is not here")
 
-    tensors: list[Any] = [*blueprint.specification.inputs, blueprint.specification.output]
+    tensors: list[Any] = [*definition.specification.inputs, definition.specification.output]
     for position, array in zip(positions, arrays):
         tensors[position] = read_one(array)[2]
     *inputs, out = described(tensors, preference)
     if not positions and operands_on_host:
-        *inputs, out = (Placed(NUMPY, tensor._layout(), HOST) for tensor in tensors)
-    blueprint, example_out = (
-        replace(blueprint, preference=preference),
-        None if blueprint.specification.any_order else out,
+        *inputs, out = (ArrayInfo(NUMPY, tensor._layout(), HOST) for tensor in tensors)
+    definition, example_out = (
+        replace(definition, preference=preference),
+        None if definition.specification.any_order else out,
     )
-    blueprint.specification.check_inputs([array.layout for array in inputs])
+    definition.specification.check_inputs([array.layout for array in inputs])
     try:
         if positions:
             plan: Plan = PlanWithConstants(
-                blueprint, inputs, example_out, dict(zip(positions, arrays)), (choices, environment)
+                definition, inputs, example_out, dict(zip(positions, arrays)), (choices, environment)
             )
         else:
-            workshop = Workshop(blueprint)
-            workshop.restore(choices, environment)
-            plan = Plan(workshop, Variant(workshop, inputs, example_out))
+            compiler = Compiler(definition)
+            compiler.restore(choices, environment)
+            plan = Plan(compiler, Binding(compiler, inputs, example_out))
     except (OptionError, ShapeError) as error:
         raise PlanFileError(f"{path} is damaged: {error}") from None
 
@@ -73,5 +73,5 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         plan._note = f"{path} {' and '.join(notes)}; its path is kept, and the rest is replanned for {plan.device}"
         warnings.warn(plan._note, stacklevel=2)
     else:
-        plan._workshop.was_tuned = was_tuned
+        plan._compiler.was_tuned = was_tuned
     return plan

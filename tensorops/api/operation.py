@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..builder.compiler import Blueprint
+from ..builder.compiler import PlanDefinition
 from ..builder.placement import described
 from ..builder.preference import PlanPreference, check_choice
 from ..builder.specification import OPERATORS, Specification, arithmetic_type
@@ -101,7 +101,7 @@ class Operation:
         specification, preference = self._specification, preference or PlanPreference()
         limit = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
         *inputs, out = described([*specification.inputs, specification.output], preference)
-        return cached(make_plan, Blueprint(specification, preference, limit), tuple(inputs), out)
+        return cached(make_plan, PlanDefinition(specification, preference, limit), tuple(inputs), out)
 
     def __repr__(self) -> str:
         return f"<Operation {self.subscripts} in {self._specification.dtype}>"

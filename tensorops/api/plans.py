@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import HOST, STORED, Key, Placed, describe, read_all, read_one
+from ..arrays import HOST, STORED, ArrayInfo, Key, describe, read_all, read_one
 from ..arrays.adapter import Recogniser
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_dynamo_reading, is_watched
 from ..builder import saved
-from ..builder.compiler import Blueprint, Workshop
+from ..builder.compiler import Compiler, PlanDefinition
 from ..builder.tuning import environment
 from ..calls.batches import PlanJob, as_list, run_batch
-from ..calls.binding import Variant
-from ..calls.scalars import Lent, scaling_of
+from ..calls.binding import Binding
+from ..calls.scalars import BorrowedArray, scaling_of
 from ..calls.shortcut import Shortcut
 from ..core.errors import ArrayError, OptionError, SubscriptError
 from ..core.notation import shortened
@@ -29,7 +29,7 @@ from ..program.steps import Program
 from . import drawing, explanation
 from .tracing import form_of, is_zero, through_torch
 
-_MAX_VARIANTS = 64
+_MAX_BINDINGS = 64
 _ONE, _ZERO = 1, 0
 
 
@@ -51,15 +51,15 @@ class Plan:
     It holds no arrays but its constants, and is safe to share between threads and streams.
     """
 
-    def __init__(self, workshop: Workshop, primary: Variant) -> None:
-        self._workshop, self._primary = workshop, primary
-        self._variants: dict[Any, Variant] = {}
-        self._recent: tuple[Recogniser | None, bool, Scaling, Variant] = None, False, Scaling.NONE, primary
+    def __init__(self, compiler: Compiler, primary: Binding) -> None:
+        self._compiler, self._primary = compiler, primary
+        self._bindings: dict[Any, Binding] = {}
+        self._recent: tuple[Recogniser | None, bool, Scaling, Binding] = None, False, Scaling.NONE, primary
         self._shortcut: Shortcut | None = None
         self._lock = threading.Lock()
-        self._note, self._job = "", PlanJob(workshop)
-        workshop.keep(primary.request, primary.runner.device, self._program.choices)
-        self._form = form_of(workshop.blueprint, self._program.choices.path)
+        self._note, self._job = "", PlanJob(compiler)
+        compiler.keep(primary.request, primary.runner.device, self._program.choices)
+        self._form = form_of(compiler.definition, self._program.choices.path)
 
     def __call__(
         self,
@@ -88,28 +88,28 @@ class Plan:
         has_out = out is not None
         arrays = (*operands, out) if has_out else operands
         scaling, alpha, beta = scaling_of(alpha, beta, has_out)
-        recognise, recent_has_out, recent_scaling, variant = self._recent
+        recognise, recent_has_out, recent_scaling, binding = self._recent
         is_like = recent_has_out is has_out and recent_scaling is scaling and workspace is None
         if is_like and recognise and (pointers := recognise(arrays)):
-            return variant.run(arrays, pointers, out, alpha, beta, stream, None)
+            return binding.run(arrays, pointers, out, alpha, beta, stream, None)
         owners, pointers, keys = read_all(arrays)
-        variant = self._variants.get((keys, has_out, scaling)) or self._add_variant(keys, has_out, scaling)
+        binding = self._bindings.get((keys, has_out, scaling)) or self._add_binding(keys, has_out, scaling)
         # One made while PyTorch watches would let that through later.
-        recognise = None if is_watched() else variant.recogniser(arrays)
-        self._recent = recognise, has_out, scaling, variant
+        recognise = None if is_watched() else binding.recogniser(arrays)
+        self._recent = recognise, has_out, scaling, binding
         if recognise and not scaling:
-            self._shortcut = variant.shortcut
+            self._shortcut = binding.shortcut
         if workspace is not None:
             workspace = self._borrow(workspace, pointers, keys)
-        return variant.run(owners, pointers, out, alpha, beta, stream, workspace)
+        return binding.run(owners, pointers, out, alpha, beta, stream, workspace)
 
-    def _add_variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
-        variant = Variant.for_keys(self._workshop, keys, has_out, scaling, self._primary.aliases)
+    def _add_binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding:
+        binding = Binding.for_keys(self._compiler, keys, has_out, scaling, self._primary.aliases)
         with self._lock:
-            self._variants[keys, has_out, scaling] = variant
-            if len(self._variants) > _MAX_VARIANTS:
-                del self._variants[next(iter(self._variants))]
-        return variant
+            self._bindings[keys, has_out, scaling] = binding
+            if len(self._bindings) > _MAX_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+        return binding
 
     def map(
         self,
@@ -127,38 +127,38 @@ class Plan:
         one at a time over N streams instead.
         """
         rows = self._rows(as_list(operand_tuples, "operand_tuples"))
-        columns = [[row[n] for row in rows] for n in range(len(self._workshop.specification.inputs))]
+        columns = [[row[n] for row in rows] for n in range(len(self._compiler.specification.inputs))]
         return run_batch(self._job, columns, out, alpha, beta, stream, streams)
 
     def _rows(self, rows: list[Any]) -> list[Any]:
-        count = len(self._workshop.specification.inputs)
+        count = len(self._compiler.specification.inputs)
         for position, row in enumerate(rows):
             if not isinstance(row, tuple | list) or len(row) != count:
                 raise SubscriptError(f"entry {position} of operand_tuples must be a tuple of {count} operand(s)")
         return rows
 
-    def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> Lent | None:
-        owner, pointer, placed = read_one(workspace)
+    def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> BorrowedArray | None:
+        owner, pointer, info = read_one(workspace)
         needed = self.workspace_size
-        nbytes, device = placed.layout.nbytes, self._primary.runner.device
+        nbytes, device = info.layout.nbytes, self._primary.runner.device
         if nbytes < needed:
             raise OptionError(f"workspace has {nbytes} bytes but the plan needs {needed}")
         if not needed:
             return None
-        is_dense = placed.layout.reach == (0, nbytes) and not placed.layout.may_self_overlap
-        if not placed.writable or not is_dense or placed.kind is STORED:
+        is_dense = info.layout.reach == (0, nbytes) and not info.layout.may_self_overlap
+        if not info.writable or not is_dense or info.adapter is STORED:
             raise ArrayError("workspace must be a writable array with no gaps")
         arrays = [describe(key) for key in keys]
-        if placed.device not in (device, *(array.device for array in arrays)):
+        if info.device not in (device, *(array.device for array in arrays)):
             raise ArrayError(f"workspace must be where the plan runs, on {self.device}")
-        alignment = 16 if placed.device == HOST else ARENA_ALIGNMENT
+        alignment = 16 if info.device == HOST else ARENA_ALIGNMENT
         if pointer % alignment:
             raise ArrayError(f"workspace must start at a multiple of {alignment} bytes, as a fresh array does")
         for address, array in zip(pointers, arrays):
             low, high = array.layout.reach
-            if array.device == placed.device and pointer < address + high and address + low < pointer + nbytes:
+            if array.device == info.device and pointer < address + high and address + low < pointer + nbytes:
                 raise ArrayError("workspace overlaps an operand or out")
-        return Lent(owner, pointer, placed)
+        return BorrowedArray(owner, pointer, info)
 
     @property
     def _program(self) -> Program:
@@ -166,21 +166,21 @@ class Plan:
 
     def _least_workspace(self) -> int:
         device = self._primary.runner.device
-        return self._workshop.draft(self._primary.request_for(device), device, MANY_CALLS, frugal=True).workspace_bytes
+        return self._compiler.draft(self._primary.request_for(device), device, MANY_CALLS, frugal=True).workspace_bytes
 
     @property
     def subscripts(self) -> str:
-        return self._workshop.specification.subscripts
+        return self._compiler.specification.subscripts
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The result's."""
-        return self._workshop.specification.output.extents
+        return self._compiler.specification.output.extents
 
     @property
     def dtype(self) -> np.dtype:
         """The result's."""
-        return self._workshop.specification.output.dtype
+        return self._compiler.specification.output.dtype
 
     @property
     def device(self) -> str:
@@ -224,7 +224,7 @@ class Plan:
 
     def explain(self) -> str:
         """The steps with their estimates, and why the other engines did not get them."""
-        title = f"{self.subscripts} on {self.device}" + ", tuned" * self._workshop.was_tuned
+        title = f"{self.subscripts} on {self.device}" + ", tuned" * self._compiler.was_tuned
         return explanation.explain("\n".join(filter(None, (title, self._note))), self._primary.runner.executable)
 
     def plot(self, ax: Any = None) -> Any:
@@ -235,7 +235,7 @@ class Plan:
 
     @property
     def _operand_names(self) -> list[str]:
-        return [f"operand {position}" for position in range(len(self._workshop.specification.inputs))]
+        return [f"operand {position}" for position in range(len(self._compiler.specification.inputs))]
 
     def _repr_html_(self) -> str:
         return explanation.as_html(repr(self)[1:-1], self._primary.runner.executable)
@@ -250,17 +250,17 @@ class Plan:
         saved.write(path, self._saved())
 
     def _saved(self) -> saved.Saved:
-        blueprint, primary = self._workshop.blueprint, self._primary
-        specification = blueprint.specification
+        definition, primary = self._compiler.definition, self._primary
+        specification = definition.specification
         laid_out = replace(
             specification,
             inputs=tuple(t._like(array.layout) for t, array in zip(specification.inputs, primary.inputs)),
             output=specification.output._like(primary.out.layout if primary.out else specification.output._layout()),
         )
-        preference = replace(blueprint.preference, tune=self._workshop.was_tuned)
+        preference = replace(definition.preference, tune=self._compiler.was_tuned)
         on_host = all(array.device == HOST for array in primary.inputs)
-        laid_out_blueprint = Blueprint(laid_out, preference, blueprint.memory_limit)
-        return saved.Saved(laid_out_blueprint, on_host, self._environment, self._program.choices)
+        laid_out_definition = PlanDefinition(laid_out, preference, definition.memory_limit)
+        return saved.Saved(laid_out_definition, on_host, self._environment, self._program.choices)
 
     def __reduce__(self) -> Any:
         raise OptionError("a Plan holds compiled code, so it cannot be pickled; use Plan.save and load_plan")
@@ -272,6 +272,8 @@ class Plan:
         return f"<Plan {shortened(self.subscripts)} on {self.device}, {len(self.steps)} step(s)>"
 
 
-def make_plan(blueprint: Blueprint, inputs: tuple[Placed, ...], out: Placed | None, aliases: Aliases = ()) -> Plan:
-    workshop = Workshop(blueprint)
-    return Plan(workshop, Variant(workshop, inputs, out, aliases=aliases))
+def make_plan(
+    definition: PlanDefinition, inputs: tuple[ArrayInfo, ...], out: ArrayInfo | None, aliases: Aliases = ()
+) -> Plan:
+    compiler = Compiler(definition)
+    return Plan(compiler, Binding(compiler, inputs, out, aliases=aliases))

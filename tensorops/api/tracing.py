@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..builder.compiler import Blueprint
+from ..builder.compiler import PlanDefinition
 from ..builder.options import Settings
 from ..program.steps import Path
 
@@ -25,9 +25,9 @@ def is_zero(beta: Any) -> bool:
     return isinstance(beta, int | float) and beta == 0
 
 
-def form_of(blueprint: Blueprint, path: Path) -> tuple[Any, ...] | None:
+def form_of(definition: PlanDefinition, path: Path) -> tuple[Any, ...] | None:
     """A plan as `through_torch` takes it, if it is a contraction."""
-    specification, wishes = blueprint.specification, blueprint.preference
+    specification, wishes = definition.specification, definition.preference
     inputs, output = specification.inputs, specification.output
     if (specification.reduce, specification.combine) != ("add", "mul"):
         return None
@@ -38,7 +38,7 @@ def form_of(blueprint: Blueprint, path: Path) -> tuple[Any, ...] | None:
         casting=specification.casting,
         order="any" if specification.any_order else "C",
         optimize=path,
-        memory_limit=blueprint.memory_limit,
+        memory_limit=definition.memory_limit,
         conj=tuple(n for n, tensor in enumerate(inputs) if tensor.conjugated),
         semiring=specification.semiring,
         **{name: getattr(wishes, name) for name in ("precision", "device", "engine", "tune")},

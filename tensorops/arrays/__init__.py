@@ -12,43 +12,43 @@ from ..core.errors import ArrayError
 from ..cuda import streams
 from ..cuda.device import get_device, get_gpu
 from . import transfer
-from .adapter import HOST, Column, Key, Kind, Placed, host_viewer
-from .cupy_adapter import CuPyKind
+from .adapter import HOST, ArrayAdapter, ArrayInfo, Column, Key, host_viewer
+from .cupy_adapter import CuPyAdapter
 from .device_array import DEVICE_ARRAY, DeviceArray
-from .exchange import EXCHANGE, JaxKind
+from .exchange import EXCHANGE, JaxAdapter
 from .host import NUMPY
 from .stored import STORED
-from .torch_adapter import TorchKind
+from .torch_adapter import TorchAdapter
 
 __all__ = [
     "DEVICE_ARRAY",
     "HOST",
     "NUMPY",
     "STORED",
+    "ArrayAdapter",
+    "ArrayInfo",
     "Column",
     "DeviceArray",
     "Key",
-    "Kind",
-    "Placed",
     "describe",
     "read_all",
     "read_one",
     "to_device",
 ]
 
-_FRAMEWORKS: tuple[tuple[str, str, Callable[[], Kind]], ...] = (
-    ("torch", "Tensor", cache(TorchKind)),
-    ("cupy", "ndarray", cache(CuPyKind)),
-    ("jax", "Array", cache(JaxKind)),
+_FRAMEWORKS: tuple[tuple[str, str, Callable[[], ArrayAdapter]], ...] = (
+    ("torch", "Tensor", cache(TorchAdapter)),
+    ("cupy", "ndarray", cache(CuPyAdapter)),
+    ("jax", "Array", cache(JaxAdapter)),
     ("h5py", "Dataset", lambda: STORED),
 )
 _readers: dict[type, Callable[[Any], tuple[Any, int, Key]]] = {DeviceArray: DEVICE_ARRAY.read}
 
 
 def _find_reader(array: Any) -> Callable[[Any], tuple[Any, int, Key]]:
-    for module, class_name, kind in _FRAMEWORKS:
+    for module, class_name, adapter in _FRAMEWORKS:
         if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
-            return _readers.setdefault(type(array), kind().read)
+            return _readers.setdefault(type(array), adapter().read)
     if isinstance(array, np.ndarray):
         return _readers.setdefault(type(array), NUMPY.read)
     # These are not remembered by type: one class may hold host arrays and device arrays.
@@ -74,17 +74,17 @@ def read_column(arrays: Sequence[Any]) -> Column:
     return Column(owners, pointers, (NUMPY, keys))
 
 
-def describe(key: Key) -> Placed:
+def describe(key: Key) -> ArrayInfo:
     return key[0].describe(key)
 
 
-def read_one(array: Any) -> tuple[Any, int, Placed]:
+def read_one(array: Any) -> tuple[Any, int, ArrayInfo]:
     """What keeps the array's memory alive, its address, and its description."""
     (owner,), (pointer,), (key,) = read_all([array])
     return owner, pointer, describe(key)
 
 
-def outline(array: Any) -> tuple[int, Placed]:
+def outline(array: Any) -> tuple[int, ArrayInfo]:
     return (_readers.get(type(array)) or _find_reader(array)).__self__.outline(array)  # type: ignore[attr-defined]
 
 
@@ -101,12 +101,12 @@ def shape_of(array: Any) -> tuple[int, ...]:
 
 def to_host(array: Any) -> np.ndarray:
     """A NumPy copy of any array."""
-    owner, pointer, (kind, layout, device, _) = read_one(array)
-    if kind is STORED:
+    owner, pointer, (adapter, layout, device, _) = read_one(array)
+    if adapter is STORED:
         return to_host(np.asarray(array))
     if device != HOST:
         with get_device(device).current():
-            _mirror, pointer = transfer.download_span(pointer, layout, kind.home_stream(owner, device))
+            _mirror, pointer = transfer.download_span(pointer, layout, adapter.home_stream(owner, device))
     values = host_viewer(layout)(pointer).astype(dtypes.to_numpy(layout.dtype))
     if layout.conj:
         np.conjugate(values, out=values)
@@ -116,16 +116,16 @@ def to_host(array: Any) -> np.ndarray:
 def to_device(array: Any, device: str = "cuda", *, stream: Any = None) -> DeviceArray:
     """Copy a host array to a GPU. The order of its axes in memory is kept."""
     gpu = get_gpu(device)
-    owner, pointer, placed = read_one(array)
-    if placed.device != HOST:
-        raise ArrayError(f"the array is already on cuda:{placed.device}; pass it as it is")
-    if placed.kind is STORED:
+    owner, pointer, info = read_one(array)
+    if info.device != HOST:
+        raise ArrayError(f"the array is already on cuda:{info.device}; pass it as it is")
+    if info.adapter is STORED:
         return to_device(np.asarray(array), device, stream=stream)
-    if placed.layout.conj or placed.layout.negated:
+    if info.layout.conj or info.layout.negated:
         return to_device(owner.resolve_conj().resolve_neg(), device, stream=stream)
     handle = streams.current_stream(gpu.index) if stream is None else streams.handle_of(stream)
     with gpu.current():
-        result, _ = transfer.upload(pointer, placed.layout, gpu.index, handle, wait=True)
+        result, _ = transfer.upload(pointer, info.layout, gpu.index, handle, wait=True)
         streams.synchronize(handle)
         DEVICE_ARRAY.adopt(result, handle)
     return result

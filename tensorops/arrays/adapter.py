@@ -17,7 +17,7 @@ HOST = -1
 ALIGNMENTS = tuple(low & -low or FULL_ALIGNMENT for low in range(FULL_ALIGNMENT))
 LOW_BITS = FULL_ALIGNMENT - 1
 
-# What a call compares, in the framework's own terms because that is quickest. It starts with the Kind.
+# What a call compares, in the framework's own terms because that is quickest. It starts with the ArrayAdapter.
 Key = tuple[Any, ...]
 # Given a stream, makes a fresh array and tells its address.
 Maker = Callable[[int], tuple[Any, int]]
@@ -25,10 +25,10 @@ Maker = Callable[[int], tuple[Any, int]]
 Recogniser = Callable[[Sequence[Any]], list[int] | None]
 
 
-class Placed(NamedTuple):
+class ArrayInfo(NamedTuple):
     """An array without its data."""
 
-    kind: "Kind"
+    adapter: "ArrayAdapter"
     layout: Layout
     device: int
     writable: bool = True
@@ -42,9 +42,9 @@ class Column(NamedTuple):
     signature: Key  # equal for columns that differ only in their addresses
 
 
-class Kind:
+class ArrayAdapter:
     name = ""
-    # Of several kinds on the device that decides, the result takes the one of highest rank.
+    # Of several adapters on the device that decides, the result takes the one of highest rank.
     rank = 0
     # Whether arrays are always ready on the current stream, and freed in its order.
     follows_current_stream = False
@@ -54,20 +54,20 @@ class Kind:
         """An object that keeps the memory alive, the first element's address, and a key."""
         raise NotImplementedError
 
-    def describe(self, key: Key) -> Placed:
+    def describe(self, key: Key) -> ArrayInfo:
         raise NotImplementedError
 
-    def outline(self, array: Any) -> tuple[int, Placed]:
+    def outline(self, array: Any) -> tuple[int, ArrayInfo]:
         """The address and description of an array whose values will not be read."""
         _, pointer, key = self.read(array)
         return pointer, key[0].describe(key)
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
-        """A quicker way than `read` to meet such arrays again, if this kind has one."""
+        """A quicker way than `read` to meet such arrays again, if this adapter has one."""
         return None
 
     def read_column(self, arrays: Sequence[Any]) -> Column:
-        """Many arrays of one Python type, which a kind may know how to read more quickly together."""
+        """Many arrays of one Python type, which an adapter may know how to read more quickly together."""
         owners, pointers, keys = zip(*map(self.read, arrays))
         return Column(owners, pointers, (self, keys))
 
@@ -102,7 +102,7 @@ class Kind:
         return self.maker(Layout.dense((nbytes,), "uint8"), device)
 
     def cached_bytes(self, device: int) -> int:
-        """What this kind's allocator has taken from a GPU and does not use."""
+        """What this adapter's allocator has taken from a GPU and does not use."""
         with get_device(device).current():
             return memory.cached_bytes(get_device(device))
 

@@ -1,4 +1,4 @@
-"""CuPy's arrays. The kind is made when the first one is seen, so CuPy is never imported first."""
+"""CuPy's arrays. The adapter is made when the first one is seen, so CuPy is never imported first."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ..core import dtypes
 from ..core.layout import Layout
 from ..cuda.device import get_device
-from .adapter import ALIGNMENTS, LOW_BITS, Key, Kind, Maker, Placed
+from .adapter import ALIGNMENTS, LOW_BITS, ArrayAdapter, ArrayInfo, Key, Maker
 
 
 class _RawStream:
@@ -17,7 +17,7 @@ class _RawStream:
         return 0, self._handle
 
 
-class CuPyKind(Kind):
+class CuPyAdapter(ArrayAdapter):
     name = "CuPy"
     rank = 3
     follows_current_stream = True
@@ -32,9 +32,9 @@ class CuPyKind(Kind):
         pointer = data.ptr
         return array, pointer, (self, array.shape, array.strides, array.dtype, data.device_id, pointer & LOW_BITS)
 
-    def describe(self, key: Key) -> Placed:
+    def describe(self, key: Key) -> ArrayInfo:
         _, shape, strides, dtype, device, low_bits = key
-        return Placed(self, Layout(shape, strides, dtypes.name_of(dtype), ALIGNMENTS[low_bits]), device)
+        return ArrayInfo(self, Layout(shape, strides, dtypes.name_of(dtype), ALIGNMENTS[low_bits]), device)
 
     def maker(self, layout: Layout, device: int) -> Maker:
         cupy, shape, strides, nbytes = self._cupy, layout.shape, layout.byte_strides, layout.nbytes

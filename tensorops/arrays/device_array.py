@@ -11,7 +11,7 @@ from ..core.layout import Layout
 from ..cuda import memory, streams
 from ..cuda.device import get_device
 from . import dlpack
-from .adapter import Key, Kind, Maker, Placed
+from .adapter import ArrayAdapter, ArrayInfo, Key, Maker
 
 
 class DeviceArray:
@@ -102,15 +102,15 @@ class DeviceArray:
         return f"<DeviceArray {self.shape} {self._layout.dtype} on {self.device}>"
 
 
-class DeviceArrayKind(Kind):
+class DeviceArrayAdapter(ArrayAdapter):
     name = "DeviceArray"
     rank = 1
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         return array, array._memory.pointer, (self, array._layout, array._memory.device.index)
 
-    def describe(self, key: Key) -> Placed:
-        return Placed(*key)
+    def describe(self, key: Key) -> ArrayInfo:
+        return ArrayInfo(*key)
 
     def maker(self, layout: Layout, device: int) -> Maker:
         gpu, nbytes = get_device(device), layout.nbytes
@@ -132,4 +132,4 @@ class DeviceArrayKind(Kind):
         out._memory.move_to(stream)
 
 
-DEVICE_ARRAY = DeviceArrayKind()
+DEVICE_ARRAY = DeviceArrayAdapter()

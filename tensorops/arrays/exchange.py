@@ -10,12 +10,12 @@ from ..core.layout import Layout
 from ..cuda import memory, streams
 from ..cuda.device import current_index, get_device
 from . import dlpack
-from .adapter import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Key, Maker
 from .device_array import DEVICE_ARRAY
 from .host import NUMPY
 
 
-class ExchangeKind(Kind):
+class ExchangeAdapter(ArrayAdapter):
     """Reading one makes the default stream wait for its producer. Results are NumPy arrays or DeviceArrays."""
 
     name = "DLPack"
@@ -53,8 +53,8 @@ class ExchangeKind(Kind):
     def _keyed(self, owner: Any, pointer: int, layout: Layout, device: int, writable: bool) -> tuple[Any, int, Key]:
         return owner, pointer, (self, layout._replace(alignment=ALIGNMENTS[pointer & LOW_BITS]), device, writable)
 
-    def describe(self, key: Key) -> Placed:
-        return Placed(*key)
+    def describe(self, key: Key) -> ArrayInfo:
+        return ArrayInfo(*key)
 
     def maker(self, layout: Layout, device: int) -> Maker:
         return (NUMPY if device == HOST else DEVICE_ARRAY).maker(layout, device)
@@ -70,7 +70,7 @@ class ExchangeKind(Kind):
         streams.synchronize(stream)
 
 
-class JaxKind(ExchangeKind):
+class JaxAdapter(ExchangeAdapter):
     name = "JAX"
     rank = 2
     c_order_only = True
@@ -100,4 +100,4 @@ class JaxKind(ExchangeKind):
         return self._jax.dlpack.from_dlpack(result)
 
 
-EXCHANGE = ExchangeKind()
+EXCHANGE = ExchangeAdapter()

@@ -9,12 +9,12 @@ from ..core.descriptor import TensorDescriptor
 from ..core.errors import ArrayError, OutOfMemoryError, ShapeError
 from ..core.layout import Layout
 from ..core.units import format_bytes
-from .adapter import ALIGNMENTS, HOST, LOW_BITS, Key, Kind, Maker, Placed
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Key, Maker
 
 _MAX_AXES = 64
 
 
-class NumPyKind(Kind):
+class NumPyAdapter(ArrayAdapter):
     name = "NumPy"
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
@@ -25,10 +25,10 @@ class NumPyKind(Kind):
         key = self, array.shape, array.strides, array.dtype, pointer & LOW_BITS, writable and array.flags.writeable
         return array, pointer, key
 
-    def describe(self, key: Key) -> Placed:
+    def describe(self, key: Key) -> ArrayInfo:
         _, shape, strides, dtype, low_bits, writable = key
         layout = Layout(shape, strides, dtypes.name_of(dtype), ALIGNMENTS[low_bits], swapped=not dtype.isnative)
-        return Placed(self, layout, HOST, writable)
+        return ArrayInfo(self, layout, HOST, writable)
 
     def maker(self, layout: Layout, device: int) -> Maker:
         if len(layout.shape) > _MAX_AXES:
@@ -63,4 +63,4 @@ def _converted(value: Any) -> np.ndarray:
         raise ArrayError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
 
 
-NUMPY = NumPyKind()
+NUMPY = NumPyAdapter()

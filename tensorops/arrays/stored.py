@@ -5,11 +5,11 @@ from typing import Any
 from ..core import dtypes
 from ..core.errors import ArrayError
 from ..core.layout import Layout
-from .adapter import HOST, Key, Placed
-from .host import NumPyKind
+from .adapter import HOST, ArrayInfo, Key
+from .host import NumPyAdapter
 
 
-class StoredKind(NumPyKind):
+class StoredAdapter(NumPyAdapter):
     name = "h5py"
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
@@ -19,9 +19,9 @@ class StoredKind(NumPyKind):
         stand_in = -(2**62) + hash(array) % 2**19 * 2**42
         return array, stand_in, (self, array.shape, array.dtype, array.file.mode != "r")
 
-    def describe(self, key: Key) -> Placed:
+    def describe(self, key: Key) -> ArrayInfo:
         _, shape, dtype, writable = key
-        return Placed(self, Layout.dense(shape, dtypes.name_of(dtype)), HOST, writable)
+        return ArrayInfo(self, Layout.dense(shape, dtypes.name_of(dtype)), HOST, writable)
 
 
-STORED = StoredKind()
+STORED = StoredAdapter()

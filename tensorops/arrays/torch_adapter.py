@@ -1,4 +1,4 @@
-"""PyTorch's tensors. The kind is made when the first one is seen, so PyTorch is never imported first."""
+"""PyTorch's tensors. The adapter is made when the first one is seen, so PyTorch is never imported first."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from ..core.errors import ArrayError, DTypeError
 from ..core.layout import FULL_ALIGNMENT, Layout
 from ..core.units import round_up
 from ..cuda.device import get_device
-from .adapter import ALIGNMENTS, HOST, LOW_BITS, Column, Key, Kind, Maker, Placed, Recogniser
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Column, Key, Maker, Recogniser
 from .host import out_of_host_memory
 
 
@@ -33,7 +33,7 @@ def _columns_seen(*resemblance: Any) -> list[tuple[Recogniser | None, Key]]:
     return [(None, ())]
 
 
-class TorchKind(Kind):
+class TorchAdapter(ArrayAdapter):
     name = "PyTorch"
     rank = 4
     follows_current_stream = True
@@ -70,15 +70,17 @@ class TorchKind(Kind):
         except RuntimeError as error:
             if self._torch._C._functorch.is_legacy_batchedtensor(array):
                 raise ArrayError("vectorize=True and is_grads_batched=True are not supported; use torch.func") from None
-            kind = TracedTensorError if self._torch._C._functorch.is_functorch_wrapped_tensor(array) else ArrayError
-            raise kind(f"only dense tensors with memory of their own can be read: {error}") from None
+            error_type = (
+                TracedTensorError if self._torch._C._functorch.is_functorch_wrapped_tensor(array) else ArrayError
+            )
+            raise error_type(f"only dense tensors with memory of their own can be read: {error}") from None
         if not pointer and array.numel():
             raise ArrayError(f"a {type(array).__name__} on device '{array.device}' has no memory to read")
         if self._forward_mode._current_level >= 0 and self._forward_mode._is_fwd_grad_enabled():
             self._refuse_tangent(array)
         return array, pointer, key
 
-    def outline(self, array: Any) -> tuple[int, Placed]:
+    def outline(self, array: Any) -> tuple[int, ArrayInfo]:
         try:
             return super().outline(array.detach())
         except TracedTensorError:  # Under torch.func it has no address.
@@ -91,7 +93,7 @@ class TorchKind(Kind):
                 f"a tensor carries a forward-mode gradient, which cannot pass through {_UNTRACED_USES}"
             )
 
-    def describe(self, key: Key) -> Placed:
+    def describe(self, key: Key) -> ArrayInfo:
         _, shape, strides, dtype, device, low_bits, conj, negated = key
         if not isinstance(device, int) and device.type != "cpu":
             raise ArrayError(f"a tensor is on device '{device}'; tensorops reads 'cpu' and 'cuda'")
@@ -99,7 +101,7 @@ class TorchKind(Kind):
         strides = Layout.dense(shape, name).strides if strides is True else strides
         byte_strides = tuple(stride * dtypes.ITEMSIZE[name] for stride in strides)
         layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
-        return Placed(self, layout, device if isinstance(device, int) else HOST)
+        return ArrayInfo(self, layout, device if isinstance(device, int) else HOST)
 
     def maker(self, layout: Layout, device: int) -> Maker:
         torch, shape, strides = self._torch, layout.shape, layout.strides

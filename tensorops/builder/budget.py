@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..arrays import HOST, STORED, Kind, Placed
+from ..arrays import HOST, STORED, ArrayAdapter, ArrayInfo
 from ..cuda.device import get_device
 
 # Less than this is taken to be there, without asking.
@@ -12,7 +12,7 @@ _LEAST_STREAMING_BYTES = 64 * 2**10
 _DATASET_BYTES = 2**30
 
 
-def room(device: int, allocator: Kind) -> int:
+def room(device: int, allocator: ArrayAdapter) -> int:
     """Bytes that could be allocated now, less a tenth for fragmentation."""
     if device == HOST:
         import psutil
@@ -22,12 +22,12 @@ def room(device: int, allocator: Kind) -> int:
 
 
 def apportion(
-    arrays: Sequence[Placed], device: int, limit: int | None, allocator: Kind
+    arrays: Sequence[ArrayInfo], device: int, limit: int | None, allocator: ArrayAdapter
 ) -> tuple[tuple[int, ...], int | None]:
     """Of the operands and the result: the positions of those to stream, and the limit on the workspace."""
-    away = [n for n, array in enumerate(arrays) if array.kind is STORED or array.device == HOST != device]
+    away = [n for n, array in enumerate(arrays) if array.adapter is STORED or array.device == HOST != device]
     nbytes = sum(arrays[n].layout.nbytes for n in away)
-    if any(array.kind is STORED for array in arrays):
+    if any(array.adapter is STORED for array in arrays):
         return tuple(away), min(room(device, allocator), _DATASET_BYTES) if limit is None else limit
     if limit is None:
         is_crowded = nbytes > SURELY_FREE_BYTES and 2 * nbytes > room(device, allocator)

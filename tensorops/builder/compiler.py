@@ -1,4 +1,4 @@
-"""From a blueprint and the layouts of its arrays to an executable."""
+"""From a definition and the layouts of its arrays to an executable."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from ..arrays import HOST, Placed
+from ..arrays import HOST, ArrayInfo
 from ..core.errors import ArrayError
 from ..core.layout import Layout
 from ..core.problem import Scaling
@@ -17,27 +17,27 @@ from ..planner.request import Options, Request
 from ..program.steps import Choices, Path
 from ..runtime.linking import Executable
 from .building import build, fit
-from .placement import home_of, leading_kind
+from .placement import home_of, leading_adapter
 from .preference import PlanPreference
 from .specification import Specification
 from .tuning import environment, tune
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PlanDefinition:
     specification: Specification
     preference: PlanPreference
     memory_limit: int | None = None
 
 
-class Workshop:
-    """Builds the executables of one blueprint. Variants that differ only in the kind of array share them."""
+class Compiler:
+    """Builds the executables of one definition. Variants that differ only in the kind of array share them."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint, wishes = blueprint, blueprint.preference
-        self.specification, self.preference = blueprint.specification, wishes
+    def __init__(self, definition: PlanDefinition) -> None:
+        self.definition, wishes = definition, definition.preference
+        self.specification, self.preference = definition.specification, wishes
         self.was_tuned = wishes.tune
-        self.options = Options(wishes.optimize, wishes.precision, wishes.engine, blueprint.memory_limit)
+        self.options = Options(wishes.optimize, wishes.precision, wishes.engine, definition.memory_limit)
         self._paths: list[Path] = []
         self._horizon = 0  # of the latest search for paths
         self._saved: tuple[Choices, dict[str, str]] | None = None
@@ -49,27 +49,27 @@ class Workshop:
         self._saved = choices, made_in
 
     def keep(self, request: Request, device: int, choices: Choices) -> None:
-        """Later variants take this path, and on the same operands' layouts these routes too."""
+        """Later bindings take this path, and on the same operands' layouts these routes too."""
         self._kept, self._paths, self._saved = {(request.inputs, device): choices}, [choices.path], None
 
-    def check(self, inputs: Sequence[Placed], out: Placed | None) -> None:
+    def check(self, inputs: Sequence[ArrayInfo], out: ArrayInfo | None) -> None:
         self.specification.check_inputs([array.layout for array in inputs])
         if out is not None:
             self.specification.check_out(out.layout)
             if not out.writable:
-                raise ArrayError(f"out must be a writable array; this {out.kind.name} one is not")
+                raise ArrayError(f"out must be a writable array; this {out.adapter.name} one is not")
 
     def request(
-        self, inputs: Sequence[Placed], out: Placed | None, device: int, scaling: Scaling, overlaps: bool = False
+        self, inputs: Sequence[ArrayInfo], out: ArrayInfo | None, device: int, scaling: Scaling, overlaps: bool = False
     ) -> Request:
         """For the arrays as they will lie on `device`; with HOST, as they lie now."""
 
-        def there(array: Placed) -> Layout:
+        def there(array: ArrayInfo) -> Layout:
             return array.layout.compacted() if array.device == HOST and device != HOST else array.layout
 
         any_order = self.specification.any_order and out is None
         result = there(out) if out else self.specification.output._layout().compacted()
-        if out is None and leading_kind(inputs, home_of(inputs)).c_order_only:
+        if out is None and leading_adapter(inputs, home_of(inputs)).c_order_only:
             result, any_order = Layout.dense(result.shape, result.dtype), False
         return self.specification.request(list(map(there, inputs)), result, any_order, scaling, overlaps)
 

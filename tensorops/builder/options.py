@@ -1,17 +1,17 @@
-"""The options of `contract` and `plan`, and the blueprint that they make with subscripts and arrays."""
+"""The options of `contract` and `plan`, and the definition that they make with subscripts and arrays."""
 
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
-from ..arrays import Placed
+from ..arrays import ArrayInfo
 from ..core import notation
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import OptionError
 from ..core.notation import Subscripts
 from ..core.semirings import ORDINARY
 from ..core.units import parse_bytes
-from .compiler import Blueprint
+from .compiler import PlanDefinition
 from .preference import PlanPreference, check_choice
 from .specification import Specification, arithmetic_type
 
@@ -30,11 +30,11 @@ class Settings(NamedTuple):
     semiring: str = ORDINARY
 
 
-def blueprint_of(
-    subscripts: Subscripts, settings: Settings, tensors: Sequence[TensorDescriptor | Placed], has_out: bool
-) -> Blueprint:
+def definition_of(
+    subscripts: Subscripts, settings: Settings, tensors: Sequence[TensorDescriptor | ArrayInfo], has_out: bool
+) -> PlanDefinition:
     check_choice("order", settings.order, ("C", "F", "any"))
-    layouts = [tensor.layout if isinstance(tensor, Placed) else tensor._layout() for tensor in tensors]
+    layouts = [tensor.layout if isinstance(tensor, ArrayInfo) else tensor._layout() for tensor in tensors]
     out = layouts.pop() if has_out else None
     shapes = [layout.shape for layout in layouts]
     terms, output = notation.parse(subscripts, shapes)
@@ -66,7 +66,7 @@ def blueprint_of(
         tune=settings.tune,
     )
     limit = None if settings.memory_limit is None else parse_bytes(settings.memory_limit, "memory_limit")
-    return Blueprint(specification, preference, limit)
+    return PlanDefinition(specification, preference, limit)
 
 
 def positions_of(given: Any, option: str, count: int) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..arrays import DEVICE_ARRAY, HOST, NUMPY, Kind, Placed
+from ..arrays import DEVICE_ARRAY, HOST, NUMPY, ArrayAdapter, ArrayInfo
 from ..core import dtypes
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import ArrayError
@@ -19,7 +19,7 @@ _START_SECONDS = 2.0
 _ENOUGH_TO_STREAM_BYTES = 2**30
 
 
-def home_of(arrays: Sequence[Placed]) -> int:
+def home_of(arrays: Sequence[ArrayInfo]) -> int:
     """The GPU that holds any of the arrays, else the host."""
     gpus = sorted({array.device for array in arrays} - {HOST})
     if len(gpus) > 1:
@@ -27,9 +27,9 @@ def home_of(arrays: Sequence[Placed]) -> int:
     return gpus[0] if gpus else HOST
 
 
-def leading_kind(arrays: Sequence[Placed], device: int) -> Kind:
-    kinds = [array.kind for array in arrays if array.device == device]
-    return max(kinds, key=lambda kind: kind.rank, default=NUMPY if device == HOST else DEVICE_ARRAY)
+def leading_adapter(arrays: Sequence[ArrayInfo], device: int) -> ArrayAdapter:
+    adapters = [array.adapter for array in arrays if array.device == device]
+    return max(adapters, key=lambda adapter: adapter.rank, default=NUMPY if device == HOST else DEVICE_ARRAY)
 
 
 def required_device(preference: PlanPreference, home: int) -> int | None:
@@ -44,7 +44,7 @@ def required_device(preference: PlanPreference, home: int) -> int | None:
     return gpu_index(device) if device != "auto" or preference.engine else None
 
 
-def gpu_that_wins(on_cpu: Program, arrays: Sequence[Placed], calls: int) -> int:
+def gpu_that_wins(on_cpu: Program, arrays: Sequence[ArrayInfo], calls: int) -> int:
     """The GPU, if it beats the CPU with transfers included; else HOST. Small problems never ask the driver."""
     nbytes = sum(array.layout.nbytes for array in arrays) + on_cpu.result.nbytes
     gain = on_cpu.seconds - 1.5 * (
@@ -60,12 +60,14 @@ def gpu_that_wins(on_cpu: Program, arrays: Sequence[Placed], calls: int) -> int:
     return gpu.index if min(3 * (nbytes + on_cpu.arena_bytes), _ENOUGH_TO_STREAM_BYTES) < gpu.free_bytes() else HOST
 
 
-def described(tensors: Sequence[TensorDescriptor | Placed], preference: PlanPreference) -> list[Placed]:
+def described(tensors: Sequence[TensorDescriptor | ArrayInfo], preference: PlanPreference) -> list[ArrayInfo]:
     """Descriptors stand for arrays beside the real ones; with none of those, for arrays on the GPU if there is one."""
-    real = [tensor for tensor in tensors if isinstance(tensor, Placed)]
+    real = [tensor for tensor in tensors if isinstance(tensor, ArrayInfo)]
     device = home_of(real)
     if not real:
         required = required_device(preference, HOST)
         device = required if required is not None else current_index() if device_count() else HOST
-    kind = leading_kind(real, device)
-    return [tensor if isinstance(tensor, Placed) else Placed(kind, tensor._layout(), device) for tensor in tensors]
+    adapter = leading_adapter(real, device)
+    return [
+        tensor if isinstance(tensor, ArrayInfo) else ArrayInfo(adapter, tensor._layout(), device) for tensor in tensors
+    ]

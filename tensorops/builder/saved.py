@@ -16,7 +16,7 @@ from ..core.descriptor import TensorDescriptor
 from ..core.errors import PlanFileError, TensorOpsError
 from ..core.units import format_bytes
 from ..program.steps import Choices
-from .compiler import Blueprint
+from .compiler import PlanDefinition
 from .preference import PlanPreference, check_choice
 from .specification import OPERATORS, Specification, arithmetic_type
 
@@ -26,9 +26,9 @@ _ADDED_IN_VERSION_2 = {"semiring": "sum-product", "constants": []}
 
 
 class Saved(NamedTuple):
-    """The blueprint's descriptors have the strides and alignments that the plan was made for."""
+    """The definition's descriptors have the strides and alignments that the plan was made for."""
 
-    blueprint: Blueprint
+    definition: PlanDefinition
     operands_on_host: bool
     environment: dict[str, str]
     choices: Choices  # with constants, the routes are those of the plan that is left once they are folded
@@ -46,7 +46,7 @@ def _tensor_entry(tensor: TensorDescriptor) -> dict[str, Any]:
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
-    specification, preference = saved.blueprint.specification, saved.blueprint.preference
+    specification, preference = saved.definition.specification, saved.definition.preference
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -56,7 +56,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "semiring": specification.semiring,
         "constants": saved.constants,
         **{name: getattr(preference, name) for name in ("precision", "device", "engine", "tune")},
-        "memory_limit": saved.blueprint.memory_limit,
+        "memory_limit": saved.definition.memory_limit,
         "operands_on_host": saved.operands_on_host,
         "environment": saved.environment,
         "path": saved.choices.path,
@@ -137,7 +137,7 @@ def _interpret(document: dict[str, Any]) -> Saved:
         raise PlanFileError("'memory_limit' or 'environment' is out of range")
     choices = Choices(path, tuple(map(tuple, _field(document, "routes", [[int, str]]))))
     on_host = _field(document, "operands_on_host", bool)
-    return Saved(Blueprint(specification, preference, limit), on_host, environment, choices, tuple(constants))
+    return Saved(PlanDefinition(specification, preference, limit), on_host, environment, choices, tuple(constants))
 
 
 def read(path: str | os.PathLike[str]) -> Saved:

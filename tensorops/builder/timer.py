@@ -25,7 +25,7 @@ _ROUND_SECONDS = 1.5e-3
 _MAX_CALLS_IN_A_ROUND = 50
 
 
-class Bench:
+class ProgramTimer:
     """Use with the device current."""
 
     def __init__(self, request: Request, result: Layout, device: Device | None, precision: str) -> None:

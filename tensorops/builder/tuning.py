@@ -22,7 +22,7 @@ from ..planner.tree import Node
 from ..program.steps import Choices, Path
 from ..runtime.linking import Executable, Offer, compile_offers, link, offers_of
 from .building import build, known_refusals
-from .timer import Bench
+from .timer import ProgramTimer
 
 # Routes that the model puts within this factor of the best are timed, up to so many for a node.
 _SLACK, _ROUTES_PER_NODE, _LIBRARY_VARIANTS = 2.5, 16, 8
@@ -50,9 +50,9 @@ def tune(request: Request, device: Device | None, options: Options, paths: Seque
         return untuned.program.choices
     with (
         device.current() if device else nullcontext(),
-        closing(Bench(request, untuned.program.result, device, options.precision)) as bench,
+        closing(ProgramTimer(request, untuned.program.result, device, options.precision)) as timer,
     ):
-        choices = _Tuner(request, device, options, untuned, bench).search(paths)
+        choices = _Tuner(request, device, options, untuned, timer).search(paths)
     store.write("tuning", key, json.dumps(choices).encode())
     return choices
 
@@ -65,17 +65,17 @@ class _Trial(NamedTuple):
 
 class _Tuner:
     def __init__(
-        self, request: Request, device: Device | None, options: Options, untuned: Executable, bench: Bench
+        self, request: Request, device: Device | None, options: Options, untuned: Executable, timer: ProgramTimer
     ) -> None:
         self._request, self._device, self._options, self._untuned = request, device, options, untuned
         self._limit = math.inf if options.memory_limit is None else options.memory_limit
-        self._bench = bench
+        self._timer = timer
         self._agreements: dict[Executable, bool] = {}
         self._compiled: dict[Offer, Compiled | Declined] = {}
 
     @cached_property
     def _reference(self) -> np.ndarray:
-        return self._bench.result(self._untuned)
+        return self._timer.result(self._untuned)
 
     def search(self, paths: Sequence[Path]) -> Choices:
         from tqdm import tqdm
@@ -99,12 +99,12 @@ class _Tuner:
         """Timed again, side by side, since the least of many timings flatters."""
         if trial.executable.program.choices == holder.program.choices:
             return False
-        is_quicker = self._bench.seconds(trial.executable) * _LEAST_GAIN < self._bench.seconds(holder)
+        is_quicker = self._timer.seconds(trial.executable) * _LEAST_GAIN < self._timer.seconds(holder)
         return is_quicker and self._agrees(trial.executable)
 
     def _agrees(self, executable: Executable) -> bool:
         if executable not in self._agreements:
-            self._agreements[executable] = self._bench.agree(self._bench.result(executable), self._reference)
+            self._agreements[executable] = self._timer.agree(self._timer.result(executable), self._reference)
         return self._agreements[executable]
 
     def _descend(self, planning: Planning, chosen: dict[Node, Pick], totals: dict[Node, float]) -> _Trial | None:
@@ -157,8 +157,8 @@ class _Tuner:
             code = [answer for offer in offers_of(program) if isinstance(answer := self._compiled[offer], Compiled)]
             if len(code) == len(program.tasks) and program.result == self._untuned.program.result:
                 executable = link(program, code, len(self._request.inputs), self._device)
-                if executable.workspace_bytes <= self._limit and self._bench.has_room_for(executable):
-                    trials.append(_Trial(self._bench.seconds(executable, to_beat), executable, chosen))
+                if executable.workspace_bytes <= self._limit and self._timer.has_room_for(executable):
+                    trials.append(_Trial(self._timer.seconds(executable, to_beat), executable, chosen))
                     to_beat = min(to_beat, trials[-1].seconds)
             self._progress.update()
         return sorted(trials, key=lambda trial: trial.seconds)

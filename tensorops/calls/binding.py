@@ -1,4 +1,4 @@
-"""A variant is an operation prepared for particular strides, alignments, devices and kinds of array."""
+"""A binding is an operation prepared for particular strides, alignments, devices and kinds of array."""
 
 import math
 import threading
@@ -7,92 +7,92 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..arrays import HOST, NUMPY, Key, Placed, describe
+from ..arrays import HOST, NUMPY, ArrayInfo, Key, describe
 from ..arrays.adapter import Recogniser
 from ..builder import budget
-from ..builder.compiler import Workshop
-from ..builder.placement import gpu_that_wins, home_of, leading_kind, required_device
+from ..builder.compiler import Compiler
+from ..builder.placement import gpu_that_wins, home_of, leading_adapter, required_device
 from ..core.errors import OutOfMemoryError
 from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases, Request, scalar_type
 from ..planner.slices.cuts import LONG_SECONDS
 from ..runtime.linking import Executable
 from .runners import CpuRunner, GpuRunner, Runner
-from .scalars import Lent, fetched, for_engine, lies_within, scaling_of
+from .scalars import BorrowedArray, fetched, for_engine, lies_within, scaling_of
 from .shortcut import Shortcut
 
-# `contract` thinks again once a variant has run for this long, and then each time its calls have grown by this factor.
+# `contract` thinks again once a binding has run for this long, and then each time its calls have grown by this factor.
 _FIRST_REVIEW_SECONDS = 0.05
 _REVIEW_GROWTH = 4
 
 
-class Variant:
+class Binding:
     def __init__(
         self,
-        workshop: Workshop,
-        inputs: Sequence[Placed],
-        out: Placed | None,
+        compiler: Compiler,
+        inputs: Sequence[ArrayInfo],
+        out: ArrayInfo | None,
         scaling: Scaling = Scaling.NONE,
         calls: int = MANY_CALLS,
         overlaps: bool = False,
         aliases: Aliases = (),
     ) -> None:
         """`aliases` are the operands that are expected to repeat earlier ones."""
-        workshop.check(inputs, out)
-        self._workshop, self.inputs, self.out, self._scaling, self._overlaps = workshop, inputs, out, scaling, overlaps
+        compiler.check(inputs, out)
+        self._compiler, self.inputs, self.out, self._scaling, self._overlaps = compiler, inputs, out, scaling, overlaps
         self._arrays = [*inputs, out] if out else inputs
         self._home = home_of(self._arrays)
         self.aliases = tuple((n, earlier) for n, earlier in aliases if inputs[n] == inputs[earlier])
-        self._first_horizon = MANY_CALLS if workshop.preference.tune else calls
+        self._first_horizon = MANY_CALLS if compiler.preference.tune else calls
         self._calls, self._expected, self._review_lock = 0, 0, threading.Lock()
         self._recognisers: list[Recogniser | None] = []
         self._has_device_scalars = scaling == Scaling.DEVICE
-        self._siblings: dict[tuple[Any, ...], Variant] = {}
+        self._siblings: dict[tuple[Any, ...], Binding] = {}
         # A user's CUDA graph may hold the kernels of an earlier runner.
         self._runners: list[Runner] = []
-        specification = workshop.specification
+        specification = compiler.specification
         self._scalar_type = scalar_type(specification.dtype, specification.output._dtype)
         self._hazards = self._overlap_tests() if out and not overlaps else []
         # Only a call that is sure to run on the GPU can leave its scalars there.
-        is_on_gpu = HOST not in (self._home, required_device(workshop.preference, self._home))
+        is_on_gpu = HOST not in (self._home, required_device(compiler.preference, self._home))
         self._fetches_scalars = self._has_device_scalars and not is_on_gpu
         if not self._fetches_scalars:
             self._prepare(self._first_horizon)
 
     @staticmethod
     def for_arrays(
-        workshop: Workshop,
-        arrays: Sequence[Placed],
+        compiler: Compiler,
+        arrays: Sequence[ArrayInfo],
         has_out: bool,
         scaling: Scaling,
         calls: int = MANY_CALLS,
         aliases: Aliases = (),
-    ) -> "Variant":
+    ) -> "Binding":
         inputs, out = arrays[: len(arrays) - has_out], arrays[-1] if has_out else None
-        return Variant(workshop, inputs, out, scaling, calls, aliases=aliases)
+        return Binding(compiler, inputs, out, scaling, calls, aliases=aliases)
 
     @staticmethod
     def for_keys(
-        workshop: Workshop, keys: Sequence[Key], has_out: bool, scaling: Scaling, aliases: Aliases = ()
-    ) -> "Variant":
-        return Variant.for_arrays(workshop, [describe(key) for key in keys], has_out, scaling, aliases=aliases)
+        compiler: Compiler, keys: Sequence[Key], has_out: bool, scaling: Scaling, aliases: Aliases = ()
+    ) -> "Binding":
+        return Binding.for_arrays(compiler, [describe(key) for key in keys], has_out, scaling, aliases=aliases)
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         if not self._recognisers:
-            self._recognisers.append(self._arrays[0].kind.recogniser(arrays))
+            self._recognisers.append(self._arrays[0].adapter.recogniser(arrays))
         return self._recognisers[0]
 
     @cached_property
     def shortcut(self) -> Shortcut | None:
-        """For a plan's variant that has a recogniser, and that never hands a call on or plans again."""
+        """For a plan's binding that has a recogniser, and that never hands a call on or plans again."""
         recognise, is_small = self._recognisers[0], self.runner.executable.workspace_bytes <= budget.SURELY_FREE_BYTES
         return self.runner.shortcut(recognise, self._hazards) if recognise and is_small and not self.aliases else None
 
-    def _sibling(self, *form: Any) -> "Variant":
+    def _sibling(self, *form: Any) -> "Binding":
         """For another scaling, overlap or aliases."""
         if form not in self._siblings:
-            self._siblings[form] = Variant(
-                self._workshop, self.inputs, self.out, form[0], self._first_horizon, *form[1:]
+            self._siblings[form] = Binding(
+                self._compiler, self.inputs, self.out, form[0], self._first_horizon, *form[1:]
             )
         return self._siblings[form]
 
@@ -104,18 +104,18 @@ class Variant:
         return [(position, first - high, last - low) for position, (first, last) in reaches]
 
     def request_for(self, device: int) -> Request:
-        request = self._workshop.request(self.inputs, self.out, device, self._scaling, self._overlaps)
+        request = self._compiler.request(self.inputs, self.out, device, self._scaling, self._overlaps)
         return replace(request, aliases=self.aliases)
 
     def _fitted(self, device: int, calls: int) -> tuple[Request, Executable]:
-        workshop, request, allocator = self._workshop, self.request_for(device), leading_kind(self._arrays, device)
-        arrays = [*self.inputs, self.out or Placed(NUMPY, request.result, self._home)]
-        moved, limit = budget.apportion(arrays, device, workshop.blueprint.memory_limit, allocator)
-        name = "the free memory" if workshop.blueprint.memory_limit is None else "memory_limit"
+        compiler, request, allocator = self._compiler, self.request_for(device), leading_adapter(self._arrays, device)
+        arrays = [*self.inputs, self.out or ArrayInfo(NUMPY, request.result, self._home)]
+        moved, limit = budget.apportion(arrays, device, compiler.definition.memory_limit, allocator)
+        name = "the free memory" if compiler.definition.memory_limit is None else "memory_limit"
         if moved:
             request = replace(self.request_for(HOST), moved=moved)
         elif limit is None:
-            draft = workshop.draft(request, device, calls)
+            draft = compiler.draft(request, device, calls)
             if draft.workspace_bytes > budget.SURELY_FREE_BYTES:
                 # Copies of host arrays, and a fresh result, are still to be allocated.
                 taken = (a.layout.nbytes for n, a in enumerate(arrays) if a.device != device or n == len(self._arrays))
@@ -123,13 +123,13 @@ class Variant:
                 # If even those do not fit, slices would not help.
                 limit = max(free, budget.SURELY_FREE_BYTES) if 0 < free < draft.workspace_bytes else None
             if limit is None and draft.program.seconds < LONG_SECONDS:
-                return request, workshop.whole(request, device, calls)
-        return request, workshop.within(request, device, calls, limit, name)
+                return request, compiler.whole(request, device, calls)
+        return request, compiler.within(request, device, calls, limit, name)
 
     def _prepare(self, calls: int) -> None:
-        device = required_device(self._workshop.preference, self._home)
+        device = required_device(self._compiler.preference, self._home)
         if device is None:
-            on_cpu = self._workshop.draft(self.request_for(HOST), HOST, calls)
+            on_cpu = self._compiler.draft(self.request_for(HOST), HOST, calls)
             device = gpu_that_wins(on_cpu.program, self.inputs, calls)
         self.request, executable = self._fitted(device, calls)
         self._horizon = calls
@@ -170,7 +170,7 @@ class Variant:
         alpha: Any,
         beta: Any,
         stream: Any,
-        workspace: Lent | None,
+        workspace: BorrowedArray | None,
     ) -> Any:
         for position, low, high in self._hazards:
             if low < pointers[-1] - pointers[position] < high:
@@ -187,22 +187,22 @@ class Variant:
         self._calls += 1
         if self._calls >= self._review_at:
             self._review(stream)
-        lent: Sequence[Lent] = ()
+        borrowed: Sequence[BorrowedArray] = ()
         if self._scaling:
-            if lent := [scalar for scalar in (alpha, beta) if isinstance(scalar, Lent)]:
-                home_of([*self._arrays, *(scalar.placed for scalar in lent)])
+            if borrowed := [scalar for scalar in (alpha, beta) if isinstance(scalar, BorrowedArray)]:
+                home_of([*self._arrays, *(scalar.info for scalar in borrowed)])
             alpha, beta = self.checked_scalars(alpha, beta)
         try:
-            return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace, lent)
+            return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace, borrowed)
         except OutOfMemoryError:
             if not self._shrink(stream):
                 raise
-        return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace, lent)
+        return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace, borrowed)
 
     def _shrink(self, stream: Any) -> bool:
         """Plan for the memory that is free now, which may be less than there was. Tells whether that needs less."""
         before = self.runner.executable.workspace_bytes
-        is_open = self._workshop.blueprint.memory_limit is None and before > budget.SURELY_FREE_BYTES
+        is_open = self._compiler.definition.memory_limit is None and before > budget.SURELY_FREE_BYTES
         if is_open and not self.runner.is_capturing(stream):
             self._prepare(self._horizon)
         return self.runner.executable.workspace_bytes < before

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..arrays import Key, aliases_of, describe, read_all
-from ..builder.compiler import Workshop
-from ..builder.options import Settings, blueprint_of
+from ..builder.compiler import Compiler
+from ..builder.options import Settings, definition_of
 from ..builder.preference import DEVICE_VARIABLE
 from ..core.errors import OptionError
 from ..core.notation import Subscripts
 from ..core.problem import Scaling
 from ..planner.request import Aliases
-from .binding import Variant
+from .binding import Binding
 from .cache import cached
 from .scalars import scaling_of
 
@@ -36,14 +36,14 @@ def call(
     aliases = aliases_of(pointers, keys[: len(operands)]) if may_share else ()
     default_device = os.environ.get(DEVICE_VARIABLE)
     try:
-        variant = cached(variant_of, subscripts, settings, default_device, keys, has_out, scaling, aliases)
+        binding = cached(binding_of, subscripts, settings, default_device, keys, has_out, scaling, aliases)
     except TypeError:
         _refuse_unhashable(Settings(*settings))
         raise
-    return variant.run(owners, pointers, out, alpha, beta, stream, None)
+    return binding.run(owners, pointers, out, alpha, beta, stream, None)
 
 
-def variant_of(
+def binding_of(
     subscripts: Subscripts,
     settings: tuple[Any, ...],
     default_device: str | None,  # only a part of the cache's key
@@ -52,10 +52,10 @@ def variant_of(
     scaling: Scaling,
     aliases: Aliases = (),
     calls: int = 1,
-) -> Variant:
+) -> Binding:
     arrays = [describe(key) for key in keys]
-    workshop = Workshop(blueprint_of(subscripts, Settings(*settings), arrays, has_out))
-    return Variant.for_arrays(workshop, arrays, has_out, scaling, calls, aliases)
+    compiler = Compiler(definition_of(subscripts, Settings(*settings), arrays, has_out))
+    return Binding.for_arrays(compiler, arrays, has_out, scaling, calls, aliases)
 
 
 def _refuse_unhashable(settings: Settings) -> None:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, Placed, transfer
+from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, ArrayInfo, transfer
 from ..arrays.adapter import Recogniser
-from ..builder.placement import home_of, leading_kind
+from ..builder.placement import home_of, leading_adapter
 from ..core.problem import Scaling
 from ..cuda import memory, streams
 from ..cuda.device import get_device
 from ..runtime.linking import Executable
-from .scalars import Lent
+from .scalars import BorrowedArray
 from .shortcut import Shortcut, make_shortcut
 from .stream_order import on_stream
 
@@ -21,16 +21,16 @@ class Runner:
     """`owners` and `pointers` cover the operands, and then `out` if there is one."""
 
     def __init__(
-        self, executable: Executable, inputs: Sequence[Placed], out: Placed | None, scaling: Scaling, device: int
+        self, executable: Executable, inputs: Sequence[ArrayInfo], out: ArrayInfo | None, scaling: Scaling, device: int
     ) -> None:
         self.executable, self.device = executable, device
         self._arrays = [*inputs, out] if out else list(inputs)
         self._out, self._reads_out, self._result = out, scaling.reads_out, executable.program.result
         self._home = home_of(self._arrays)
-        self._kind = out.kind if out else leading_kind(inputs, self._home)
-        self._make_result = self._kind.maker(self._result, self._home) if out is None else None
-        self._lead = leading_kind(self._arrays, device)
-        self._stored = [n for n, array in enumerate(self._arrays) if array.kind is STORED]
+        self._adapter = out.adapter if out else leading_adapter(inputs, self._home)
+        self._make_result = self._adapter.maker(self._result, self._home) if out is None else None
+        self._lead = leading_adapter(self._arrays, device)
+        self._stored = [n for n, array in enumerate(self._arrays) if array.adapter is STORED]
         size = executable.workspace_bytes
         self._make_scratch = (NUMPY if device == HOST else self._lead).scratch_maker(size, device) if size else None
 
@@ -42,8 +42,8 @@ class Runner:
         alpha: Any,
         beta: Any,
         stream: Any,
-        lent: Lent | None,
-        scalars: Sequence[Lent] = (),
+        borrowed: BorrowedArray | None,
+        scalars: Sequence[BorrowedArray] = (),
     ) -> Any:
         raise NotImplementedError
 
@@ -57,10 +57,10 @@ class Runner:
         """A dataset has no address, so the program gets the dataset."""
         return [owners[n] if n in self._stored else pointer for n, pointer in enumerate(pointers)]
 
-    def _usable(self, lent: Lent | None) -> bool:
-        """A variant may run elsewhere, or need more, than the plan that the buffer was sized for."""
+    def _usable(self, borrowed: BorrowedArray | None) -> bool:
+        """A binding may run elsewhere, or need more, than the plan that the buffer was sized for."""
         size = self.executable.workspace_bytes
-        return lent is not None and lent.placed.device == self.device and lent.placed.layout.nbytes >= size
+        return borrowed is not None and borrowed.info.device == self.device and borrowed.info.layout.nbytes >= size
 
 
 class CpuRunner(Runner):
@@ -72,8 +72,8 @@ class CpuRunner(Runner):
         alpha: Any,
         beta: Any,
         stream: Any,
-        lent: Lent | None,
-        scalars: Sequence[Lent] = (),
+        borrowed: BorrowedArray | None,
+        scalars: Sequence[BorrowedArray] = (),
     ) -> Any:
         if stream is not None:
             stream = streams.handle_of(stream)
@@ -81,59 +81,66 @@ class CpuRunner(Runner):
             pointers = self._sources(owners, pointers)
         if self._home != HOST:
             with get_device(self._home).current():
-                return self._run_on_mirrors(owners, pointers, out, alpha, beta, stream, lent)
+                return self._run_on_mirrors(owners, pointers, out, alpha, beta, stream, borrowed)
         if self._make_result is None:
-            self._compute(pointers, alpha, beta, lent)
-            self._kind.note_written(out, owners[-1], 0)
+            self._compute(pointers, alpha, beta, borrowed)
+            self._adapter.note_written(out, owners[-1], 0)
             return out
         result, address = self._make_result(0)
-        self._compute([*pointers, address], alpha, beta, lent)
-        return self._kind.finish(result)
+        self._compute([*pointers, address], alpha, beta, borrowed)
+        return self._adapter.finish(result)
 
     @np.errstate(all="ignore")  # As in numpy.einsum.
-    def _compute(self, pointers: list[int], alpha: Any, beta: Any, lent: Lent | None) -> None:
+    def _compute(self, pointers: list[int], alpha: Any, beta: Any, borrowed: BorrowedArray | None) -> None:
         address = 0
         if self._make_scratch is not None:
-            _scratch, address = lent[:2] if lent and self._usable(lent) else self._make_scratch(0)
+            _scratch, address = borrowed[:2] if borrowed and self._usable(borrowed) else self._make_scratch(0)
         self.executable.run(pointers, address, 0, alpha, beta)
 
     def _run_on_mirrors(
-        self, owners: Sequence[Any], pointers: list[int], out: Any, alpha: Any, beta: Any, named: int | None, lent: Any
+        self,
+        owners: Sequence[Any],
+        pointers: list[int],
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        named: int | None,
+        borrowed: Any,
     ) -> Any:
         """The CPU was asked for, and some arrays are on a GPU."""
-        stream = leading_kind(self._arrays, self._home).current_stream(self._home)
+        stream = leading_adapter(self._arrays, self._home).current_stream(self._home)
         if named is not None:
             streams.synchronize(named)
         mirrors, addresses = [], list(pointers)
-        for position, (kind, layout, device, _) in enumerate(self._arrays):
+        for position, (adapter, layout, device, _) in enumerate(self._arrays):
             if device != HOST:
-                streams.wait_for(kind.home_stream(owners[position], device), stream)
+                streams.wait_for(adapter.home_stream(owners[position], device), stream)
                 mirror, addresses[position] = transfer.download_span(pointers[position], layout, stream)
                 mirrors.append(mirror)
         if self._make_result is not None:
             mirror, address = NUMPY.maker(self._result, HOST)(0)
             addresses.append(address)
-        self._compute(addresses, alpha, beta, lent)
+        self._compute(addresses, alpha, beta, borrowed)
         result, destination = (out, pointers[-1]) if self._make_result is None else self._make_result(stream)
         if self._out is None or self._out.device != HOST:
             low, high = self._result.reach
             memory.upload(destination + low, addresses[-1] + low, high - low, stream)
             streams.synchronize(stream)
         if self._out is None:
-            return self._kind.finish(result)
-        self._kind.note_written(out, owners[-1], stream)
+            return self._adapter.finish(result)
+        self._adapter.note_written(out, owners[-1], stream)
         return out
 
 
 class GpuRunner(Runner):
     def __init__(
-        self, executable: Executable, inputs: Sequence[Placed], out: Placed | None, scaling: Scaling, device: int
+        self, executable: Executable, inputs: Sequence[ArrayInfo], out: ArrayInfo | None, scaling: Scaling, device: int
     ) -> None:
         super().__init__(executable, inputs, out, scaling, device)
         self._gpu = get_device(device)
         self._ends_on_host = (out.device if out else self._home) == HOST
         self._all_follow = self._lead.follows_current_stream and all(
-            array.kind is self._lead and array.device == device for array in self._arrays
+            array.adapter is self._lead and array.device == device for array in self._arrays
         )
 
     def shortcut(self, recognise: Recogniser, hazards: Sequence[tuple[int, int, int]]) -> Shortcut | None:
@@ -156,26 +163,26 @@ class GpuRunner(Runner):
         alpha: Any,
         beta: Any,
         stream: Any,
-        lent: Lent | None,
-        scalars: Sequence[Lent] = (),
+        borrowed: BorrowedArray | None,
+        scalars: Sequence[BorrowedArray] = (),
     ) -> Any:
         entered = self._gpu.enter()
         try:
             current = self._lead.current_stream(self.device)
             named = current if stream is None else streams.handle_of(stream)
-            if not self._all_follow or named != current or lent is not None or scalars:
-                lent = lent if self._usable(lent) else None
-                extras = [*scalars, lent] if lent else scalars
+            if not self._all_follow or named != current or borrowed is not None or scalars:
+                borrowed = borrowed if self._usable(borrowed) else None
+                extras = [*scalars, borrowed] if borrowed else scalars
                 used = [*owners, *(extra.owner for extra in extras)]
                 with on_stream(
-                    named, self._lead, self.device, used, [*self._arrays, *(extra.placed for extra in extras)]
+                    named, self._lead, self.device, used, [*self._arrays, *(extra.info for extra in extras)]
                 ):
-                    return self._run_with_transfers(owners, pointers, out, alpha, beta, named, lent)
+                    return self._run_with_transfers(owners, pointers, out, alpha, beta, named, borrowed)
             # The common case: one framework's arrays on its current stream, where it reuses memory safely.
             _scratch, address = self._make_scratch(current) if self._make_scratch else (None, 0)
             if self._make_result is None:
                 self.executable.run(pointers, address, current, alpha, beta)
-                self._kind.note_written(out, out, current)
+                self._adapter.note_written(out, out, current)
                 return out
             result, destination = self._make_result(current)
             pointers.append(destination)
@@ -193,9 +200,9 @@ class GpuRunner(Runner):
         alpha: Any,
         beta: Any,
         stream: int,
-        lent: Lent | None,
+        borrowed: BorrowedArray | None,
     ) -> Any:
-        scratch = lent[:2] if lent else self._make_scratch(stream) if self._make_scratch else (None, 0)
+        scratch = borrowed[:2] if borrowed else self._make_scratch(stream) if self._make_scratch else (None, 0)
         copies, addresses = [], self._sources(owners, pointers) if self._stored else list(pointers)
         moves_whole = not self.executable.moves_data
         for position, array in enumerate(self._arrays):
@@ -216,11 +223,11 @@ class GpuRunner(Runner):
         self.executable.run(addresses, scratch[1], stream, alpha, beta)
         if downloads:
             transfer.download_into(destination, self._out.layout if self._out else self._result, addresses[-1], stream)
-        if lent and lent.placed.kind is DEVICE_ARRAY:
-            DEVICE_ARRAY.adopt(lent.owner, stream)
+        if borrowed and borrowed.info.adapter is DEVICE_ARRAY:
+            DEVICE_ARRAY.adopt(borrowed.owner, stream)
         if out is not None:
-            self._kind.note_written(out, owners[-1], stream)
+            self._adapter.note_written(out, owners[-1], stream)
             return out
         if not self._ends_on_host:
-            self._kind.adopt(result, stream)
-        return self._kind.finish(result)
+            self._adapter.adopt(result, stream)
+        return self._adapter.finish(result)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..arrays.adapter import Kind, Maker, Recogniser
+from ..arrays.adapter import ArrayAdapter, Maker, Recogniser
 from ..cuda.device import Device
 from ..runtime.linking import Executable
 
@@ -15,7 +15,7 @@ _MOST_REMEMBERED = 16
 def make_shortcut(
     executable: Executable,
     gpu: Device,
-    kind: Kind,
+    adapter: ArrayAdapter,
     recognise: Recogniser,
     make_result: Maker | None,
     make_scratch: Maker | None,
@@ -23,7 +23,7 @@ def make_shortcut(
 ) -> Shortcut:
     """Loops come back to the same addresses, so a launch that is seen twice is kept ready to go."""
     run, prepare, is_current, device = executable.run, executable.prepare, gpu.is_current, gpu.index
-    current_stream, note_written = kind.current_stream, kind.note_written
+    current_stream, note_written = adapter.current_stream, adapter.note_written
     launches: dict[tuple[int, ...], Callable[[int], None] | None] = {}
 
     def call(operands: tuple[Any, ...], out: Any) -> Any:

@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from ..arrays import DEVICE_ARRAY, HOST, Kind, Placed
+from ..arrays import DEVICE_ARRAY, HOST, ArrayAdapter, ArrayInfo
 from ..cuda import streams
 
 
 @contextmanager
-def on_stream(stream: int, lead: Kind, device: int, owners: Sequence[Any], arrays: Sequence[Placed]) -> Iterator[None]:
+def on_stream(
+    stream: int, lead: ArrayAdapter, device: int, owners: Sequence[Any], arrays: Sequence[ArrayInfo]
+) -> Iterator[None]:
     """Inside, `stream` comes after whatever produces the arrays, and `lead` allocates on it. They outlive the work."""
-    present = [(owner, array.kind) for owner, array in zip(owners, arrays) if array.device != HOST]
-    homes = {kind.home_stream(owner, device) for owner, kind in present} - {stream}
-    is_borrowed = any(not kind.follows_current_stream and kind is not DEVICE_ARRAY for _, kind in present)
+    present = [(owner, array.adapter) for owner, array in zip(owners, arrays) if array.device != HOST]
+    homes = {adapter.home_stream(owner, device) for owner, adapter in present} - {stream}
+    is_borrowed = any(not adapter.follows_current_stream and adapter is not DEVICE_ARRAY for _, adapter in present)
     at_risk = bool(homes or is_borrowed) and not streams.is_capturing(stream)
     for home in homes if at_risk else ():
         # Our own streams follow the default stream as it is, and an event there would serialise them all.

@@ -52,9 +52,9 @@ def test_every_entry_of_the_derivatives(subscripts, device, rng):
 
 def test_a_backward_pass_reuses_the_intermediates(rng, monkeypatch):
     subscripts, extents = "ab,bc,cd,de,ef,fg->ag", dict.fromkeys("abcdefg", 10)
-    tensors, flops, run = tensors_for(rng, subscripts, extents, "cpu", ["float64"]), [], binding.Variant.run
+    tensors, flops, run = tensors_for(rng, subscripts, extents, "cpu", ["float64"]), [], binding.Binding.run
     monkeypatch.setattr(
-        binding.Variant,
+        binding.Binding,
         "run",
         lambda self, *rest: flops.append(self.runner.executable.program.flops) or run(self, *rest),
     )

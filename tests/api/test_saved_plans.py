@@ -42,7 +42,7 @@ def test_tuning_leaves_out_alone_and_is_remembered(device, operands, fresh_cache
     assert (out == 7).all() and "tuned" in plan.explain()
     np.testing.assert_array_equal(plan(*operands), np.einsum(SUBSCRIPTS, *operands, optimize=True))
     to.cache_clear()
-    monkeypatch.setattr(tuning, "Bench", None)
+    monkeypatch.setattr(tuning, "ProgramTimer", None)
     assert to.plan(SUBSCRIPTS, *operands, out=out, tune=True, device=device).steps == plan.steps
 
 
@@ -54,10 +54,10 @@ def test_the_quickest_wins_but_only_if_it_agrees(agrees, device, rng, fresh_cach
     def by_a_clock_that_dislikes_the_untuned(self, executable, to_beat=None):
         return 1.0 if executable.program.choices == untuned._program.choices else 0.5
 
-    monkeypatch.setattr(timer.Bench, "seconds", by_a_clock_that_dislikes_the_untuned)
+    monkeypatch.setattr(timer.ProgramTimer, "seconds", by_a_clock_that_dislikes_the_untuned)
     if not agrees:
         calls = iter(range(1000))
-        monkeypatch.setattr(timer.Bench, "result", lambda self, executable: np.array([1.0 + next(calls)]))
+        monkeypatch.setattr(timer.ProgramTimer, "result", lambda self, executable: np.array([1.0 + next(calls)]))
     plan = to.plan("akb,jk->ajb", a, b, device=device, tune=True)
     assert (plan.steps != untuned.steps) == agrees
     np.testing.assert_array_equal(plan(a, b), np.einsum("akb,jk->ajb", a, b))

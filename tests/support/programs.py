@@ -8,7 +8,7 @@ import tensorops as to
 from support.backends import root_of
 from support.emulation import emulate
 from tensorops.arrays import describe, read_all
-from tensorops.builder.options import Settings, blueprint_of
+from tensorops.builder.options import Settings, definition_of
 from tensorops.calls.scalars import scaling_of
 from tensorops.core import dtypes
 from tensorops.core.problem import Scaling
@@ -30,7 +30,7 @@ def request_of(subscripts, tensors, has_out=False, scaling=Scaling.NONE, conj=()
     """`tensors` are arrays or descriptors, `out` last."""
     tensors = [t if isinstance(t, to.TensorDescriptor) else describe(read_all([t])[2][0]) for t in tensors]
     settings = Settings(dtype=dtype, conj=conj, semiring=semiring)
-    specification = blueprint_of(subscripts, settings, tensors, has_out).specification
+    specification = definition_of(subscripts, settings, tensors, has_out).specification
     layouts = [t._layout() if isinstance(t, to.TensorDescriptor) else t.layout for t in tensors]
     result = layouts.pop() if has_out else specification.output._layout()
     return specification.request(layouts, result, False, scaling, False)

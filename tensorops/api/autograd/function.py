@@ -11,15 +11,15 @@ from torch.autograd import forward_ad
 from ...arrays import Key, read_all
 from ...arrays.torch_adapter import TracedTensorError
 from ...arrays.torch_private import is_recorded
-from ...calls.binding import Variant
+from ...calls.binding import Binding
 from ...calls.cache import cached
-from ...calls.dispatcher import variant_of
+from ...calls.dispatcher import binding_of
 from ...core.errors import ArrayError
 from ...core.problem import Scaling
 from ...core.semirings import ORDINARY
 from ...planner.request import MANY_CALLS
 from ...program.steps import Path
-from .steps import Step, gradient_path
+from .steps import OperatorStep, gradient_path
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Shapes that come twice while PyTorch is watching are taken to belong to a training loop.
@@ -36,27 +36,27 @@ def hint(size: Any) -> int:
     return _UNKNOWN_SIZE if size.node.hint is None else size.node.hint
 
 
-def _variant(text: str, keys: tuple[Key, ...]) -> Variant:
-    step = Step.parse(text)
+def _binding(text: str, keys: tuple[Key, ...]) -> Binding:
+    step = OperatorStep.parse(text)
     calls = MANY_CALLS if step.is_planned else 1
-    variant = variant_of((step.terms, step.output), step.settings, None, keys, False, Scaling.NONE, (), calls)
-    variant.expect_if_repeated(_TRAINING_CALLS)
-    return variant
+    binding = binding_of((step.terms, step.output), step.settings, None, keys, False, Scaling.NONE, (), calls)
+    binding.expect_if_repeated(_TRAINING_CALLS)
+    return binding
 
 
-def _run(step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _run(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     owners, pointers, keys = read_all(tensors)
-    return cached(_variant, step.text, keys).run(owners, pointers, None, 1, 0, None, None)
+    return cached(_binding, step.text, keys).run(owners, pointers, None, 1, 0, None, None)
 
 
 @torch.library.custom_op("tensorops::contract", mutates_args=())
 def _operator(step: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    return _run(Step.parse(step), tensors)
+    return _run(OperatorStep.parse(step), tensors)
 
 
 @_operator.register_fake
 def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    step = Step.parse(text)
+    step = OperatorStep.parse(text)
     extents: dict[int, Any] = {}
     for term, tensor in zip(step.terms, tensors):
         extents.update({mode: extent for mode, extent in zip(term, tensor.shape) if hint(extents.get(mode, 1)) == 1})
@@ -71,7 +71,7 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     return all(type(tensor) in _PLAIN for tensor in tensors) and not is_recorded(torch)
 
 
-def apply(step: Step, *tensors: torch.Tensor) -> torch.Tensor:
+def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
     if torch._C._are_functorch_transforms_active():
         return _Transformable.apply(step, *tensors)
     has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -80,7 +80,7 @@ def apply(step: Step, *tensors: torch.Tensor) -> torch.Tensor:
     return _compute(step, tensors)
 
 
-def _compute(step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _compute(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if are_plain(tensors):
         try:
             return _run(step, tensors)
@@ -89,7 +89,7 @@ def _compute(step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return _operator(replace(step, order="F" if step.order == "F" else "C").text, list(tensors))
 
 
-def _remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
+def _remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
     ctx.step, ctx.wanted, ctx.looks = step, wanted, [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
     count = sum(wanted)
     ctx.save_for_backward(*[tensor if count > own else None for tensor, own in zip(tensors, wanted)])
@@ -98,9 +98,9 @@ def _remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor], wanted: Seq
 
 
 @lru_cache(maxsize=1024)
-def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Step:
+def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> OperatorStep:
     """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
-    step = Step.parse(text)
+    step = OperatorStep.parse(text)
     check_differentiable(step.semiring)
     terms = (step.output, *step.terms[:position], *step.terms[position + 1 :])
     present, term = {mode for term in terms for mode in term}, step.terms[position]
@@ -144,7 +144,9 @@ def _gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | N
     return gradients
 
 
-def _tangent(step: Step, tensors: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]) -> torch.Tensor:
+def _tangent(
+    step: OperatorStep, tensors: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]
+) -> torch.Tensor:
     check_differentiable(step.semiring)
     given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
     return reduce(torch.add, (apply(step, *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
@@ -154,14 +156,14 @@ def _tangent(step: Step, tensors: Sequence[torch.Tensor], tangents: Sequence[tor
 _operator.register_autograd(
     lambda ctx, gradient: (None, _gradients(ctx, gradient)),
     setup_context=lambda ctx, inputs, output: _remember(
-        ctx, Step.parse(inputs[0]), inputs[1], [t.requires_grad for t in inputs[1]]
+        ctx, OperatorStep.parse(inputs[0]), inputs[1], [t.requires_grad for t in inputs[1]]
     ),
 )
 
 
 class _Contraction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
         _remember(ctx, step, tensors, ctx.needs_input_grad[1:])
         return _compute(step, tensors)
 
@@ -178,7 +180,7 @@ class _Transformable(_Contraction):
     """In the form that torch.func needs, which takes several times as long to call."""
 
     @staticmethod
-    def forward(step: Step, *tensors: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def forward(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         return _compute(step, tensors)
 
     @staticmethod
@@ -193,7 +195,7 @@ class _Transformable(_Contraction):
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: tuple[int | None, ...], step: Step, *tensors: torch.Tensor
+        info: Any, in_dims: tuple[int | None, ...], step: OperatorStep, *tensors: torch.Tensor
     ) -> tuple[torch.Tensor, int]:
         batch = step.unused_mode
         terms = (

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, lru_cache
 
-from ...arrays import HOST, NUMPY, Placed
-from ...builder.compiler import Workshop
-from ...builder.options import Settings, blueprint_of
+from ...arrays import HOST, NUMPY, ArrayInfo
+from ...builder.compiler import Compiler
+from ...builder.options import Settings, definition_of
 from ...core.layout import Layout
 from ...core.notation import Subscripts
 from ...core.problem import Scaling
@@ -22,7 +22,7 @@ _EXPECTED_CALLS = 1000
 
 
 @dataclass(frozen=True)
-class Step:
+class OperatorStep:
     """One call of contract, as plain data. Modes are numbered."""
 
     terms: tuple[tuple[int, ...], ...]
@@ -54,14 +54,14 @@ class Step:
 
     @staticmethod
     @lru_cache(maxsize=512)
-    def parse(text: str) -> "Step":
-        return Step(*ast.literal_eval(text))
+    def parse(text: str) -> "OperatorStep":
+        return OperatorStep(*ast.literal_eval(text))
 
 
 # Each tensor's shape and type.
 Described = tuple[tuple[tuple[int, ...], str], ...]
 # Each step with the values that it reads, which are the operands and then the results of earlier steps.
-Steps = list[tuple[tuple[int, ...], Step]]
+Steps = list[tuple[tuple[int, ...], OperatorStep]]
 
 
 def gradient_path(path: Path, position: int) -> Path:
@@ -84,19 +84,19 @@ def gradient_path(path: Path, position: int) -> Path:
 def steps_of(
     subscripts: Subscripts, operands: Described, settings: Settings, has_gradient: bool, is_planned: bool
 ) -> Steps:
-    placed = [Placed(NUMPY, Layout.dense(shape, dtype), HOST) for shape, dtype in operands]
-    workshop = Workshop(blueprint_of(subscripts, settings, placed, False))
-    request, wishes, count = workshop.request(placed, None, HOST, Scaling.NONE), workshop.preference, len(placed)
+    placed = [ArrayInfo(NUMPY, Layout.dense(shape, dtype), HOST) for shape, dtype in operands]
+    compiler = Compiler(definition_of(subscripts, settings, placed, False))
+    request, wishes, count = compiler.request(placed, None, HOST, Scaling.NONE), compiler.preference, len(placed)
     # Without a gradient, our own search is left to the call.
     is_deferred = wishes.optimize in ("auto", "hq") and not has_gradient
     optimize = wishes.optimize if is_deferred else find_paths(request, wishes.optimize, _EXPECTED_CALLS)[0]
-    whole = Step(
+    whole = OperatorStep(
         terms=request.terms,
         output=request.output,
         dtype=request.dtype,
         order=settings.order,
         optimize=optimize,
-        memory_limit=workshop.blueprint.memory_limit,
+        memory_limit=compiler.definition.memory_limit,
         semiring=settings.semiring,
         is_planned=is_planned,
         **{name: getattr(wishes, name) for name in ("precision", "device", "engine", "tune")},

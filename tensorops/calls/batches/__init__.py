@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...arrays import DEVICE_ARRAY, HOST, Column, Key, Placed, describe, read_all, read_column
+from ...arrays import DEVICE_ARRAY, HOST, ArrayInfo, Column, Key, describe, read_all, read_column
 from ...arrays.torch_private import is_watched, refuse_recording
-from ...builder.compiler import Workshop
+from ...builder.compiler import Compiler
 from ...builder.placement import required_device
 from ...core.errors import ArrayError, OptionError, ShapeError
 from ...core.layout import FULL_ALIGNMENT
@@ -19,15 +19,15 @@ from ...core.problem import Scaling
 from ...cuda import streams as cuda_streams
 from ...cuda.device import get_device
 from ...planner.request import MANY_CALLS
-from ..binding import Variant
+from ..binding import Binding
 from ..cache import cached
-from ..scalars import Lent, for_engine, lies_within, scaling_of
+from ..scalars import BorrowedArray, for_engine, lies_within, scaling_of
 from ..stream_order import on_stream
-from .launches import Launch, over_streams, through_tables
+from .launches import BatchLaunch, over_streams, through_tables
 
 MAX_STREAMS = 128
 _LARGE_MEMBER_BYTES, _MAX_ARENAS_BYTES = 2**25, 2**30
-Member = tuple[Placed, ...]  # the operands of one call, and then its out if there is one
+Member = tuple[ArrayInfo, ...]  # the operands of one call, and then its out if there is one
 
 
 class Job(Protocol):
@@ -35,28 +35,28 @@ class Job(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def workshop(self, member: Member, has_out: bool) -> Workshop: ...
+    def compiler(self, member: Member, has_out: bool) -> Compiler: ...
 
-    def variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant: ...
+    def binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding: ...
 
     @property
     def calls(self) -> int:
         """How often a launch is expected."""
 
-    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> Launch | None:
+    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> BatchLaunch | None:
         """One launch for members of different layouts, if there is one."""
 
 
 @dataclass(frozen=True)
 class PlanJob:
-    _workshop: Workshop
+    _compiler: Compiler
     calls: int = MANY_CALLS
 
-    def workshop(self, member: Member, has_out: bool) -> Workshop:
-        return self._workshop
+    def compiler(self, member: Member, has_out: bool) -> Compiler:
+        return self._compiler
 
-    def variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
-        return cached(Variant.for_keys, self._workshop, keys, has_out, scaling)
+    def binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding:
+        return cached(Binding.for_keys, self._compiler, keys, has_out, scaling)
 
     def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> None:
         return None
@@ -77,48 +77,50 @@ class _Batch:
         columns = []
         for signature, bits in zip(signatures, low_bits):
             keys, alignment = signature[0].column_keys(signature), bits & -bits or FULL_ALIGNMENT
-            placed = {key: describe(key) for key in set(keys)}
-            aligned = {key: p._replace(layout=p.layout._replace(alignment=alignment)) for key, p in placed.items()}
+            info = {key: describe(key) for key in set(keys)}
+            aligned = {key: p._replace(layout=p.layout._replace(alignment=alignment)) for key, p in info.items()}
             columns.append([aligned[key] for key in keys])
         self._job, self._has_out, self._scaling = job, has_out, scaling
         self.members: list[Member] = list(zip(*columns))
         self.arrays = [array for column in columns for array in column]
-        self.kind, self.device = self.arrays[0].kind, self.arrays[0].device
-        is_one_kind = {(array.kind, array.device) for array in self.arrays} == {(self.kind, self.device)}
+        self.adapter, self.device = self.arrays[0].adapter, self.arrays[0].device
+        is_one_adapter = {(array.adapter, array.device) for array in self.arrays} == {(self.adapter, self.device)}
         # Whether every member can run from its addresses alone.
         self.is_resident = (
-            is_one_kind and self.device != HOST and (self.kind.follows_current_stream or self.kind is DEVICE_ARRAY)
+            is_one_adapter
+            and self.device != HOST
+            and (self.adapter.follows_current_stream or self.adapter is DEVICE_ARRAY)
         )
         if self.is_resident:
-            self.is_resident = required_device(job.workshop(self.members[0], has_out).preference, self.device) != HOST
+            self.is_resident = required_device(job.compiler(self.members[0], has_out).preference, self.device) != HOST
         self._reaches = np.array([[array.layout.reach for array in column] for column in columns]) if has_out else None
 
     @cached_property
-    def launch(self) -> Launch | None:
+    def launch(self) -> BatchLaunch | None:
         job, first, count = self._job, self.members[0], len(self.members)
         if len(set(self.members)) > 1:
             return job.group(self.members, self._has_out, self._scaling)
-        workshop = job.workshop(first, self._has_out)
+        compiler = job.compiler(first, self._has_out)
         # A few large members gain nothing from sharing a launch, and would lose the engines that take no tables.
         is_large = sum(array.layout.nbytes for array in first) > _LARGE_MEMBER_BYTES
-        if is_large or workshop.preference.engine == "cutensor" or workshop.blueprint.memory_limit is not None:
+        if is_large or compiler.preference.engine == "cutensor" or compiler.definition.memory_limit is not None:
             return None
         inputs, out = first[: len(first) - self._has_out], first[-1] if self._has_out else None
-        workshop.check(inputs, out)
+        compiler.check(inputs, out)
         request = replace(
-            workshop.request(inputs, out, self.device, self._scaling), repeats=1 << (count - 1).bit_length()
+            compiler.request(inputs, out, self.device, self._scaling), repeats=1 << (count - 1).bit_length()
         )
-        executable = workshop.whole(request, self.device, min(job.calls * count, MANY_CALLS))
+        executable = compiler.whole(request, self.device, min(job.calls * count, MANY_CALLS))
         if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.calls:
             return None
-        return Launch(through_tables(executable), [executable.program.result] * count, request.scalar_type)
+        return BatchLaunch(through_tables(executable), [executable.program.result] * count, request.scalar_type)
 
     @cached_property
     def make_results(self) -> Callable[[int], tuple[list[Any], Sequence[int]]]:
         assert self.launch is not None
-        return self.kind.column_maker(self.launch.results, self.device)
+        return self.adapter.column_maker(self.launch.results, self.device)
 
-    def writes_overlap(self, pointers: np.ndarray, scalars: Sequence[Lent]) -> bool:
+    def writes_overlap(self, pointers: np.ndarray, scalars: Sequence[BorrowedArray]) -> bool:
         """Whether an out may meet an operand, a scalar or another out, which fixes the order of the members."""
         if self._reaches is None:
             return False
@@ -157,30 +159,30 @@ def run_batch(
     low_bits = tuple((np.bitwise_or.reduce(pointers, axis=1) % FULL_ALIGNMENT).tolist())
     batch = cached(_Batch, job, tuple(column.signature for column in columns), low_bits, outs is not None, scaling)
 
-    lent = [scalar for scalar in (alpha, beta) if isinstance(scalar, Lent)]
+    borrowed = [scalar for scalar in (alpha, beta) if isinstance(scalar, BorrowedArray)]
     is_free = (
         batch.is_resident
-        and all(s.placed.device == batch.device for s in lent)
-        and not batch.writes_overlap(pointers, lent)
+        and all(s.info.device == batch.device for s in borrowed)
+        and not batch.writes_overlap(pointers, borrowed)
     )
     launch = batch.launch if is_free and streams is None else None
     if launch is None:
         calls = [read_all(member) for member in zip(*arrays)]
-        variants = [job.variant(keys, outs is not None, scaling) for _, _, keys in calls]
-        for variant in set(variants):  # Any refusal comes before the first out is written.
-            variant.checked_scalars(alpha, beta)
-        if not is_free or streams is None or len({variant.request.scalar_type for variant in variants}) > 1:
+        bindings = [job.binding(keys, outs is not None, scaling) for _, _, keys in calls]
+        for binding in set(bindings):  # Any refusal comes before the first out is written.
+            binding.checked_scalars(alpha, beta)
+        if not is_free or streams is None or len({binding.request.scalar_type for binding in bindings}) > 1:
             return [
-                variant.run(owners, addresses, None if outs is None else outs[n], alpha, beta, stream, None)
-                for n, (variant, (owners, addresses, _)) in enumerate(zip(variants, calls))
+                binding.run(owners, addresses, None if outs is None else outs[n], alpha, beta, stream, None)
+                for n, (binding, (owners, addresses, _)) in enumerate(zip(bindings, calls))
             ]
-        launch = over_streams(variants, operator.index(streams), batch.device)
+        launch = over_streams(bindings, operator.index(streams), batch.device)
     return _run_resident(batch, launch, columns, pointers, outs, alpha, beta, stream)
 
 
 def _run_resident(
     batch: _Batch,
-    launch: Launch,
+    launch: BatchLaunch,
     columns: Sequence[Column],
     pointers: np.ndarray,
     outs: list[Any] | None,
@@ -188,28 +190,30 @@ def _run_resident(
     beta: Any,
     named: Any,
 ) -> list[Any]:
-    kind, device, held = batch.kind, batch.device, []
-    lent = [scalar for scalar in (alpha, beta) if isinstance(scalar, Lent)]
+    adapter, device, held = batch.adapter, batch.device, []
+    borrowed = [scalar for scalar in (alpha, beta) if isinstance(scalar, BorrowedArray)]
     alpha, beta = for_engine(alpha, launch.scalar_type, "alpha"), for_engine(beta, launch.scalar_type, "beta")
     owners: list[Any] = [owner for column in columns for owner in column.owners]
     # A framework's arrays all have one home, so one of them stands for the rest.
-    used, placed = ([owners], batch.arrays[:1]) if kind.follows_current_stream else (owners, batch.arrays)
+    used, info = ([owners], batch.arrays[:1]) if adapter.follows_current_stream else (owners, batch.arrays)
 
     def scratch(nbytes: int) -> int:
-        held.append(kind.scratch_maker(nbytes, device)(stream))
+        held.append(adapter.scratch_maker(nbytes, device)(stream))
         return held[-1][1]
 
     with get_device(device).current():
-        stream = kind.current_stream(device) if named is None else cuda_streams.handle_of(named)
-        with on_stream(stream, kind, device, [*used, *(s.owner for s in lent)], [*placed, *(s.placed for s in lent)]):
+        stream = adapter.current_stream(device) if named is None else cuda_streams.handle_of(named)
+        with on_stream(
+            stream, adapter, device, [*used, *(s.owner for s in borrowed)], [*info, *(s.info for s in borrowed)]
+        ):
             if outs is not None:
                 launch.run(pointers, scratch, stream, alpha, beta)
-                kind.note_all_written(outs, columns[-1].owners, stream)
+                adapter.note_all_written(outs, columns[-1].owners, stream)
                 return outs
             # Members planned one by one count on the alignment of an allocation each.
-            make = batch.make_results if launch.is_shared else kind.separate_maker(launch.results, device)
+            make = batch.make_results if launch.is_shared else adapter.separate_maker(launch.results, device)
             results, addresses = make(stream)
             launch.run(np.vstack([pointers, addresses]), scratch, stream, alpha, beta)
-            for result in results if kind is DEVICE_ARRAY else ():
-                kind.adopt(result, stream)
+            for result in results if adapter is DEVICE_ARRAY else ():
+                adapter.adopt(result, stream)
             return results

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import Key, Placed, describe
-from ...builder.compiler import Workshop
-from ...builder.options import Settings, blueprint_of
+from ...arrays import ArrayInfo, Key, describe
+from ...builder.compiler import Compiler
+from ...builder.options import Settings, definition_of
 from ...builder.preference import DEVICE_VARIABLE, check_choice
 from ...builder.specification import check_out_layout
 from ...core import dtypes
@@ -19,11 +19,11 @@ from ...core.problem import Scaling
 from ...cuda.device import get_device
 from ...engines import kernels
 from ...engines.kernels import grouped
-from ..binding import Variant
+from ..binding import Binding
 from ..cache import cached
-from ..dispatcher import variant_of
+from ..dispatcher import binding_of
 from . import Member
-from .launches import Launch, upload_table
+from .launches import BatchLaunch, upload_table
 
 
 def gemm_subscripts(trans_a: str, trans_b: str) -> tuple[str, tuple[int, ...]]:
@@ -64,22 +64,22 @@ class GemmJob:
         settings = Settings(None if dtype is None else dtypes.name_of(dtype), order=order, conj=conj)
         return cls(trans_a, trans_b, subscripts, settings, os.environ.get(DEVICE_VARIABLE))
 
-    def _check(self, member: Sequence[Placed]) -> None:
+    def _check(self, member: Sequence[ArrayInfo]) -> None:
         check_matrices(member[0].layout.shape, member[1].layout.shape, self.trans_a, self.trans_b)
 
-    def workshop(self, member: Member, has_out: bool) -> Workshop:
+    def compiler(self, member: Member, has_out: bool) -> Compiler:
         self._check(member)
-        return Workshop(blueprint_of(self.subscripts, self.settings, member, has_out))
+        return Compiler(definition_of(self.subscripts, self.settings, member, has_out))
 
-    def variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
-        return cached(GemmJob._checked_variant, self, keys, has_out, scaling)
+    def binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding:
+        return cached(GemmJob._checked_binding, self, keys, has_out, scaling)
 
-    def _checked_variant(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Variant:
+    def _checked_binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding:
         self._check([describe(key) for key in keys])
-        return variant_of(self.subscripts, self.settings, self.default_device, keys, has_out, scaling)
+        return binding_of(self.subscripts, self.settings, self.default_device, keys, has_out, scaling)
 
-    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> Launch | None:
-        specification = self.workshop(members[0], has_out).specification
+    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> BatchLaunch | None:
+        specification = self.compiler(members[0], has_out).specification
         dtype, result_type = specification.dtype, specification.output._dtype
         types = {tuple(array.layout.dtype for array in member) for member in members}
         if len(types) > 1 or result_type not in (dtype, dtypes.arithmetic(dtype)):
@@ -110,4 +110,4 @@ class GemmJob:
             if launch.blocks:
                 start(stream, (scalars, *tables, tables[-1] + products.nbytes, b""))
 
-        return Launch(run, [c for _, _, c in matrices], dtypes.arithmetic(dtype))
+        return BatchLaunch(run, [c for _, _, c in matrices], dtypes.arithmetic(dtype))

@@ -10,14 +10,14 @@ from ...core.errors import OptionError
 from ...core.layout import Layout
 from ...cuda import memory, streams
 from ...runtime.linking import Executable
-from ..binding import Variant
+from ..binding import Binding
 
 # (addresses, with a row for each operand and then the result; a maker of scratch memory; stream; alpha; beta)
 Launcher = Callable[[np.ndarray, Callable[[int], int], int, Any, Any], None]
 
 
 @dataclass(frozen=True)
-class Launch:
+class BatchLaunch:
     run: Launcher
     results: Sequence[Layout]
     scalar_type: str
@@ -50,10 +50,10 @@ def through_tables(executable: Executable) -> Launcher:
     return run
 
 
-def over_streams(variants: Sequence[Variant], count: int, device: int) -> Launch:
+def over_streams(bindings: Sequence[Binding], count: int, device: int) -> BatchLaunch:
     """One member at a time, dealt over streams that start after the caller's and that it then waits for."""
-    executables = [variant.runner.executable for variant in variants]
-    count, size = min(count, len(variants)), max(executable.workspace_bytes for executable in executables)
+    executables = [binding.runner.executable for binding in bindings]
+    count, size = min(count, len(bindings)), max(executable.workspace_bytes for executable in executables)
 
     def run(pointers: np.ndarray, scratch: Callable[[int], int], stream: int, alpha: Any, beta: Any) -> None:
         sides = [streams.side_stream(device, number) for number in range(count)]
@@ -66,6 +66,6 @@ def over_streams(variants: Sequence[Variant], count: int, device: int) -> Launch
             for side in sides:
                 streams.wait_for(side, stream)
 
-    return Launch(
-        run, [executable.program.result for executable in executables], variants[0].request.scalar_type, False
+    return BatchLaunch(
+        run, [executable.program.result for executable in executables], bindings[0].request.scalar_type, False
     )
