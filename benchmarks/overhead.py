@@ -16,7 +16,6 @@ import torch
 from nvmath.bindings import cutensor as ct
 
 import tensorops as to
-from tensorops.planner import routes
 
 
 def seconds(call: Callable[[], Any], count: int = 1) -> float:
@@ -65,7 +64,6 @@ def permutation_plans() -> None:
     arrays = [torch.empty(shape, dtype=torch.float16, device="cuda") for shape in shapes]
     for state in ("cold", "from the disk cache"):
         to.cache_clear()
-        routes._propose.cache_clear()
         times = [
             seconds(lambda a=a: to.plan(a, range(a.ndim), np.random.default_rng(3).permutation(a.ndim))) for a in arrays
         ]

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import caches
 from ..core.layout import Layout
 from ..cuda import memory, streams
 from ..cuda.device import Device
@@ -45,7 +45,7 @@ class _Part(NamedTuple):
         return tuple([slice(axis.start + low, axis.start + high) for axis, (low, high) in zip(within, self.spans)])
 
 
-@lru_cache(maxsize=64)
+@caches.bounded(64)
 def _cut(layout: Layout, most_bytes: float) -> list[_Part]:
     """Remembered, since the bus would stand idle meanwhile."""
     whole, parts = layout.compacted(), []

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
 from itertools import accumulate, chain
 from math import gcd
 from operator import attrgetter
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import caches
 from ..core import dtypes
 from ..core.errors import ArrayError, DTypeError
 from ..core.layout import FULL_ALIGNMENT, Layout
@@ -27,7 +27,7 @@ class TracedTensorError(ArrayError):
 _UNTRACED_USES = "out=, beta, stream=, workspace=, constants, batches, or an Operation that is no contraction"
 
 
-@lru_cache(maxsize=64)
+@caches.bounded(64)
 def _columns_seen(*resemblance: Any) -> list[tuple[Recogniser | None, Key]]:
     """A cell for the latest column of this outward look."""
     return [(None, ())]

@@ -9,7 +9,7 @@ from functools import cache, lru_cache, partial
 from importlib import metadata
 from typing import Any
 
-from .. import store
+from .. import caches, store
 from ..core.errors import LibraryError
 from . import libraries
 from .device import Device, check, driver
@@ -133,6 +133,6 @@ def _configuration(blocks: int, threads: int, shared_bytes: int, overlaps: bool,
     return config
 
 
-@lru_cache(maxsize=256)
+@caches.bounded(256)
 def load_kernel(source: str, name: str, shared_bytes: int, device: Device) -> Kernel:
     return Kernel(source, name, shared_bytes, device)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
+from .. import caches
 from ..core import dtypes
 from ..core.errors import UnsupportedError
 from ..core.notation import show_subscripts
@@ -55,7 +55,7 @@ class Route(NamedTuple):
         return copies + max(task.candidate.workspace_bytes for task in self.tasks)
 
 
-@lru_cache(maxsize=4096)
+@caches.bounded(4096)
 def _propose(engine: str, problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
     return ENGINES[engine].propose(problem, target, search)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import caches
 from ...arrays import to_host
 from ...arrays.torch_private import refuse_recording
 from ...builder.options import Settings
@@ -39,7 +40,7 @@ def _check(given: Described, planned: Described, any_type: bool) -> None:
             raise DTypeError(f"operand {position} is {dtype} but the plan is for {planned_dtype}")
 
 
-@lru_cache(maxsize=512)
+@caches.bounded(512)
 def _prepared(
     form: tuple[Subscripts, tuple[Any, ...], Described],
     looks: tuple[tuple[Any, torch.dtype], ...],

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any, cast
 
 import torch
 from torch.autograd import forward_ad
 
+from ... import caches
 from ...arrays import Key, read_all
 from ...arrays.torch_adapter import TracedTensorError
 from ...arrays.torch_private import is_recorded
@@ -97,7 +98,7 @@ def _remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], wan
     ctx.set_materialize_grads(False)
 
 
-@lru_cache(maxsize=1024)
+@caches.bounded(1024)
 def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> OperatorStep:
     """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
     step = OperatorStep.parse(text)

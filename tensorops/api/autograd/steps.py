@@ -4,8 +4,9 @@ import ast
 import math
 from collections import Counter
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
+from ... import caches
 from ...arrays import HOST, NUMPY, ArrayInfo
 from ...builder.compiler import Compiler
 from ...builder.options import Settings, definition_of
@@ -53,7 +54,7 @@ class OperatorStep:
         return repr(astuple(self))
 
     @staticmethod
-    @lru_cache(maxsize=512)
+    @caches.bounded(512)
     def parse(text: str) -> "OperatorStep":
         return OperatorStep(*ast.literal_eval(text))
 

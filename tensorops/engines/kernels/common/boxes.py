@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from .... import caches
 from ....core.layout import FULL_ALIGNMENT
 from ....core.problem import Access, Problem
 from ....core.units import ceil_div, round_up
@@ -14,7 +14,7 @@ Box = tuple[int, ...]
 SECTOR_BYTES = 32
 
 
-@lru_cache(maxsize=4096)
+@caches.bounded(4096)
 def fitted(extent: int, wanted: int, multiple: int) -> int:
     """A size near `wanted` that cuts `extent` with little overhang."""
     sizes = range(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from .... import caches
 from ....core.layout import FULL_ALIGNMENT
 from ....core.problem import Access, Problem, packed
 from ....core.target import Target
@@ -105,7 +106,7 @@ def _boxes(problem: Problem) -> list[Box]:
     ]
 
 
-@lru_cache(maxsize=64)
+@caches.bounded(64)
 def _runs(problem: Problem, box: Box) -> list[Run]:
     return [boxes.run_of(problem.extents, box, tensor, tensor.modes) for tensor in problem.tensors]
 

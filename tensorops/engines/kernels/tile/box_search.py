@@ -3,8 +3,8 @@
 import heapq
 import math
 from collections import Counter
-from functools import lru_cache
 
+from .... import caches
 from ....core.units import ceil_div, round_up
 from ...base import soft_max
 from ..common.boxes import SECTOR_BYTES, Box, fitted, run_of, vector_of, volume
@@ -20,7 +20,7 @@ _CARRIED_WORDS = 16 * 1024
 _MAX_REPETITION = 1.05
 
 
-@lru_cache(maxsize=4096)
+@caches.bounded(4096)
 def _ladder(extent: int, must_divide: bool) -> tuple[int, ...]:
     sizes, wanted = {extent}, 2
     while wanted * 1.4 < extent and wanted <= 2**14:

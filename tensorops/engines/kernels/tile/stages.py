@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from .... import caches
 from ....core.problem import packed
 from ....core.units import ceil_div
 from ..common.boxes import Box, Digit, volume
@@ -202,7 +202,7 @@ def count(digits: Sequence[Digit]) -> int:
     return math.prod([digit.extent for digit in digits])
 
 
-@lru_cache(maxsize=4096)
+@caches.bounded(4096)
 def largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, limit)), 0, -1) if number % divisor == 0)
 
