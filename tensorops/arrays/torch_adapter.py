@@ -18,6 +18,7 @@ from ..core.units import round_up
 from ..cuda.device import get_device
 from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Column, Key, Maker, Recogniser
 from .host import out_of_host_memory
+from .torch_private import internals
 
 
 class TracedTensorError(ArrayError):
@@ -41,12 +42,10 @@ class TorchAdapter(ArrayAdapter):
     def __init__(self) -> None:
         import torch
 
-        self._torch, self._forward_mode = torch, torch.autograd.forward_ad
-        self._increment_version = torch._C._increment_version
+        self._torch, self._internals = torch, internals()
         self._has_cuda = bool(torch.version.cuda)
         if self._has_cuda:
-            # Forty times quicker than torch.cuda.current_stream().
-            vars(self)["current_stream"] = torch._C._cuda_getCurrentRawStream
+            vars(self)["current_stream"] = self._internals.current_stream
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -68,15 +67,13 @@ class TorchAdapter(ArrayAdapter):
                 array.is_neg(),
             )
         except RuntimeError as error:
-            if self._torch._C._functorch.is_legacy_batchedtensor(array):
+            if self._internals.is_vectorised(array):
                 raise ArrayError("vectorize=True and is_grads_batched=True are not supported; use torch.func") from None
-            error_type = (
-                TracedTensorError if self._torch._C._functorch.is_functorch_wrapped_tensor(array) else ArrayError
-            )
+            error_type = TracedTensorError if self._internals.is_transformed(array) else ArrayError
             raise error_type(f"only dense tensors with memory of their own can be read: {error}") from None
         if not pointer and array.numel():
             raise ArrayError(f"a {type(array).__name__} on device '{array.device}' has no memory to read")
-        if self._forward_mode._current_level >= 0 and self._forward_mode._is_fwd_grad_enabled():
+        if self._internals.may_have_tangents() and self._internals.is_forward_mode_enabled():
             self._refuse_tangent(array)
         return array, pointer, key
 
@@ -88,7 +85,7 @@ class TorchAdapter(ArrayAdapter):
             return id(array), self.describe((self, array.shape, array.stride(), array.dtype, device, 0, False, False))
 
     def _refuse_tangent(self, array: Any) -> None:
-        if self._forward_mode.unpack_dual(array).tangent is not None:
+        if self._torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
             raise TracedTensorError(
                 f"a tensor carries a forward-mode gradient, which cannot pass through {_UNTRACED_USES}"
             )
@@ -123,17 +120,17 @@ class TorchAdapter(ArrayAdapter):
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         """Through the guards of torch.compile, which compare types, flags, shapes and strides in one C++ call."""
-        tensor, count, forward_mode = self._torch.Tensor, len(arrays), self._forward_mode
+        tensor, count, private = self._torch.Tensor, len(arrays), self._internals
+        if private.tensor_guards is None:
+            return None
         if any(type(array) is not tensor or array.requires_grad or array.data_ptr() & LOW_BITS for array in arrays):
             return None
         sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
-        guards = self._torch._C._dynamo.guards.TensorGuards(
-            *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-        )
+        guards = private.tensor_guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         is_alike, address = guards.check, tensor.data_ptr
 
         def recognise(others: Sequence[Any]) -> list[int] | None:
-            if len(others) != count or not is_alike(*others) or forward_mode._current_level >= 0:
+            if len(others) != count or not is_alike(*others) or private.may_have_tangents():
                 return None
             pointers = list(map(address, others))
             return pointers if gcd(FULL_ALIGNMENT, *pointers) == FULL_ALIGNMENT and all(pointers) else None
@@ -167,7 +164,7 @@ class TorchAdapter(ArrayAdapter):
             and not any(map(attrgetter("requires_grad"), arrays))
             and not (first.is_complex() and any(map(tensor.is_conj, arrays)))
             and not any(map(tensor.is_neg, arrays))
-            and self._forward_mode._current_level < 0
+            and not self._internals.may_have_tangents()
             and all(pointers)
         )
         if not is_plain:
@@ -225,10 +222,10 @@ class TorchAdapter(ArrayAdapter):
         return self._torch.cuda.memory_reserved(device) - self._torch.cuda.memory_allocated(device)
 
     def note_all_written(self, outs: Sequence[Any], owners: Sequence[Any], stream: int) -> None:
-        self._increment_version(outs)
+        self._internals.mark_written(outs)
 
     def note_written(self, out: Any, owner: Any, stream: int) -> None:
-        self._increment_version((out,))
+        self._internals.mark_written((out,))
 
     def allocating_on(self, stream: int, device: int) -> AbstractContextManager[Any]:
         cuda = self._torch.cuda

@@ -1,14 +1,15 @@
-"""What PyTorch is doing with the present call."""
+"""Every private name of PyTorch that tensorops uses, each with what to do in a release that lacks it.
+
+torch.compile reads the functions at the top, and they must answer it before they reach a private name.
+"""
 
 import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import cache, reduce
 from typing import Any
 
-from ..core.errors import ArrayError
-
-
-def is_recorded(torch: Any) -> bool:
-    """Whether PyTorch wants to see every operation: to compile, export, trace or count it."""
-    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+from ..core.errors import ArrayError, UnsupportedError
 
 
 def is_dynamo_reading() -> bool:
@@ -16,15 +17,77 @@ def is_dynamo_reading() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def is_watched() -> bool:
-    """Gradients outside torch.func show in the tensors themselves."""
-    torch = sys.modules.get("torch")
-    return torch is not None and (
-        is_recorded(torch) or torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active()
+def is_recorded() -> bool:
+    """Whether PyTorch wants to see every operation: to compile, export, trace or count it."""
+    return bool(
+        sys.modules["torch"].compiler.is_compiling() or internals().dispatch_modes() or internals().is_tracing()
     )
 
 
-def refuse_recording(torch: Any) -> None:
+def is_watched() -> bool:
+    """Whether PyTorch must see the call, whatever its tensors. Ordinary gradients show in the tensors themselves."""
+    return sys.modules.get("torch") is not None and (
+        is_recorded() or internals().is_autocasting() or internals().is_transforming()
+    )
+
+
+def refuse_recording() -> None:
     """A trace would leave out a call that PyTorch cannot see, and give garbage when it is run."""
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+    if internals().is_tracing() or internals().is_making_fx():
         raise ArrayError("PyTorch can trace only a contraction of tensors with no out=, stream=, workspace= or batch")
+
+
+def _find(root: Any, path: str) -> Any:
+    return reduce(lambda parent, name: getattr(parent, name, None), path.split("."), root)
+
+
+def _assume_so(*arguments: Any) -> bool:
+    """Believing that PyTorch is watching only makes a call slower."""
+    return True
+
+
+def _assume_not(*arguments: Any) -> bool:
+    """For questions that only choose the words of an error."""
+    return False
+
+
+class Internals:
+    def __init__(self, torch: Any) -> None:
+        self._torch, self._forward_mode = torch, torch.autograd.forward_ad
+
+        def find(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+            return _find(torch._C, path) or otherwise
+
+        self.dispatch_modes = find("_len_torch_dispatch_stack", _assume_so)
+        self.is_tracing = find("_is_tracing", torch.jit.is_tracing)
+        self.is_autocasting = find("_is_any_autocast_enabled", _assume_so)
+        self.is_transforming = find("_are_functorch_transforms_active", _assume_so)
+        self.is_transformed = find("_functorch.is_functorch_wrapped_tensor", _assume_so)
+        self.is_vectorised = find("_functorch.is_legacy_batchedtensor", _assume_not)
+        self.is_forward_mode_enabled = find("_is_fwd_grad_enabled", _assume_so)
+        self.mark_written: Callable[[Iterable[Any]], None] = find(
+            "_increment_version", torch.autograd.graph.increment_version
+        )
+        # The private one is forty times quicker.
+        self.current_stream: Callable[[int], int] = find(
+            "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+        )
+        self.tensor_guards = _find(torch._C, "_dynamo.guards.TensorGuards")
+
+    def is_making_fx(self) -> bool:
+        mode_of, key = (_find(self._torch._C, path) for path in ("_get_dispatch_mode", "_TorchDispatchModeKey.PROXY"))
+        return bool(self.dispatch_modes() if mode_of is None or key is None else mode_of(key))
+
+    def may_have_tangents(self) -> bool:
+        """Whether forward-mode differentiation is under way."""
+        return getattr(self._forward_mode, "_current_level", 0) >= 0
+
+    def forward_mode_enabled(self) -> AbstractContextManager[Any]:
+        if not hasattr(self._forward_mode, "_set_fwd_grad_enabled"):
+            raise UnsupportedError(f"torch.func's forward mode cannot be followed in PyTorch {self._torch.__version__}")
+        return self._forward_mode._set_fwd_grad_enabled(True)
+
+
+@cache
+def internals() -> Internals:
+    return Internals(sys.modules["torch"])

@@ -4,7 +4,6 @@ It is imported only once a call needs it, since it imports PyTorch.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ _NARROW = (*dtypes.HALVES, "float32")
 
 @torch.compiler.disable
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
-    refuse_recording(torch)
+    refuse_recording()
     return function(*arguments)
 
 

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from ... import caches
 from ...arrays import Key, read_all
 from ...arrays.torch_adapter import TracedTensorError
-from ...arrays.torch_private import is_recorded
+from ...arrays.torch_private import internals, is_recorded
 from ...calls.binding import Binding
 from ...calls.cache import cached
 from ...calls.dispatcher import binding_of
@@ -69,14 +69,14 @@ def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    return all(type(tensor) in _PLAIN for tensor in tensors) and not is_recorded(torch)
+    return all(type(tensor) in _PLAIN for tensor in tensors) and not is_recorded()
 
 
 def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
-    if torch._C._are_functorch_transforms_active():
+    if internals().is_transforming():
         return _Transformable.apply(step, *tensors)
     has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if has_gradient or forward_ad._current_level >= 0:
+    if has_gradient or internals().may_have_tangents():
         return _Contraction.apply(step, *tensors)
     return _compute(step, tensors)
 
@@ -191,7 +191,7 @@ class _Transformable(_Contraction):
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
         # PyTorch turns forward mode off in here, which would silently drop the tangents of an outer jvp.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with internals().forward_mode_enabled():
             return _tangent(ctx.step, [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors], tangents)
 
     @staticmethod

@@ -1,7 +1,6 @@
 """Batches of separately allocated arrays: one launch where they allow it, else a loop with the same outcome."""
 
 import operator
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -152,7 +151,7 @@ def run_batch(
     if not count:
         return []
     if is_watched():
-        refuse_recording(sys.modules["torch"])
+        refuse_recording()
     arrays = operands if outs is None else [*operands, outs]
     columns = [read_column(column) for column in arrays]
     pointers = np.array([column.pointers for column in columns], np.int64)
