@@ -20,8 +20,9 @@ from pathlib import Path
 from workloads import Case, random_cases, read_cases
 
 import tensorops as to
-from tensorops.builder.options import Settings, definition_of
+from tensorops.builder.definition import definition_of
 from tensorops.core import dtypes
+from tensorops.core.options import Options
 from tensorops.core.problem import Problem, Scaling
 from tensorops.core.target import Target
 from tensorops.cuda.device import get_device
@@ -30,7 +31,6 @@ from tensorops.engines import ENGINES, kernels
 from tensorops.engines.base import Candidate, Declined
 from tensorops.engines.kernels import permute, tile
 from tensorops.planner.planning import Planning, find_paths
-from tensorops.planner.request import Options
 
 POOL_BYTES = 2**32
 SLOWEST_SECONDS = {"kernels": 3e-3, "cublas": 3e-2, "cutensor": 3e-2}
@@ -60,7 +60,7 @@ def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
     case, target, libraries_only = job
     rng, terms = random.Random(case["name"]), case["expr"].split("->")[0].split(",")
     tensors = [to.TensorDescriptor(term, shape, case["dtype"]) for term, shape in zip(terms, case["shapes"])]
-    specification = definition_of(case["expr"], Settings(), tensors, False).specification
+    specification = definition_of(case["expr"], Options(), tensors, False).specification
     request = specification.request(
         [t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False
     )

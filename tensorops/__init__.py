@@ -6,9 +6,9 @@ from .api.loading import load_plan
 from .api.numpy_like import einsum, matmul, tensordot, transpose
 from .api.operation import Operation
 from .api.plans import Plan, Step
+from .api.preference import PlanPreference
 from .api.verification import Verification, verify
 from .arrays import DeviceArray, to_device
-from .builder.preference import PlanPreference
 from .calls.cache import cache_clear, cache_info
 from .core.descriptor import TensorDescriptor
 from .core.errors import LibraryError, TensorOpsError

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,10 @@ from support.problems import random_expression, random_network
 from support.programs import H100, request_of
 
 import tensorops as to
+from tensorops.core.options import Options
 from tensorops.core.target import Target
 from tensorops.engines import kernels
 from tensorops.planner.planning import find_paths, plan_program
-from tensorops.planner.request import Options
 
 EIGHT_CORES = Target("CPU", 0, 8, 2.5e9, 12e9, 2**20)
 PROBLEMS = [
@@ -54,7 +55,7 @@ def program_of(subscripts, extents, dtype, target, calls):
     terms = subscripts.split("->")[0].split(",")
     request = request_of(subscripts, [to.TensorDescriptor(t, [extents[m] for m in t], dtype) for t in terms])
     paths = find_paths(request, "auto" if len(terms) < 9 else "greedy")
-    return plan_program(request, target, Options(calls=calls), paths, {})
+    return plan_program(replace(request, calls=calls), target, Options(), paths, {})
 
 
 def digest(task):

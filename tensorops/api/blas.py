@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..arrays import shape_of
-from ..builder.preference import check_choice
 from ..calls.batches import as_list, run_batch
 from ..calls.batches.gemm import GemmJob, check_matrices, gemm_subscripts
 from ..core.errors import ShapeError
+from ..core.options import check_choice
 from .contraction import contract
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..arrays import HOST, ArrayInfo, DeviceArray, describe, read_all
 from ..builder import saved
-from ..builder.compiler import Compiler, PlanDefinition
+from ..builder.compiler import Compiler
+from ..builder.definition import PlanDefinition
 from ..builder.placement import home_of, leading_adapter, required_device
 from ..builder.specification import Specification
 from ..calls.binding import Binding
@@ -23,7 +24,6 @@ from ..core.target import CPU
 from ..cuda import streams
 from ..cuda.device import get_device
 from ..planner import folding
-from ..planner.request import MANY_CALLS
 from ..program.steps import Choices, Path
 from .plans import Plan
 
@@ -42,11 +42,11 @@ class PlanWithConstants(Plan):
         whole = Compiler(definition)
         whole.check(inputs, out)
         home = home_of([*inputs, out] if out else inputs)
-        required = required_device(definition.preference, home)
+        required = required_device(definition.options, home)
         device = HOST if required is None else required
         request = whole.request(inputs, out, device, Scaling.NONE)
         self._whole, self._positions = definition.specification, sorted(constants)
-        self._path = folding.best_path(request, definition.preference.optimize, constants, MANY_CALLS)
+        self._path = folding.best_path(request, definition.options.optimize, constants)
         subtrees, path = folding.split(self._path, len(inputs), constants)
 
         parts = [_part(self._whole, subtree.operands) for subtree in subtrees]
@@ -79,7 +79,7 @@ class PlanWithConstants(Plan):
         variables = [tensor for n, tensor in enumerate(whole.inputs) if n not in self._positions]
         is_widened = whole.dtype == "float16" and any(tensor._dtype == "float32" for tensor in folded)
         rest = replace(whole, inputs=(*variables, *folded), dtype="float32" if is_widened else whole.dtype)
-        return replace(definition, specification=rest, preference=replace(definition.preference, optimize=path))
+        return replace(definition, specification=rest, options=definition.options._replace(optimize=path))
 
     def _with_held(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         if len(operands) + len(self._positions) != len(self._whole.inputs):
@@ -153,12 +153,12 @@ def _in_order(tensor: TensorDescriptor, fastest_first: Sequence[notation.Mode]) 
 
 def _fold(whole: PlanDefinition, part: Specification, path: Path, arrays: Sequence[Any], like: ArrayInfo) -> Any:
     """A fresh array, ready on every stream."""
-    preference = replace(whole.preference, optimize=path, engine=None, tune=False)
+    options = whole.options._replace(optimize=path, engine=None, tune=False)
     with nullcontext() if like.device == HOST else get_device(like.device).current():
         stream = 0 if like.device == HOST else like.adapter.current_stream(like.device)
         held, _ = like.adapter.maker(like.layout, like.device)(stream)
         owners, pointers, keys = read_all([*arrays, held])
-        compiler = Compiler(PlanDefinition(part, preference, whole.memory_limit))
+        compiler = Compiler(PlanDefinition(part, options))
         binding = Binding.for_arrays(compiler, [describe(key) for key in keys], True, Scaling.NONE, calls=1)
         binding.run(owners, pointers, held, 1, 0, None, None)
         if like.device != HOST:

@@ -6,13 +6,15 @@ from typing import Any
 from ..arrays import aliases_of, outline
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_watched
-from ..builder.options import Settings, definition_of, positions_of
+from ..builder.definition import definition_of
+from ..builder.options import checked, positions_of
 from ..builder.placement import described
 from ..calls.cache import cached
 from ..calls.dispatcher import FEWEST_TO_SHARE, call
 from ..core import notation
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import OptionError
+from ..core.options import Options
 from ..core.semirings import ORDINARY
 from ..planner import paths
 from .constants import PlanWithConstants
@@ -50,16 +52,16 @@ def contract(
     notation.check_operand_count(len(operands))
     if type(optimize) is not str:
         optimize = paths.frozen(optimize)
-    if type(conj) is not tuple:
+    if type(conj) is not tuple or conj:
         conj = positions_of(conj, "conj", len(operands))
-    settings = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
+    options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
     if not is_watched():
         try:
-            return call(subscripts, operands, out, alpha, beta, settings, stream)
+            return call(subscripts, operands, out, alpha, beta, options, stream)
         except TracedTensorError:
             pass
-    form = (subscripts, settings, (), ()) if out is None and stream is None and is_zero(beta) else None
-    return through_torch(form, operands, alpha, call, subscripts, operands, out, alpha, beta, settings, stream)
+    form = (subscripts, options, (), ()) if out is None and stream is None and is_zero(beta) else None
+    return through_torch(form, operands, alpha, call, subscripts, operands, out, alpha, beta, options, stream)
 
 
 def plan(
@@ -87,9 +89,9 @@ def plan(
     # A descriptor stands for an array at an address of its own.
     found = [(-1 - n, t) if isinstance(t, TensorDescriptor) else outline(t) for n, t in enumerate(given)]
     pointers, tensors = [pointer for pointer, _ in found], [tensor for _, tensor in found]
-    settings = Settings(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
-    definition = definition_of(subscripts, settings, tensors, out is not None)
-    placed = described(tensors, definition.preference)
+    options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
+    definition = definition_of(subscripts, checked(options, len(operands)), tensors, out is not None)
+    placed = described(tensors, definition.options)
     example_out = None if out is None else placed[-1]._replace(writable=True)
     inputs = tuple(placed[: len(operands)])
     if positions := positions_of(constants, "constants", len(operands)):

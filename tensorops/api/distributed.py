@@ -13,17 +13,19 @@ import numpy as np
 
 from ..arrays import HOST, NUMPY, ArrayInfo, read_one, to_host
 from ..builder.compiler import Compiler
-from ..builder.options import Settings, definition_of
+from ..builder.definition import definition_of
+from ..builder.options import checked
 from ..core import dtypes, notation
 from ..core.errors import OptionError
 from ..core.layout import Layout
+from ..core.options import Options
 from ..core.problem import Scaling
 from ..core.semirings import ORDINARY, UFUNCS
 from ..core.target import CPU
 from ..core.units import ceil_div
 from ..cuda.device import device_count
 from ..planner.planning import find_paths
-from ..planner.request import MANY_CALLS, Request
+from ..planner.request import Request
 from ..planner.slices.sizes import Sizes, Slicer
 from . import contraction
 
@@ -64,10 +66,10 @@ def contract(
         if np.isnan(array.shape).any():
             raise OptionError(f"operand {position} has unknown extents; call its compute_chunk_sizes() first")
     placed = [ArrayInfo(NUMPY, Layout.dense(array.shape, dtypes.name_of(array.dtype)), HOST) for array in arrays]
-    settings = Settings(dtype, casting, "C", optimize, memory_limit, precision, device, semiring=semiring)
-    compiler = Compiler(definition_of(written, settings, placed, False))
+    given = Options(dtype, casting, "C", optimize, memory_limit, precision, device, semiring=semiring)
+    compiler = Compiler(definition_of(written, checked(given, len(placed)), placed, False))
     request = compiler.request(placed, None, HOST, Scaling.NONE)
-    path = find_paths(request, compiler.preference.optimize, MANY_CALLS)[0]
+    path = find_paths(request, compiler.options.optimize)[0]
 
     ranks = _ranks(client.nthreads())
     slicer = Slicer(replace(request, moved=tuple(range(len(arrays) + 1))), path, CPU, _NETWORK_BYTES_PER_SECOND)

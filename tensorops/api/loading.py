@@ -9,8 +9,8 @@ from typing import Any
 from ..arrays import HOST, NUMPY, ArrayInfo, read_one
 from ..builder import saved
 from ..builder.compiler import Compiler
+from ..builder.options import checked, engine_fits
 from ..builder.placement import described
-from ..builder.preference import engine_fits
 from ..calls.binding import Binding
 from ..core.errors import OptionError, PlanFileError, ShapeError
 from ..cuda.device import device_count, gpu_index
@@ -29,25 +29,25 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         raise OptionError(
             f"{path} has constants at positions {list(positions)}, but constants= lists {len(arrays)} array(s)"
         )
-    was_tuned = definition.preference.tune
-    preference, notes = replace(definition.preference, tune=False), []
+    was_tuned = definition.options.tune
+    options, notes = definition.options._replace(tune=False), []
     if device is not None:
-        keeps_engine = engine_fits(preference.engine, str(device))
-        preference = replace(preference, device=device, engine=preference.engine if keeps_engine else None)
-    wanted = str(preference.device)
-    needs_gpu = wanted.startswith("cuda") or preference.engine not in (None, "cpu")
+        keeps_engine = engine_fits(options.engine, str(device))
+        options = checked(options._replace(device=device, engine=options.engine if keeps_engine else None), 0)
+    wanted = options.device
+    needs_gpu = wanted.startswith("cuda") or options.engine not in (None, "cpu")
     if device is None and needs_gpu and (gpu_index(wanted) if ":" in wanted else 0) >= device_count():
-        preference = replace(preference, device="auto", engine=preference.engine if device_count() else None)
+        options = options._replace(device="auto", engine=options.engine if device_count() else None)
         notes.append("asks for a GPU that is not here")
 
     tensors: list[Any] = [*definition.specification.inputs, definition.specification.output]
     for position, array in zip(positions, arrays):
         tensors[position] = read_one(array)[2]
-    *inputs, out = described(tensors, preference)
+    *inputs, out = described(tensors, options)
     if not positions and operands_on_host:
         *inputs, out = (ArrayInfo(NUMPY, tensor._layout(), HOST) for tensor in tensors)
     definition, example_out = (
-        replace(definition, preference=preference),
+        replace(definition, options=options),
         None if definition.specification.any_order else out,
     )
     definition.specification.check_inputs([array.layout for array in inputs])

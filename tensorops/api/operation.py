@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..builder.compiler import PlanDefinition
+from ..builder.definition import PlanDefinition
 from ..builder.placement import described
-from ..builder.preference import PlanPreference, check_choice
 from ..builder.specification import OPERATORS, Specification, arithmetic_type
 from ..calls.cache import cached
 from ..core import notation
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import DTypeError, OptionError, SubscriptError
-from ..core.units import parse_bytes
+from ..core.options import check_choice
 from .plans import Plan, make_plan
+from .preference import PlanPreference
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,10 +98,9 @@ class Operation:
         """A plan that needs at most `memory_limit` bytes of workspace."""
         if preference is not None and not isinstance(preference, PlanPreference):
             raise OptionError(f"preference must be a PlanPreference, not {preference!r:.80}")
-        specification, preference = self._specification, preference or PlanPreference()
-        limit = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
-        *inputs, out = described([*specification.inputs, specification.output], preference)
-        return cached(make_plan, PlanDefinition(specification, preference, limit), tuple(inputs), out)
+        specification, options = self._specification, (preference or PlanPreference())._options(memory_limit)
+        *inputs, out = described([*specification.inputs, specification.output], options)
+        return cached(make_plan, PlanDefinition(specification, options), tuple(inputs), out)
 
     def __repr__(self) -> str:
         return f"<Operation {self.subscripts} in {self._specification.dtype}>"

@@ -13,7 +13,8 @@ from ..arrays.adapter import Recogniser
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_dynamo_reading, is_watched
 from ..builder import saved
-from ..builder.compiler import Compiler, PlanDefinition
+from ..builder.compiler import Compiler
+from ..builder.definition import PlanDefinition
 from ..builder.tuning import environment
 from ..calls.batches import PlanJob, as_list, run_batch
 from ..calls.binding import Binding
@@ -23,7 +24,7 @@ from ..core.errors import ArrayError, OptionError, SubscriptError
 from ..core.notation import shortened
 from ..core.problem import Scaling
 from ..cuda.device import get_device
-from ..planner.request import MANY_CALLS, Aliases
+from ..planner.request import Aliases
 from ..program.arena import ARENA_ALIGNMENT
 from ..program.steps import Program
 from . import drawing, explanation
@@ -166,7 +167,7 @@ class Plan:
 
     def _least_workspace(self) -> int:
         device = self._primary.runner.device
-        return self._compiler.draft(self._primary.request_for(device), device, MANY_CALLS, frugal=True).workspace_bytes
+        return self._compiler.draft(self._primary.request_for(device), device, frugal=True).workspace_bytes
 
     @property
     def subscripts(self) -> str:
@@ -257,9 +258,9 @@ class Plan:
             inputs=tuple(t._like(array.layout) for t, array in zip(specification.inputs, primary.inputs)),
             output=specification.output._like(primary.out.layout if primary.out else specification.output._layout()),
         )
-        preference = replace(definition.preference, tune=self._compiler.was_tuned)
+        options = definition.options._replace(tune=self._compiler.was_tuned)
         on_host = all(array.device == HOST for array in primary.inputs)
-        laid_out_definition = PlanDefinition(laid_out, preference, definition.memory_limit)
+        laid_out_definition = PlanDefinition(laid_out, options)
         return saved.Saved(laid_out_definition, on_host, self._environment, self._program.choices)
 
     def __reduce__(self) -> Any:

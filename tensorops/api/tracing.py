@@ -4,8 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..builder.compiler import PlanDefinition
-from ..builder.options import Settings
+from ..builder.definition import PlanDefinition
 from ..program.steps import Path
 
 
@@ -27,27 +26,25 @@ def is_zero(beta: Any) -> bool:
 
 def form_of(definition: PlanDefinition, path: Path) -> tuple[Any, ...] | None:
     """A plan as `through_torch` takes it, if it is a contraction."""
-    specification, wishes = definition.specification, definition.preference
+    specification = definition.specification
     inputs, output = specification.inputs, specification.output
     if (specification.reduce, specification.combine) != ("add", "mul"):
         return None
     # The result is computed in C order of its modes as they lie in memory, and then viewed.
     axes = tuple(range(len(output.modes)) if specification.any_order else output._layout().fastest_first[::-1])
-    settings = Settings(
+    options = definition.options._replace(
         dtype=specification.dtype,
         casting=specification.casting,
         order="any" if specification.any_order else "C",
         optimize=path,
-        memory_limit=definition.memory_limit,
         conj=tuple(n for n, tensor in enumerate(inputs) if tensor.conjugated),
         semiring=specification.semiring,
-        **{name: getattr(wishes, name) for name in ("precision", "device", "engine", "tune")},
     )
     restoring = () if list(axes) == sorted(axes) else tuple(map(axes.index, range(len(axes))))
     subscripts = tuple(tensor.modes for tensor in inputs), tuple(output.modes[axis] for axis in axes)
     return (
         subscripts,
-        tuple(settings),
+        tuple(options),
         tuple((tensor.extents, tensor._dtype) for tensor in (*inputs, output)),
         restoring,
     )

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..core.options import Options
 from ..core.target import CPU
 from ..cuda.device import Device
 from ..engines.base import Compiled, Declined
 from ..planner.planning import plan_program
-from ..planner.request import Options, Request
+from ..planner.request import Request
 from ..planner.slices.cuts import Cut, Parts, choose_cut, options_for_slice
 from ..planner.slices.sizes import Sizes, slice_count
 from ..program.steps import Choices, Path, Program
@@ -51,15 +52,17 @@ def build(
             return link(program, accepted, len(request.inputs), device)
 
 
-def fit(request: Request, device: Device | None, options: Options, given: Sequence[Path], make: Build) -> Executable:
-    """Whole or in slices. `make` builds the request, or one slice of it."""
-    cut = choose_cut(request, device.target if device else CPU, options, given, known_refusals(device))
+def fit(
+    request: Request, device: Device | None, options: Options, given: Sequence[Path], make: Build, limit_name: str
+) -> Executable:
+    """Whole or in slices. `make` builds the request, or one slice of it. Errors call the limit `limit_name`."""
+    cut = choose_cut(request, device.target if device else CPU, options, given, known_refusals(device), limit_name)
     if not isinstance(cut, Cut):
         return make(request, options, cut)
     parts, extents = Parts(request, cut.sizes, cut.accumulates, device is not None), request.extents
     options = options_for_slice(options, parts)
     # Our own kernels may add in place.
-    helping = replace(options, engine="kernels" if device else None, precision="full")
+    helping = options._replace(engine="kernels" if device else None, precision="full")
     terms = slice_count(extents, cut.sizes, set(range(len(extents))).difference(request.output))
     runs: Counter[Executable] = Counter()
     helpers: dict[Request, tuple[Executable, Executable]] = {}

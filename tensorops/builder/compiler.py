@@ -1,7 +1,6 @@
 """From a definition and the layouts of its arrays to an executable."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -9,35 +8,26 @@ from weakref import WeakValueDictionary
 from ..arrays import HOST, ArrayInfo
 from ..core.errors import ArrayError
 from ..core.layout import Layout
+from ..core.options import Options
 from ..core.problem import Scaling
 from ..cuda.device import get_device
 from ..planner.paths.networks import horizon
 from ..planner.planning import find_paths
-from ..planner.request import Options, Request
+from ..planner.request import Request
 from ..program.steps import Choices, Path
 from ..runtime.linking import Executable
 from .building import build, fit
+from .definition import PlanDefinition
 from .placement import home_of, leading_adapter
-from .preference import PlanPreference
-from .specification import Specification
 from .tuning import environment, tune
-
-
-@dataclass(frozen=True)
-class PlanDefinition:
-    specification: Specification
-    preference: PlanPreference
-    memory_limit: int | None = None
 
 
 class Compiler:
     """Builds the executables of one definition. Variants that differ only in the kind of array share them."""
 
     def __init__(self, definition: PlanDefinition) -> None:
-        self.definition, wishes = definition, definition.preference
-        self.specification, self.preference = definition.specification, wishes
-        self.was_tuned = wishes.tune
-        self.options = Options(wishes.optimize, wishes.precision, wishes.engine, definition.memory_limit)
+        self.definition, self.specification, self.options = definition, definition.specification, definition.options
+        self.was_tuned = self.options.tune
         self._paths: list[Path] = []
         self._horizon = 0  # of the latest search for paths
         self._saved: tuple[Choices, dict[str, str]] | None = None
@@ -73,43 +63,42 @@ class Compiler:
             result, any_order = Layout.dense(result.shape, result.dtype), False
         return self.specification.request(list(map(there, inputs)), result, any_order, scaling, overlaps)
 
-    def _paths_for(self, request: Request, calls: int) -> list[Path]:
+    def _paths_for(self, request: Request) -> list[Path]:
         # A user's optimiser is asked once; our own search goes further as `contract`'s calls add up.
-        if not self._paths or (self.options.optimize == "auto" and horizon(calls) > self._horizon):
-            self._paths, self._horizon = find_paths(request, self.options.optimize, calls), horizon(calls)
+        if not self._paths or (self.options.optimize == "auto" and horizon(request.calls) > self._horizon):
+            self._paths, self._horizon = find_paths(request, self.options.optimize), horizon(request.calls)
         return self._paths
 
-    def draft(self, request: Request, device: int, calls: int, *, frugal: bool = False) -> Executable:
+    def draft(self, request: Request, device: int, *, frugal: bool = False) -> Executable:
         """Untuned, unsliced and with no limit on memory."""
-        options = replace(self.options, calls=calls, memory_limit=None)
-        if frugal or self.preference.tune:
+        if frugal or self.options.tune:
             gpu = None if device == HOST else get_device(device)
-            return build(request, gpu, options, self._paths_for(request, calls), frugal=frugal)
-        return self._whole(device, request, options, self._paths_for(request, calls))
+            return build(
+                request, gpu, self.options._replace(memory_limit=None), self._paths_for(request), frugal=frugal
+            )
+        return self.whole(request, device)
 
-    def within(self, request: Request, device: int, calls: int, limit: int | None, limit_name: str) -> Executable:
+    def within(self, request: Request, device: int, limit: int | None, limit_name: str) -> Executable:
         """In slices, if it would not fit whole or would run for long."""
-        options = replace(self.options, calls=calls, memory_limit=limit, limit_name=limit_name)
-        paths, gpu = self._paths_for(request, calls), None if device == HOST else get_device(device)
-        key = request, device, calls, limit, "fitted"
+        options = self.options._replace(memory_limit=limit)
+        paths, gpu = self._paths_for(request), None if device == HOST else get_device(device)
+        key = request, device, limit, "fitted"
         if fitted := self._built.get(key):
             return fitted
-        return self._built.setdefault(key, fit(request, gpu, options, paths, partial(self._whole, device)))
+        return self._built.setdefault(key, fit(request, gpu, options, paths, partial(self._whole, device), limit_name))
 
-    def whole(self, request: Request, device: int, calls: int) -> Executable:
+    def whole(self, request: Request, device: int) -> Executable:
         """Unsliced, and with no limit on memory."""
-        return self._whole(
-            device, request, replace(self.options, calls=calls, memory_limit=None), self._paths_for(request, calls)
-        )
+        return self._whole(device, request, self.options._replace(memory_limit=None), self._paths_for(request))
 
     def _whole(self, device: int, request: Request, options: Options, paths: Sequence[Path]) -> Executable:
-        key = request, device, options.calls, options.memory_limit
+        key = request, device, options.memory_limit
         if built := self._built.get(key):
             return built
         gpu = None if device == HOST else get_device(device)
         choices = None if request.repeats else self._kept.get((request.inputs, device))
         if self._saved and self._saved[1] == environment(gpu):
             choices = Choices(paths[0], self._saved[0].routes)
-        if choices is None and self.preference.tune and not request.repeats:
+        if choices is None and self.options.tune and not request.repeats:
             choices = tune(request, gpu, options, paths)
         return self._built.setdefault(key, build(request, gpu, options, paths, choices))

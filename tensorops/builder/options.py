@@ -1,72 +1,70 @@
-"""The options of `contract` and `plan`, and the definition that they make with subscripts and arrays."""
+"""Checking the options that a user gave. Everything below takes them as checked."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+import os
+from collections.abc import Hashable
+from typing import Any, cast
 
-from ..arrays import ArrayInfo
-from ..core import notation
-from ..core.descriptor import TensorDescriptor
+from .. import caches
+from ..core import dtypes, semirings
 from ..core.errors import OptionError
-from ..core.notation import Subscripts
-from ..core.semirings import ORDINARY
+from ..core.options import Options, check_choice
 from ..core.units import parse_bytes
-from .compiler import PlanDefinition
-from .preference import PlanPreference, check_choice
-from .specification import Specification, arithmetic_type
+from ..cuda.device import parse_device
+from ..engines import ENGINES
+from ..planner import paths
+
+PRECISIONS = ("full", "tf32", "bf16", "fp16")
+DEVICE_VARIABLE = "TENSOROPS_DEVICE"
 
 
-class Settings(NamedTuple):
-    dtype: Any = None
-    casting: str = "safe"
-    order: str = "C"
-    optimize: Any = "auto"
-    memory_limit: Any = None
-    precision: str = "full"
-    device: Any = None
-    engine: str | None = None
-    conj: Any = ()
-    tune: bool = False
-    semiring: str = ORDINARY
-
-
-def definition_of(
-    subscripts: Subscripts, settings: Settings, tensors: Sequence[TensorDescriptor | ArrayInfo], has_out: bool
-) -> PlanDefinition:
-    check_choice("order", settings.order, ("C", "F", "any"))
-    layouts = [tensor.layout if isinstance(tensor, ArrayInfo) else tensor._layout() for tensor in tensors]
-    out = layouts.pop() if has_out else None
-    shapes = [layout.shape for layout in layouts]
-    terms, output = notation.parse(subscripts, shapes)
-    extents = notation.extents_of(terms, shapes)
-    dtype = arithmetic_type(
-        [layout.dtype for layout in layouts], out.dtype if out else None, settings.dtype, settings.casting
+def checked(given: Options, operand_count: int) -> Options:
+    """The same options in their one hashable form. Checking them again changes nothing."""
+    check_choice("casting", given.casting, dtypes.CASTINGS)
+    check_choice("order", given.order, ("C", "F", "any"))
+    check_choice("precision", given.precision, PRECISIONS)
+    check_choice("engine", given.engine, (None, *ENGINES))
+    check_choice("tune", given.tune, (False, True))
+    semirings.named(given.semiring)
+    return given._replace(
+        dtype=None if given.dtype is None else dtypes.name_of(given.dtype),
+        optimize=paths.frozen(given.optimize),
+        memory_limit=None if given.memory_limit is None else parse_bytes(given.memory_limit, "memory_limit"),
+        device=_device(given.device, given.engine),
+        conj=positions_of(given.conj, "conj", operand_count),
     )
 
-    conjugated = set(positions_of(settings.conj, "conj", len(terms)))
-    conjugated ^= {n for n, tensor in enumerate(tensors) if isinstance(tensor, TensorDescriptor) and tensor.conjugated}
-    inputs = [TensorDescriptor(term, layout.shape, layout.dtype) for term, layout in zip(terms, layouts)]
-    inputs = [tensor.conj() if position in conjugated else tensor for position, tensor in enumerate(inputs)]
 
-    shape = tuple(extents[mode] for mode in output)
-    if out is not None and out.shape == shape:
-        result = TensorDescriptor(output, shape, out.dtype, strides=out.compacted().strides)
-    else:
-        result = TensorDescriptor(output, shape, dtype, order="F" if settings.order == "F" else "C")
-    result = result.conj() if len(terms) in conjugated else result
-    any_order = settings.order == "any" and out is None
-    specification = Specification(
-        tuple(inputs), result, dtype, settings.casting, any_order=any_order, semiring=settings.semiring
-    )
-    preference = PlanPreference(
-        optimize=settings.optimize,
-        precision=settings.precision,
-        device=settings.device,
-        engine=settings.engine,
-        tune=settings.tune,
-    )
-    limit = None if settings.memory_limit is None else parse_bytes(settings.memory_limit, "memory_limit")
-    return PlanDefinition(specification, preference, limit)
+def checked_once(given: tuple[Any, ...], operand_count: int) -> Options:
+    """`checked`, for every call of `contract`. Its path and its positions must already be tuples of integers."""
+    try:
+        return _remembered(os.environ.get(DEVICE_VARIABLE), operand_count, *given)
+    except TypeError:
+        for option, value in zip(Options._fields, given):
+            if not isinstance(value, Hashable):
+                raise OptionError(f"{option} cannot be {value!r:.80}") from None
+        return checked(Options(*given), operand_count)
+
+
+@caches.bounded(256, typed=True)  # Typed, since True is refused where 1 is not.
+def _remembered(default_device: str | None, operand_count: int, *given: Any) -> Options:
+    return checked(Options(*given), operand_count)
+
+
+def engine_fits(engine: str | None, device: str) -> bool:
+    return engine is None or device == "auto" or (device == "cpu") == (engine == "cpu")
+
+
+def _device(given: Any, engine: str | None) -> str:
+    if given is not None:
+        if not engine_fits(engine, device := parse_device(given)):
+            raise OptionError(f"engine={engine!r} cannot run on device={device!r}")
+        return device
+    try:
+        device = parse_device(os.environ.get(DEVICE_VARIABLE) or "auto")
+    except OptionError as error:
+        raise OptionError(f"{DEVICE_VARIABLE}: {error}") from None
+    return device if engine_fits(engine, device) else "auto"
 
 
 def positions_of(given: Any, option: str, count: int) -> tuple[int, ...]:

@@ -6,10 +6,10 @@ from ..arrays import DEVICE_ARRAY, HOST, NUMPY, ArrayAdapter, ArrayInfo
 from ..core import dtypes
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import ArrayError
+from ..core.options import Options
 from ..cuda import libraries
 from ..cuda.device import current_index, device_count, get_device, gpu_index, is_started
 from ..program.steps import Program
-from .preference import PlanPreference
 
 # Copies from pageable memory, a modest GPU's arithmetic, a call with transfers, and starting CUDA.
 _TRANSFER_BYTES_PER_SECOND = 8e9
@@ -32,16 +32,16 @@ def leading_adapter(arrays: Sequence[ArrayInfo], device: int) -> ArrayAdapter:
     return max(adapters, key=lambda adapter: adapter.rank, default=NUMPY if device == HOST else DEVICE_ARRAY)
 
 
-def required_device(preference: PlanPreference, home: int) -> int | None:
+def required_device(options: Options, home: int) -> int | None:
     """Where the call must run; None leaves host operands to the cost model."""
-    device = str(preference.device)
-    if device == "cpu" or preference.engine == "cpu":
+    device = options.device
+    if device == "cpu" or options.engine == "cpu":
         return HOST
     if ":" in device and home not in (HOST, gpu_index(device)):
         raise ArrayError(f"the arrays are on cuda:{home} but device is {device!r}")
     if home != HOST:
         return home
-    return gpu_index(device) if device != "auto" or preference.engine else None
+    return gpu_index(device) if device != "auto" or options.engine else None
 
 
 def gpu_that_wins(on_cpu: Program, arrays: Sequence[ArrayInfo], calls: int) -> int:
@@ -60,12 +60,12 @@ def gpu_that_wins(on_cpu: Program, arrays: Sequence[ArrayInfo], calls: int) -> i
     return gpu.index if min(3 * (nbytes + on_cpu.arena_bytes), _ENOUGH_TO_STREAM_BYTES) < gpu.free_bytes() else HOST
 
 
-def described(tensors: Sequence[TensorDescriptor | ArrayInfo], preference: PlanPreference) -> list[ArrayInfo]:
+def described(tensors: Sequence[TensorDescriptor | ArrayInfo], options: Options) -> list[ArrayInfo]:
     """Descriptors stand for arrays beside the real ones; with none of those, for arrays on the GPU if there is one."""
     real = [tensor for tensor in tensors if isinstance(tensor, ArrayInfo)]
     device = home_of(real)
     if not real:
-        required = required_device(preference, HOST)
+        required = required_device(options, HOST)
         device = required if required is not None else current_index() if device_count() else HOST
     adapter = leading_adapter(real, device)
     return [

@@ -14,10 +14,11 @@ from .. import store
 from ..core import dtypes
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import PlanFileError, TensorOpsError
+from ..core.options import Options, check_choice
 from ..core.units import format_bytes
 from ..program.steps import Choices
-from .compiler import PlanDefinition
-from .preference import PlanPreference, check_choice
+from .definition import PlanDefinition
+from .options import checked
 from .specification import OPERATORS, Specification, arithmetic_type
 
 FORMAT, VERSION = "tensorops plan", 2
@@ -46,7 +47,7 @@ def _tensor_entry(tensor: TensorDescriptor) -> dict[str, Any]:
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
-    specification, preference = saved.definition.specification, saved.definition.preference
+    specification, options = saved.definition.specification, saved.definition.options
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -55,8 +56,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         **{name: getattr(specification, name) for name in ("dtype", "casting", "reduce", "combine", "any_order")},
         "semiring": specification.semiring,
         "constants": saved.constants,
-        **{name: getattr(preference, name) for name in ("precision", "device", "engine", "tune")},
-        "memory_limit": saved.definition.memory_limit,
+        **{name: getattr(options, name) for name in ("precision", "device", "engine", "tune", "memory_limit")},
         "operands_on_host": saved.operands_on_host,
         "environment": saved.environment,
         "path": saved.choices.path,
@@ -125,7 +125,7 @@ def _interpret(document: dict[str, Any]) -> Saved:
         raise PlanFileError(f"'constants' cannot be {constants!r:.60}")
     specification = Specification(inputs, output, dtype, casting, reduce, combine, any_order, semiring)
     path = tuple(map(tuple, _field(document, "path", [[int, int]])))
-    preference = PlanPreference(
+    options = Options(
         optimize=path,
         precision=_field(document, "precision", str),
         device=_field(document, "device", str),
@@ -137,7 +137,13 @@ def _interpret(document: dict[str, Any]) -> Saved:
         raise PlanFileError("'memory_limit' or 'environment' is out of range")
     choices = Choices(path, tuple(map(tuple, _field(document, "routes", [[int, str]]))))
     on_host = _field(document, "operands_on_host", bool)
-    return Saved(PlanDefinition(specification, preference, limit), on_host, environment, choices, tuple(constants))
+    return Saved(
+        PlanDefinition(specification, checked(options._replace(memory_limit=limit), 0)),
+        on_host,
+        environment,
+        choices,
+        tuple(constants),
+    )
 
 
 def read(path: str | os.PathLike[str]) -> Saved:

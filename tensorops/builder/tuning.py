@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import store
+from ..core.options import Options
 from ..core.target import CPU
 from ..core.version import __version__
 from ..cuda import libraries
 from ..cuda.device import Device
 from ..engines.base import Compiled, Declined
 from ..planner.planning import Pick, Planning
-from ..planner.request import Options, Request
+from ..planner.request import Request
 from ..planner.tree import Node
 from ..program.steps import Choices, Path
 from ..runtime.linking import Executable, Offer, compile_offers, link, offers_of

@@ -43,7 +43,7 @@ class Binding:
         self._arrays = [*inputs, out] if out else inputs
         self._home = home_of(self._arrays)
         self.aliases = tuple((n, earlier) for n, earlier in aliases if inputs[n] == inputs[earlier])
-        self._first_horizon = MANY_CALLS if compiler.preference.tune else calls
+        self._first_horizon = MANY_CALLS if compiler.options.tune else calls
         self._calls, self._expected, self._review_lock = 0, 0, threading.Lock()
         self._recognisers: list[Recogniser | None] = []
         self._has_device_scalars = scaling == Scaling.DEVICE
@@ -54,7 +54,7 @@ class Binding:
         self._scalar_type = scalar_type(specification.dtype, specification.output._dtype)
         self._hazards = self._overlap_tests() if out and not overlaps else []
         # Only a call that is sure to run on the GPU can leave its scalars there.
-        is_on_gpu = HOST not in (self._home, required_device(compiler.preference, self._home))
+        is_on_gpu = HOST not in (self._home, required_device(compiler.options, self._home))
         self._fetches_scalars = self._has_device_scalars and not is_on_gpu
         if not self._fetches_scalars:
             self._prepare(self._first_horizon)
@@ -103,19 +103,23 @@ class Binding:
         reaches = [(n, array.layout.reach) for n, array in enumerate(self.inputs) if array.device == self.out.device]
         return [(position, first - high, last - low) for position, (first, last) in reaches]
 
-    def request_for(self, device: int) -> Request:
+    def request_for(self, device: int, calls: int = MANY_CALLS) -> Request:
         request = self._compiler.request(self.inputs, self.out, device, self._scaling, self._overlaps)
-        return replace(request, aliases=self.aliases)
+        return replace(request, aliases=self.aliases, calls=calls)
 
     def _fitted(self, device: int, calls: int) -> tuple[Request, Executable]:
-        compiler, request, allocator = self._compiler, self.request_for(device), leading_adapter(self._arrays, device)
+        compiler, request, allocator = (
+            self._compiler,
+            self.request_for(device, calls),
+            leading_adapter(self._arrays, device),
+        )
         arrays = [*self.inputs, self.out or ArrayInfo(NUMPY, request.result, self._home)]
-        moved, limit = budget.apportion(arrays, device, compiler.definition.memory_limit, allocator)
-        name = "the free memory" if compiler.definition.memory_limit is None else "memory_limit"
+        moved, limit = budget.apportion(arrays, device, compiler.options.memory_limit, allocator)
+        name = "the free memory" if compiler.options.memory_limit is None else "memory_limit"
         if moved:
-            request = replace(self.request_for(HOST), moved=moved)
+            request = replace(self.request_for(HOST, calls), moved=moved)
         elif limit is None:
-            draft = compiler.draft(request, device, calls)
+            draft = compiler.draft(request, device)
             if draft.workspace_bytes > budget.SURELY_FREE_BYTES:
                 # Copies of host arrays, and a fresh result, are still to be allocated.
                 taken = (a.layout.nbytes for n, a in enumerate(arrays) if a.device != device or n == len(self._arrays))
@@ -123,13 +127,13 @@ class Binding:
                 # If even those do not fit, slices would not help.
                 limit = max(free, budget.SURELY_FREE_BYTES) if 0 < free < draft.workspace_bytes else None
             if limit is None and draft.program.seconds < LONG_SECONDS:
-                return request, compiler.whole(request, device, calls)
-        return request, compiler.within(request, device, calls, limit, name)
+                return request, compiler.whole(request, device)
+        return request, compiler.within(request, device, limit, name)
 
     def _prepare(self, calls: int) -> None:
-        device = required_device(self._compiler.preference, self._home)
+        device = required_device(self._compiler.options, self._home)
         if device is None:
-            on_cpu = self._compiler.draft(self.request_for(HOST), HOST, calls)
+            on_cpu = self._compiler.draft(self.request_for(HOST, calls), HOST)
             device = gpu_that_wins(on_cpu.program, self.inputs, calls)
         self.request, executable = self._fitted(device, calls)
         self._horizon = calls
@@ -202,7 +206,7 @@ class Binding:
     def _shrink(self, stream: Any) -> bool:
         """Plan for the memory that is free now, which may be less than there was. Tells whether that needs less."""
         before = self.runner.executable.workspace_bytes
-        is_open = self._compiler.definition.memory_limit is None and before > budget.SURELY_FREE_BYTES
+        is_open = self._compiler.options.memory_limit is None and before > budget.SURELY_FREE_BYTES
         if is_open and not self.runner.is_capturing(stream):
             self._prepare(self._horizon)
         return self.runner.executable.workspace_bytes < before

@@ -1,15 +1,14 @@
 """One call in einsum's notation, through the cache."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from ..arrays import Key, aliases_of, describe, read_all
 from ..builder.compiler import Compiler
-from ..builder.options import Settings, definition_of
-from ..builder.preference import DEVICE_VARIABLE
-from ..core.errors import OptionError
+from ..builder.definition import definition_of
+from ..builder.options import checked_once
 from ..core.notation import Subscripts
+from ..core.options import Options
 from ..core.problem import Scaling
 from ..planner.request import Aliases
 from .binding import Binding
@@ -26,7 +25,7 @@ def call(
     out: Any,
     alpha: Any,
     beta: Any,
-    settings: tuple[Any, ...],
+    options: tuple[Any, ...],
     stream: Any,
 ) -> Any:
     has_out = out is not None
@@ -34,19 +33,14 @@ def call(
     scaling, alpha, beta = scaling_of(alpha, beta, has_out)
     may_share = len(operands) >= FEWEST_TO_SHARE and len(set(pointers)) < len(pointers)
     aliases = aliases_of(pointers, keys[: len(operands)]) if may_share else ()
-    default_device = os.environ.get(DEVICE_VARIABLE)
-    try:
-        binding = cached(binding_of, subscripts, settings, default_device, keys, has_out, scaling, aliases)
-    except TypeError:
-        _refuse_unhashable(Settings(*settings))
-        raise
+    checked_options = checked_once(options, len(operands))
+    binding = cached(binding_of, subscripts, checked_options, keys, has_out, scaling, aliases)
     return binding.run(owners, pointers, out, alpha, beta, stream, None)
 
 
 def binding_of(
     subscripts: Subscripts,
-    settings: tuple[Any, ...],
-    default_device: str | None,  # only a part of the cache's key
+    options: Options,
     keys: tuple[Key, ...],
     has_out: bool,
     scaling: Scaling,
@@ -54,13 +48,5 @@ def binding_of(
     calls: int = 1,
 ) -> Binding:
     arrays = [describe(key) for key in keys]
-    compiler = Compiler(definition_of(subscripts, Settings(*settings), arrays, has_out))
+    compiler = Compiler(definition_of(subscripts, options, arrays, has_out))
     return Binding.for_arrays(compiler, arrays, has_out, scaling, calls, aliases)
-
-
-def _refuse_unhashable(settings: Settings) -> None:
-    for option, value in settings._asdict().items():
-        try:
-            hash(value)
-        except TypeError:
-            raise OptionError(f"{option} cannot be {value!r:.80}") from None

@@ -11,7 +11,7 @@ from typing import Any
 from ..api import contraction, verification
 from ..api.drawing import new_axes
 from ..api.plans import Plan
-from ..builder.preference import PlanPreference
+from ..api.preference import PlanPreference
 from ..core.errors import OptionError, TensorOpsError
 from ..core.notation import shortened
 from ..core.units import format_seconds

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import opt_einsum
 
+from ..core.options import Options
 from ..core.target import Target
 from ..program.steps import Path
 from . import paths
 from .paths.networks import WRITE_COST, Modes
 from .planning import Planning, modes_of
-from .request import Options, Request
+from .request import Request
 from .tensors import temporary
 from .tree import MOST_NODES_PRICED, wanted_orders
 
@@ -39,10 +40,10 @@ def split(path: Path, count: int, constants: Collection[int]) -> tuple[list[Subt
     return subtrees, paths.subpath(steps, variables + list(members), rest)
 
 
-def best_path(request: Request, optimize: Any, constants: Collection[int], calls: int) -> Path:
+def best_path(request: Request, optimize: Any, constants: Collection[int]) -> Path:
     """The one that leaves least for each call to do."""
     (terms, output, extents), count = modes_of(request), len(request.terms)
-    found = paths.candidates(terms, output, extents, optimize, calls)
+    found = paths.candidates(terms, output, extents, optimize, request.calls)
     if optimize not in ("auto", "hq") or len(constants) < 2:
         return found[0]
 
@@ -76,7 +77,9 @@ def best_path(request: Request, optimize: Any, constants: Collection[int], calls
             tried.append(steps)
             used = {value for step in steps for value in step}
             left = [modes for n, modes in enumerate(paths.modes_along(steps, terms, output)) if n not in used]
-            found.append(paths.by_position(steps, count) + paths.candidates(left, output, extents, optimize, calls)[0])
+            found.append(
+                paths.by_position(steps, count) + paths.candidates(left, output, extents, optimize, request.calls)[0]
+            )
     return min(found, key=cost)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..core.errors import OutOfMemoryError, ShapeError
 from ..core.layout import Layout
+from ..core.options import Options
 from ..core.target import Target
 from ..core.units import format_bytes
 from ..program.arena import assemble
@@ -14,7 +15,7 @@ from ..program.steps import Choices, Path, Program, Task
 from . import paths
 from .boundary import Boundary
 from .merging import merge
-from .request import MANY_CALLS, Options, Request
+from .request import Request
 from .routes import Refusals, Route, Router
 from .sharing import repeating_path, without_repeats
 from .tree import Node, grow, lay_out
@@ -178,11 +179,13 @@ def modes_of(request: Request) -> tuple[list[paths.Modes], paths.Modes, list[int
     return terms, modes(request.output, request.result.shape), [max(extent, 1) for extent in request.extents]
 
 
-def find_paths(request: Request, optimize: object, calls: int = MANY_CALLS) -> list[Path]:
+def find_paths(request: Request, optimize: object) -> list[Path]:
     terms, output, extents = modes_of(request)
-    found = paths.candidates(terms, output, extents, optimize, calls)
+    found = paths.candidates(terms, output, extents, optimize, request.calls)
     if request.aliases and optimize in ("auto", "hq"):
-        repeating = repeating_path(request, lambda rest: paths.candidates(rest, output, extents, optimize, calls)[0])
+        repeating = repeating_path(
+            request, lambda rest: paths.candidates(rest, output, extents, optimize, request.calls)[0]
+        )
         found += [repeating] if repeating and repeating not in found else []
     return found
 
@@ -203,7 +206,7 @@ def plan_program(
     programs: list[Program] = []
     for path in [choices.path] if choices else paths:
         fitting = [program.seconds for program in programs if program.workspace_bytes <= limit]
-        if fitting and not frugal and fitting[0] * options.calls < _STEP_PLANNING_SECONDS * len(path):
+        if fitting and not frugal and fitting[0] * request.calls < _STEP_PLANNING_SECONDS * len(path):
             break
         planning = Planning(request, target, options, refusals, path)
         # Repeated steps are dropped only from the finished program.

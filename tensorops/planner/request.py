@@ -1,7 +1,6 @@
 """What the planner is asked."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ..core import dtypes
 from ..core.layout import Layout
@@ -37,18 +36,9 @@ class Request:
     overlaps: bool = False  # the result shares memory with an input
     aliases: Aliases = ()
     moved: tuple[int, ...] = ()  # inputs, and after them the result, that lie elsewhere and come a slice at a time
+    calls: int = MANY_CALLS  # over which the time to plan and compile is spread
     repeats: int = 0  # if not 0: about how many sets of operands each launch takes, through tables of addresses
 
     @property
     def scalar_type(self) -> str:
         return scalar_type(self.dtype, self.result.dtype)
-
-
-@dataclass(frozen=True)
-class Options:
-    optimize: Any = "auto"
-    precision: str = "full"
-    engine: str | None = None
-    memory_limit: int | None = None
-    limit_name: str = "memory_limit"  # for errors
-    calls: int = MANY_CALLS  # over which the time to plan and compile is spread

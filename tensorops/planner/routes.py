@@ -9,13 +9,14 @@ from .. import caches
 from ..core import dtypes
 from ..core.errors import UnsupportedError
 from ..core.notation import show_subscripts
+from ..core.options import Options
 from ..core.problem import Problem, Scaling, normalised
 from ..core.target import Target
 from ..engines import ENGINES, GPU_ENGINES
 from ..engines.base import Candidate, Declined
 from ..engines.kernels import merged
 from ..program.steps import Buffer, Reference, Task
-from .request import Options, Request
+from .request import Request
 from .staging import Stager
 from .tensors import Tensor
 
@@ -73,7 +74,7 @@ class Router:
         self._engines = (options.engine,) if options.engine else self._all_engines
 
     def cost(self, tasks: Sequence[Task]) -> float:
-        offers, calls = [task.candidate for task in tasks], self.options.calls
+        offers, calls = [task.candidate for task in tasks], self.request.calls
         return sum(
             o.seconds + o.setup_seconds / calls + self._library_seconds * (o.engine != "kernels") for o in offers
         )
@@ -82,7 +83,7 @@ class Router:
         return min(self.cost(route.tasks) for route in self.routes(inputs, output))
 
     def repays(self, gain_seconds: float, effort_seconds: float) -> bool:
-        return gain_seconds * self.options.calls > effort_seconds
+        return gain_seconds * self.request.calls > effort_seconds
 
     def problem(self, inputs: Sequence[Tensor], output: Tensor, stages: tuple[tuple[int, ...], ...] = ()) -> Problem:
         request = self.request

@@ -1,19 +1,22 @@
 """What the planner decides for a GPU, which needs none."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from support.programs import H100, request_of
 
 import tensorops as to
+from tensorops.core.options import Options
 from tensorops.planner.planning import find_paths, plan_program
-from tensorops.planner.request import Options
 
 
-def program_for(subscripts, extents, dtype="float32", refusals=None, **options):
+def program_for(subscripts, extents, dtype="float32", refusals=None, calls=10**6, **options):
     terms = subscripts.split("->")[0].split(",")
     request = request_of(subscripts, [to.TensorDescriptor(t, [extents[m] for m in t], dtype) for t in terms])
-    return plan_program(request, H100, Options(**options), find_paths(request, "auto"), refusals or {})
+    return plan_program(
+        replace(request, calls=calls), H100, Options(**options), find_paths(request, "auto"), refusals or {}
+    )
 
 
 def engines(program):

@@ -9,14 +9,14 @@ from support.problems import make_case, random_case, random_network
 from support.programs import H100, request_for, run_program
 
 import tensorops as to
+from tensorops.core.options import Options
 from tensorops.planner.planning import find_paths, plan_program
-from tensorops.planner.request import Options
 from tensorops.program.arena import assemble, predecessors
 
 
 def program_of(case, **options):
-    request = request_for(case)
-    return plan_program(request, H100, Options(calls=1, **options), find_paths(request, "greedy"), {})
+    request = replace(request_for(case), calls=1)
+    return plan_program(request, H100, Options(**options), find_paths(request, "greedy"), {})
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128", "int32"])

@@ -8,16 +8,17 @@ import tensorops as to
 from support.backends import root_of
 from support.emulation import emulate
 from tensorops.arrays import describe, read_all
-from tensorops.builder.options import Settings, definition_of
+from tensorops.builder.definition import definition_of
 from tensorops.calls.scalars import scaling_of
 from tensorops.core import dtypes
+from tensorops.core.options import Options
 from tensorops.core.problem import Scaling
 from tensorops.core.target import Target
 from tensorops.cuda import memory
 from tensorops.cuda.device import get_device
 from tensorops.engines.base import Declined
 from tensorops.planner.planning import Planning, find_paths
-from tensorops.planner.request import Options
+from tensorops.planner.request import MANY_CALLS
 from tensorops.runtime.linking import compile_offers, link
 
 H100 = Target("H100", 90, 132, 1.98e9, 3.0e12, 50 * 2**20, 228 * 1024)
@@ -29,7 +30,7 @@ GUARD_BYTES = 512
 def request_of(subscripts, tensors, has_out=False, scaling=Scaling.NONE, conj=(), dtype=None, semiring="sum-product"):
     """`tensors` are arrays or descriptors, `out` last."""
     tensors = [t if isinstance(t, to.TensorDescriptor) else describe(read_all([t])[2][0]) for t in tensors]
-    settings = Settings(dtype=dtype, conj=conj, semiring=semiring)
+    settings = Options(dtype=dtype, conj=conj, semiring=semiring)
     specification = definition_of(subscripts, settings, tensors, has_out).specification
     layouts = [t._layout() if isinstance(t, to.TensorDescriptor) else t.layout for t in tensors]
     result = layouts.pop() if has_out else specification.output._layout()
@@ -43,9 +44,9 @@ def request_for(case):
     return request_of(case.subscripts, arrays, case.out is not None, scaling, **options)
 
 
-def plan_case(case, rng, wanted="", target=TINY, **options):
+def plan_case(case, rng, wanted="", target=TINY, calls=MANY_CALLS, **options):
     """A program whose last step takes a random route with `wanted` in its name; None if there is none."""
-    request = request_for(case)
+    request = replace(request_for(case), calls=calls)
     planning = Planning(request, target, Options(**options), {}, find_paths(request, "auto")[0])
     chosen, root = planning.choose(everywhere=True).chosen, planning.steps[-1]
     picks = [

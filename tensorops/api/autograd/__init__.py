@@ -12,10 +12,11 @@ import torch
 from ... import caches
 from ...arrays import to_host
 from ...arrays.torch_private import refuse_recording
-from ...builder.options import Settings
+from ...builder.options import checked
 from ...core import dtypes
 from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.notation import Subscripts
+from ...core.options import Options
 from ...core.semirings import ORDINARY
 from .function import apply, are_plain, check_differentiable, hint
 from .steps import Described, Steps, steps_of
@@ -47,24 +48,24 @@ def _prepared(
     has_gradient: bool,
 ) -> tuple[dict[int, torch.dtype], tuple[int, ...], Steps, torch.dtype]:
     """The operands to cast first, those to conjugate, the steps, and the result's type."""
-    subscripts, settings, planned = form[0], Settings(*form[1]), form[2]
+    subscripts, options, planned = form[0], checked(Options(*form[1]), len(looks)), form[2]
     given = tuple((tuple(shape), dtypes.name_of(dtype)) for shape, dtype in looks)
     # As torch.einsum: products of single precision or less, unless another type was asked for.
     natural = dtypes.promote(name for _, name in planned[:-1] or given)
-    is_open = settings.dtype == planned[-1][1] == natural if planned else settings.dtype is None
+    is_open = options.dtype == planned[-1][1] == natural if planned else options.dtype is None
     is_narrow = {natural, dtypes.promote(name for _, name in given)}.issubset(_NARROW)
-    cheaper = autocast if len(given) > 1 and settings.semiring == ORDINARY and is_open and is_narrow else None
+    cheaper = autocast if len(given) > 1 and options.semiring == ORDINARY and is_open and is_narrow else None
     if planned:
         _check(given, planned[:-1], any_type=cheaper is not None)
     if cheaper is not None:
-        precision = "fp16" if cheaper == torch.float16 else settings.precision
-        settings = settings._replace(dtype=cheaper, casting="unsafe", precision=precision)
+        precision = "fp16" if cheaper == torch.float16 else options.precision
+        options = options._replace(dtype=dtypes.name_of(cheaper), casting="unsafe", precision=precision)
     if has_gradient:
-        check_differentiable(settings.semiring)
-    steps = steps_of(subscripts, given, settings, has_gradient, is_planned=bool(planned))
-    dtype = steps[-1][1].dtype
+        check_differentiable(options.semiring)
+    steps = steps_of(subscripts, given, options, has_gradient, is_planned=bool(planned))
+    dtype = steps[-1][1].options.dtype
     casts = {n: getattr(torch, dtype) for n, (_, name) in enumerate(given) if not dtypes.can_cast(name, dtype)}
-    return casts, settings.conj, steps, getattr(torch, planned[-1][1] if planned and cheaper is None else dtype)
+    return casts, options.conj, steps, getattr(torch, planned[-1][1] if planned and cheaper is None else dtype)
 
 
 def _as_tensor(array: Any) -> torch.Tensor:
@@ -104,7 +105,11 @@ def contract(
         values[position] = values[position].conj()
     for reads, step in steps:
         values.append(apply(step, *map(values.__getitem__, reads)))
-    result = values[-1] if isinstance(alpha, int | float) and alpha == 1 else _scaled(values[-1], alpha, step.semiring)
+    result = (
+        values[-1]
+        if isinstance(alpha, int | float) and alpha == 1
+        else _scaled(values[-1], alpha, step.options.semiring)
+    )
     result = result.permute(_concrete(axes)) if axes else result
     return result if result.dtype == result_type else result.to(result_type)
 

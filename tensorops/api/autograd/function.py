@@ -1,7 +1,6 @@
 """One step as a PyTorch function. Each of its derivatives is another step, so they can be taken again."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import Any, cast
 
@@ -40,7 +39,7 @@ def hint(size: Any) -> int:
 def _binding(text: str, keys: tuple[Key, ...]) -> Binding:
     step = OperatorStep.parse(text)
     calls = MANY_CALLS if step.is_planned else 1
-    binding = binding_of((step.terms, step.output), step.settings, None, keys, False, Scaling.NONE, (), calls)
+    binding = binding_of((step.terms, step.output), step.options, keys, False, Scaling.NONE, (), calls)
     binding.expect_if_repeated(_TRAINING_CALLS)
     return binding
 
@@ -62,8 +61,8 @@ def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
     for term, tensor in zip(step.terms, tensors):
         extents.update({mode: extent for mode, extent in zip(term, tensor.shape) if hint(extents.get(mode, 1)) == 1})
     like = max(tensors, key=lambda tensor: tensor.device.type != "cpu")
-    shape, dtype = [extents[mode] for mode in step.output], getattr(torch, step.dtype)
-    if step.order == "F":
+    shape, dtype = [extents[mode] for mode in step.output], getattr(torch, step.options.dtype)
+    if step.options.order == "F":
         return like.new_empty(shape[::-1], dtype=dtype).permute(list(reversed(range(len(shape)))))
     return like.new_empty(shape, dtype=dtype)
 
@@ -87,7 +86,7 @@ def _compute(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tenso
             return _run(step, tensors)
         except TracedTensorError:  # A wrapper that has outlived its transform, which an operator unwraps.
             pass
-    return _operator(replace(step, order="F" if step.order == "F" else "C").text, list(tensors))
+    return _operator(step.changed(order="F" if step.options.order == "F" else "C").text, list(tensors))
 
 
 def _remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
@@ -102,16 +101,16 @@ def _remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], wan
 def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> OperatorStep:
     """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
     step = OperatorStep.parse(text)
-    check_differentiable(step.semiring)
+    check_differentiable(step.options.semiring)
     terms = (step.output, *step.terms[:position], *step.terms[position + 1 :])
     present, term = {mode for term in terms for mode in term}, step.terms[position]
     # Laid out like the operand, or autograd would copy it. Where the operand broadcasts, it is summed.
     axes = sorted((axis for axis in range(len(term)) if shape[axis] != 1), key=lambda axis: -strides[axis])
     output = tuple(mode for mode in dict.fromkeys(term[axis] for axis in axes) if mode in present)
     # A search for each operand of a large network would take far longer than the backward pass.
-    is_large = len(terms) > _FEW_OPERANDS and isinstance(step.optimize, tuple)
-    path = gradient_path(cast(Path, step.optimize), position) if is_large else "auto"
-    return replace(step, terms=terms, output=output, order="C", optimize=path)
+    is_large = len(terms) > _FEW_OPERANDS and isinstance(step.options.optimize, tuple)
+    path = gradient_path(cast(Path, step.options.optimize), position) if is_large else "auto"
+    return step.changed(terms=terms, output=output, order="C", optimize=path)
 
 
 def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
@@ -148,7 +147,7 @@ def _gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | N
 def _tangent(
     step: OperatorStep, tensors: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]
 ) -> torch.Tensor:
-    check_differentiable(step.semiring)
+    check_differentiable(step.options.semiring)
     given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
     return reduce(torch.add, (apply(step, *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
 
@@ -202,7 +201,7 @@ class _Transformable(_Contraction):
         terms = (
             term if axis is None else (*term[:axis], batch, *term[axis:]) for term, axis in zip(step.terms, in_dims[1:])
         )
-        return apply(replace(step, terms=tuple(terms), output=(batch, *step.output), optimize="auto"), *tensors), 0
+        return apply(step.changed(terms=tuple(terms), output=(batch, *step.output), optimize="auto"), *tensors), 0
 
 
 def check_differentiable(semiring: str) -> None:

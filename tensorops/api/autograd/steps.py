@@ -3,15 +3,18 @@
 import ast
 import math
 from collections import Counter
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from ... import caches
 from ...arrays import HOST, NUMPY, ArrayInfo
 from ...builder.compiler import Compiler
-from ...builder.options import Settings, definition_of
+from ...builder.definition import definition_of
+from ...builder.options import checked
 from ...core.layout import Layout
 from ...core.notation import Subscripts
+from ...core.options import Options
 from ...core.problem import Scaling
 from ...planner.paths import by_number, by_position, subpath
 from ...planner.planning import find_paths
@@ -20,29 +23,21 @@ from ...program.steps import Path
 # An intermediate that outgrows what it is made from, and sums no more than this, is cheaper to compute again.
 _SHORT_SUM = 16
 _EXPECTED_CALLS = 1000
+_IN_TEXT = ("dtype", "order", "optimize", "memory_limit", "precision", "device", "engine", "tune", "semiring")
 
 
 @dataclass(frozen=True)
 class OperatorStep:
-    """One call of contract, as plain data. Modes are numbered."""
+    """One call of contract, as plain data. Modes are numbered, and the options name the type."""
 
     terms: tuple[tuple[int, ...], ...]
     output: tuple[int, ...]
-    dtype: str
-    order: str
-    optimize: Path | str
-    memory_limit: int | None
-    precision: str
-    device: str | None
-    engine: str | None
-    tune: bool
-    semiring: str
+    options: Options
     is_planned: bool = False  # worth compiling for from the first call
 
-    @property
-    def settings(self) -> Settings:
-        shared = self.memory_limit, self.precision, self.device, self.engine
-        return Settings(self.dtype, "safe", self.order, self.optimize, *shared, (), self.tune, self.semiring)
+    def changed(self, terms: Any = None, output: Any = None, **options: Any) -> "OperatorStep":
+        terms, output = self.terms if terms is None else terms, self.output if output is None else output
+        return OperatorStep(terms, output, self.options._replace(**options), self.is_planned)
 
     @property
     def unused_mode(self) -> int:
@@ -50,13 +45,15 @@ class OperatorStep:
 
     @cached_property
     def text(self) -> str:
-        """As a custom operator can take it. It is also the quickest key for a cache."""
-        return repr(astuple(self))
+        """The argument of the custom operator. Exported programs hold it, so its fields and their order are fixed."""
+        return repr((self.terms, self.output, *(getattr(self.options, name) for name in _IN_TEXT), self.is_planned))
 
     @staticmethod
     @caches.bounded(512)
     def parse(text: str) -> "OperatorStep":
-        return OperatorStep(*ast.literal_eval(text))
+        terms, output, *values, is_planned = ast.literal_eval(text)
+        options = Options(**dict(zip(_IN_TEXT, values, strict=True)))
+        return OperatorStep(terms, output, checked(options, len(terms)), is_planned)
 
 
 # Each tensor's shape and type.
@@ -83,27 +80,18 @@ def gradient_path(path: Path, position: int) -> Path:
 
 
 def steps_of(
-    subscripts: Subscripts, operands: Described, settings: Settings, has_gradient: bool, is_planned: bool
+    subscripts: Subscripts, operands: Described, options: Options, has_gradient: bool, is_planned: bool
 ) -> Steps:
     placed = [ArrayInfo(NUMPY, Layout.dense(shape, dtype), HOST) for shape, dtype in operands]
-    compiler = Compiler(definition_of(subscripts, settings, placed, False))
-    request, wishes, count = compiler.request(placed, None, HOST, Scaling.NONE), compiler.preference, len(placed)
+    compiler = Compiler(definition_of(subscripts, options, placed, False))
+    request, count = replace(compiler.request(placed, None, HOST, Scaling.NONE), calls=_EXPECTED_CALLS), len(placed)
     # Without a gradient, our own search is left to the call.
-    is_deferred = wishes.optimize in ("auto", "hq") and not has_gradient
-    optimize = wishes.optimize if is_deferred else find_paths(request, wishes.optimize, _EXPECTED_CALLS)[0]
-    whole = OperatorStep(
-        terms=request.terms,
-        output=request.output,
-        dtype=request.dtype,
-        order=settings.order,
-        optimize=optimize,
-        memory_limit=compiler.definition.memory_limit,
-        semiring=settings.semiring,
-        is_planned=is_planned,
-        **{name: getattr(wishes, name) for name in ("precision", "device", "engine", "tune")},
-    )
+    is_deferred = options.optimize in ("auto", "hq") and not has_gradient
+    optimize = options.optimize if is_deferred else find_paths(request, options.optimize)[0]
+    settled = options._replace(dtype=request.dtype, casting="safe", optimize=optimize, conj=())
+    whole = OperatorStep(request.terms, request.output, settled, is_planned)
     # Saved intermediates would break a limit on memory, and in float16 they could overflow.
-    is_unsplit = whole.memory_limit is not None or (whole.dtype == "float16" and whole.precision != "fp16")
+    is_unsplit = options.memory_limit is not None or (request.dtype == "float16" and options.precision != "fp16")
     if not has_gradient or count < 3 or is_unsplit:
         return [(tuple(range(count)), whole)]
 
@@ -126,9 +114,7 @@ def steps_of(
             fused[number] = members
             continue
         reads = [n for member in members for n in pairs[member] if n not in members]
-        step = replace(whole, terms=tuple(terms[n] for n in reads), optimize=subpath(pairs, reads, members))
+        step = whole.changed(terms=tuple(terms[n] for n in reads), optimize=subpath(pairs, reads, members))
         place[number] = count + len(steps)
-        steps.append(
-            (tuple(place[n] for n in reads), step if is_last else replace(step, output=terms[-1], order="any"))
-        )
+        steps.append((tuple(place[n] for n in reads), step if is_last else step.changed(output=terms[-1], order="any")))
     return steps

@@ -91,7 +91,7 @@ class _Batch:
             and (self.adapter.follows_current_stream or self.adapter is DEVICE_ARRAY)
         )
         if self.is_resident:
-            self.is_resident = required_device(job.compiler(self.members[0], has_out).preference, self.device) != HOST
+            self.is_resident = required_device(job.compiler(self.members[0], has_out).options, self.device) != HOST
         self._reaches = np.array([[array.layout.reach for array in column] for column in columns]) if has_out else None
 
     @cached_property
@@ -102,14 +102,16 @@ class _Batch:
         compiler = job.compiler(first, self._has_out)
         # A few large members gain nothing from sharing a launch, and would lose the engines that take no tables.
         is_large = sum(array.layout.nbytes for array in first) > _LARGE_MEMBER_BYTES
-        if is_large or compiler.preference.engine == "cutensor" or compiler.definition.memory_limit is not None:
+        if is_large or compiler.options.engine == "cutensor" or compiler.options.memory_limit is not None:
             return None
         inputs, out = first[: len(first) - self._has_out], first[-1] if self._has_out else None
         compiler.check(inputs, out)
         request = replace(
-            compiler.request(inputs, out, self.device, self._scaling), repeats=1 << (count - 1).bit_length()
+            compiler.request(inputs, out, self.device, self._scaling),
+            repeats=1 << (count - 1).bit_length(),
+            calls=min(job.calls * count, MANY_CALLS),
         )
-        executable = compiler.whole(request, self.device, min(job.calls * count, MANY_CALLS))
+        executable = compiler.whole(request, self.device)
         if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.calls:
             return None
         return BatchLaunch(through_tables(executable), [executable.program.result] * count, request.scalar_type)

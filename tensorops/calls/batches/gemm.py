@@ -1,6 +1,5 @@
 """What gemm_batched computes: each member's plan, and one grouped launch for members of different sizes."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,13 @@ import numpy as np
 
 from ...arrays import ArrayInfo, Key, describe
 from ...builder.compiler import Compiler
-from ...builder.options import Settings, definition_of
-from ...builder.preference import DEVICE_VARIABLE, check_choice
+from ...builder.definition import definition_of
+from ...builder.options import checked
 from ...builder.specification import check_out_layout
 from ...core import dtypes
 from ...core.errors import ShapeError
 from ...core.layout import Layout, axis_order
+from ...core.options import Options, check_choice
 from ...core.problem import Scaling
 from ...cuda.device import get_device
 from ...engines import kernels
@@ -53,30 +53,28 @@ class GemmJob:
     trans_a: str
     trans_b: str
     subscripts: str
-    settings: Settings
-    default_device: str | None
+    options: Options
     calls: int = 1
 
     @classmethod
     def make(cls, trans_a: str, trans_b: str, dtype: Any, order: str) -> "GemmJob":
-        check_choice("order", order, ("C", "F", "any"))
         subscripts, conj = gemm_subscripts(trans_a, trans_b)
-        settings = Settings(None if dtype is None else dtypes.name_of(dtype), order=order, conj=conj)
-        return cls(trans_a, trans_b, subscripts, settings, os.environ.get(DEVICE_VARIABLE))
+        options = checked(Options(dtype, order=order, conj=conj), 2)
+        return cls(trans_a, trans_b, subscripts, options)
 
     def _check(self, member: Sequence[ArrayInfo]) -> None:
         check_matrices(member[0].layout.shape, member[1].layout.shape, self.trans_a, self.trans_b)
 
     def compiler(self, member: Member, has_out: bool) -> Compiler:
         self._check(member)
-        return Compiler(definition_of(self.subscripts, self.settings, member, has_out))
+        return Compiler(definition_of(self.subscripts, self.options, member, has_out))
 
     def binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding:
         return cached(GemmJob._checked_binding, self, keys, has_out, scaling)
 
     def _checked_binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding:
         self._check([describe(key) for key in keys])
-        return binding_of(self.subscripts, self.settings, self.default_device, keys, has_out, scaling)
+        return binding_of(self.subscripts, self.options, keys, has_out, scaling)
 
     def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> BatchLaunch | None:
         specification = self.compiler(members[0], has_out).specification
@@ -84,7 +82,7 @@ class GemmJob:
         types = {tuple(array.layout.dtype for array in member) for member in members}
         if len(types) > 1 or result_type not in (dtype, dtypes.arithmetic(dtype)):
             return None
-        order = axis_order(2, self.settings.order)
+        order = axis_order(2, self.options.order)
         matrices = []
         for member in members:
             self._check(member)

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import opt_einsum
@@ -31,7 +31,7 @@ def frozen(optimize: Any) -> Any:
         return optimize
     if hasattr(optimize, "get_path"):  # cotengra's tree
         optimize = optimize.get_path()
-    if optimize is False or (callable(optimize) and not isinstance(optimize, type)):
+    if optimize is False or (callable(optimize) and isinstance(optimize, Hashable) and not isinstance(optimize, type)):
         return optimize
     try:
         steps = list(optimize)

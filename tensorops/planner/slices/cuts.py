@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...core import dtypes
 from ...core.errors import OutOfMemoryError
 from ...core.layout import Layout
+from ...core.options import Options
 from ...core.problem import Scaling
 from ...core.target import Target
 from ...core.units import format_bytes, round_up
@@ -17,7 +18,7 @@ from ...program.slices import Sliced
 from ...program.steps import Path, Program
 from .. import paths
 from ..planning import modes_of, plan_program
-from ..request import Options, Request
+from ..request import Request
 from ..routes import Refusals
 from .sizes import HOPELESS_SECONDS, Sizes, Slicer, sliced_layout
 
@@ -85,7 +86,14 @@ class Parts:
         piece, output = self.compute(lengths), self._request.output
         extents = tuple(length if mode in output else 1 for mode, length in enumerate(lengths))
         return Request(
-            (output,) * count, output, extents, piece.names, (piece.result,) * count, piece.result, self._arithmetic
+            (output,) * count,
+            output,
+            extents,
+            piece.names,
+            (piece.result,) * count,
+            piece.result,
+            self._arithmetic,
+            calls=piece.calls,
         )
 
     def add(self, lengths: Sizes) -> Request:
@@ -99,7 +107,7 @@ def _frugal_path(request: Request, target: Target, options: Options, given: Sequ
     """The quickest when memory is short, by the time that the light model gives each in slices."""
     network = modes_of(request)
     # From left to right, a chain never holds more than two intermediates.
-    others = paths.candidates(*network, False, options.calls) if options.optimize in ("auto", "hq") else []
+    others = paths.candidates(*network, False, request.calls) if options.optimize in ("auto", "hq") else []
     seconds: dict[Path, float] = {}
     for path in dict.fromkeys(paths.depth_first(path, *network) for path in (*given, *others)):
         slicer = Slicer(request, path, target)
@@ -109,12 +117,12 @@ def _frugal_path(request: Request, target: Target, options: Options, given: Sequ
 
 
 def choose_cut(
-    request: Request, target: Target, options: Options, given: Sequence[Path], refusals: Refusals
+    request: Request, target: Target, options: Options, given: Sequence[Path], refusals: Refusals, limit_name: str
 ) -> Cut | Sequence[Path]:
     """A cut, or else the paths along which to run the request whole. A pure function."""
     limit = math.inf if options.memory_limit is None else options.memory_limit
     uncut, usable = replace(request, moved=()), limit - min(limit / 5, _MARGIN_BYTES)
-    best = plan_program(uncut, target, replace(options, memory_limit=None), given, refusals)
+    best = plan_program(uncut, target, options._replace(memory_limit=None), given, refusals)
     fits = best.workspace_bytes <= limit
     if fits and not request.moved and best.seconds < LONG_SECONDS:
         return given
@@ -152,7 +160,7 @@ def choose_cut(
         why = "no slices fit" if cut is None else f"slices that fit would take over {_MOST_DAYS} days"
         advice = "an out that cannot overlap an operand" if request.overlaps else "a path with smaller intermediates"
         raise OutOfMemoryError(
-            f"the plan needs {format_bytes(need)} ({need} bytes) but {options.limit_name} is {format_bytes(limit)}, "
+            f"the plan needs {format_bytes(need)} ({need} bytes) but {limit_name} is {format_bytes(limit)}, "
             f"and {why}; allow more memory, or pass {advice}"
         )
     return cut
@@ -174,7 +182,7 @@ def options_for_slice(options: Options, parts: Parts) -> Options:
     return (
         options
         if limit is None
-        else replace(options, memory_limit=max(0, limit - min(limit // 5, _MARGIN_BYTES) - parts.nbytes))
+        else options._replace(memory_limit=max(0, limit - min(limit // 5, _MARGIN_BYTES) - parts.nbytes))
     )
 
 

@@ -1,0 +1,27 @@
+"""The options of `contract` and `plan`, as one value from the call down to the planner."""
+
+from typing import Any, NamedTuple
+
+from .errors import OptionError
+from .semirings import ORDINARY
+
+
+class Options(NamedTuple):
+    """builder/options.py checks what a user gave, and puts each field in the form that is noted here."""
+
+    dtype: Any = None  # a name, or None to promote the operands' types
+    casting: str = "safe"
+    order: str = "C"
+    optimize: Any = "auto"  # a name, False, a path as tuples, or an optimiser
+    memory_limit: Any = None  # bytes, or None
+    precision: str = "full"
+    device: Any = None  # "auto", "cpu", "cuda" or "cuda:N"
+    engine: str | None = None
+    conj: Any = ()  # a tuple of positions
+    tune: bool = False
+    semiring: str = ORDINARY
+
+
+def check_choice(option: str, value: Any, allowed: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | bool | None) or value not in allowed:
+        raise OptionError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r:.80}")
