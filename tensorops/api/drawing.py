@@ -6,10 +6,15 @@ from typing import Any
 from ..core.errors import OptionError
 from ..core.notation import shortened
 from ..core.units import format_seconds
+from ..engines import ENGINES
 from ..program.steps import Buffer, Program
 
-_COLOURS = {"kernels": "#0072B2", "cublas": "#E69F00", "cutensor": "#009E73", "cpu": "#CC79A7"}
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
 _MOST_LABELS, _MOST_NUMBERED_OPERANDS = 8, 40
+
+
+def _colour(engine: str) -> str:
+    return _COLOURS[list(ENGINES).index(engine) % len(_COLOURS)]
 
 
 def new_axes(width: float, height: float) -> Any:
@@ -45,7 +50,7 @@ def draw(program: Program, operands: Sequence[str], title: str, ax: Any) -> Any:
         for u, v in sources:
             ax.plot((u, x, x), (v, v, y), color="0.75", linewidth=1, zorder=1)
         engine = task.candidate.engine
-        ax.scatter(x, y, 20 + 700 * seconds[n] / sum(seconds), _COLOURS[engine], zorder=2)
+        ax.scatter(x, y, 20 + 700 * seconds[n] / sum(seconds), _colour(engine), zorder=2)
     width, labelled = max((x for x, _ in places.values()), default=1), list[tuple[float, float]]()
     for n in sorted(range(len(tasks)), key=lambda n: -seconds[n]):
         task = tasks[n]
@@ -59,7 +64,7 @@ def draw(program: Program, operands: Sequence[str], title: str, ax: Any) -> Any:
     for position, row in rows.items() if len(rows) <= _MOST_NUMBERED_OPERANDS else ():
         ax.annotate(f"{operands[position]} ", (0, row), ha="right", va="center", fontsize=8)
     for engine in dict.fromkeys(task.candidate.engine for task in tasks):
-        ax.scatter([], [], 40, _COLOURS[engine], label=engine)
+        ax.scatter([], [], 40, _colour(engine), label=engine)
     if tasks:
         ax.legend(frameon=False, loc="lower right")
     ax.margins(0.15)

@@ -9,7 +9,7 @@ from typing import Any
 from ..arrays import HOST, NUMPY, ArrayInfo, read_one
 from ..builder import saved
 from ..builder.compiler import Compiler
-from ..builder.options import checked, engine_fits
+from ..builder.options import checked, engine_fits, wanted_device
 from ..builder.placement import described
 from ..calls.binding import Binding
 from ..core.errors import OptionError, PlanFileError, ShapeError
@@ -34,9 +34,8 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
     if device is not None:
         keeps_engine = engine_fits(options.engine, str(device))
         options = checked(options._replace(device=device, engine=options.engine if keeps_engine else None), 0)
-    wanted = options.device
-    needs_gpu = wanted.startswith("cuda") or options.engine not in (None, "cpu")
-    if device is None and needs_gpu and (gpu_index(wanted) if ":" in wanted else 0) >= device_count():
+    wanted = wanted_device(options)
+    if device is None and wanted.startswith("cuda") and (gpu_index(wanted) if ":" in wanted else 0) >= device_count():
         options = options._replace(device="auto", engine=options.engine if device_count() else None)
         notes.append("asks for a GPU that is not here")
 

@@ -8,6 +8,7 @@ from typing import Any
 from ..core.options import Options
 from ..core.target import CPU
 from ..cuda.device import Device
+from ..engines import engines_on
 from ..engines.base import Compiled, Declined
 from ..planner.planning import plan_program
 from ..planner.request import Request
@@ -61,8 +62,8 @@ def fit(
         return make(request, options, cut)
     parts, extents = Parts(request, cut.sizes, cut.accumulates, device is not None), request.extents
     options = options_for_slice(options, parts)
-    # Our own kernels may add in place.
-    helping = options._replace(engine="kernels" if device else None, precision="full")
+    adder = next(engine for engine in engines_on(device is not None) if engine.adds_in_place)
+    helping = options._replace(engine=adder.name, precision="full")
     terms = slice_count(extents, cut.sizes, set(range(len(extents))).difference(request.output))
     runs: Counter[Executable] = Counter()
     helpers: dict[Request, tuple[Executable, Executable]] = {}

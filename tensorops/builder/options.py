@@ -52,7 +52,14 @@ def _remembered(default_device: str | None, operand_count: int, *given: Any) -> 
 
 
 def engine_fits(engine: str | None, device: str) -> bool:
-    return engine is None or device == "auto" or (device == "cpu") == (engine == "cpu")
+    return engine is None or device == "auto" or (device != "cpu") == ENGINES[engine].is_gpu
+
+
+def wanted_device(options: Options) -> str:
+    """The `device` option, with "auto" settled if an engine is forced."""
+    if options.device != "auto" or options.engine is None:
+        return options.device
+    return "cuda" if ENGINES[options.engine].is_gpu else "cpu"
 
 
 def _device(given: Any, engine: str | None) -> str:

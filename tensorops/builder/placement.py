@@ -10,6 +10,7 @@ from ..core.options import Options
 from ..cuda import libraries
 from ..cuda.device import current_index, device_count, get_device, gpu_index, is_started
 from ..program.steps import Program
+from .options import wanted_device
 
 # Copies from pageable memory, a modest GPU's arithmetic, a call with transfers, and starting CUDA.
 _TRANSFER_BYTES_PER_SECOND = 8e9
@@ -34,14 +35,14 @@ def leading_adapter(arrays: Sequence[ArrayInfo], device: int) -> ArrayAdapter:
 
 def required_device(options: Options, home: int) -> int | None:
     """Where the call must run; None leaves host operands to the cost model."""
-    device = options.device
-    if device == "cpu" or options.engine == "cpu":
+    device = wanted_device(options)
+    if device == "cpu":
         return HOST
     if ":" in device and home not in (HOST, gpu_index(device)):
         raise ArrayError(f"the arrays are on cuda:{home} but device is {device!r}")
     if home != HOST:
         return home
-    return gpu_index(device) if device != "auto" or options.engine else None
+    return gpu_index(device) if device != "auto" else None
 
 
 def gpu_that_wins(on_cpu: Program, arrays: Sequence[ArrayInfo], calls: int) -> int:

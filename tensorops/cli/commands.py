@@ -11,9 +11,10 @@ from typing import Any
 from ..api import contraction, verification
 from ..api.drawing import new_axes
 from ..api.plans import Plan
-from ..api.preference import PlanPreference
+from ..builder.options import checked, wanted_device
 from ..core.errors import OptionError, TensorOpsError
 from ..core.notation import shortened
+from ..core.options import Options
 from ..core.units import format_seconds
 from ..cuda.device import device_count
 from . import peers
@@ -38,8 +39,7 @@ def _options(given: Namespace, case: Case) -> dict[str, Any]:
 
 def _on_best_device(options: dict[str, Any]) -> dict[str, Any]:
     """As for descriptors: the GPU if there is one. Small host arrays would otherwise never reach it."""
-    wishes = PlanPreference(device=options.get("device"), engine=options.get("engine"))
-    is_open = wishes.device == "auto" and wishes.engine != "cpu"
+    is_open = wanted_device(checked(Options(device=options.get("device"), engine=options.get("engine")), 0)) == "auto"
     return options | {"device": "cuda"} if is_open and device_count() else options
 
 

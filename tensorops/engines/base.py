@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,15 +48,25 @@ class Compiled(NamedTuple):
     nodes: Callable[[Sequence[int], int], list[Node]] | None = None
 
 
-class Engine(Protocol):
-    # Of compiling any offer. An engine is not asked about a problem that could not repay this.
-    LEAST_SETUP_SECONDS: float
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """What an engine does and can do. The planner asks these fields, and never an engine's name."""
 
-    def propose(self, problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
-        """A pure function. Without `search` it must be quick, and may give bounds in place of recipes."""
-
-    def compile(self, problem: Problem, recipe: Any, device: Any, workspace_limit: int | None) -> Compiled | Declined:
-        """Called with `device` current."""
+    name: str
+    is_gpu: bool
+    # Takes a problem, a target and `search`. It is a pure function. Without `search` it must be quick,
+    # and may give bounds in place of recipes.
+    propose: Callable[[Problem, Target, bool], list[Candidate] | Declined]
+    # Takes a problem, a recipe, the device, which is current, and a limit on the workspace.
+    compile: Callable[[Problem, Any, Any, int | None], Compiled | Declined]
+    # Of compiling any offer. The engine is not asked about a problem that could not repay this.
+    least_setup_seconds: float = 0.0
+    fuses_steps: bool = False  # it takes problems that have `stages`
+    offer_to_merge: Callable[[Problem], Candidate | None] | None = None  # for a tiny step, as a part of a run
+    wants_matrices: bool = False  # copies that shape a step into matrices may make it quicker
+    takes_tables: bool = False  # it takes `indirect` problems
+    adds_in_place: bool = False  # the output of an elementwise step may be its first input
+    joins_graphs: bool = False  # its launches can be nodes of a CUDA graph
 
 
 def host_scalars(dtype: str) -> Callable[..., tuple[np.ndarray, int]]:

@@ -12,12 +12,11 @@ from ..core.target import Target
 from ..cuda import libraries
 from ..cuda.device import Device
 from ..cuda.streams import retire
-from .base import CUDA_TYPES, Candidate, Compiled, Declined, host_scalars, soft_max, sums_in_int32
+from .base import CUDA_TYPES, Candidate, Compiled, Declined, Engine, host_scalars, soft_max, sums_in_int32
 from .costs import predict
 from .costs.libraries import cublas_terms
 from .matrices import Product, as_product
 
-LEAST_SETUP_SECONDS = 0.0
 _OPERATIONS = {"N": 0, "T": 1, "C": 2}
 _TYPE_CODES = {**CUDA_TYPES, "int8": 3, "int32": 10}
 _CHEAPER = {"tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF", "fp16": "32F_FAST_16F"}
@@ -155,3 +154,6 @@ def compile(problem: Problem, recipe: Gemm, device: Device, workspace_limit: int
             raise LibraryError("cuBLAS", f"CUBLAS_STATUS_{cublas.Status(error.status).name}") from None
 
     return Compiled(run, workspace_bytes)
+
+
+ENGINE = Engine(name="cublas", is_gpu=True, propose=propose, compile=compile, wants_matrices=True, takes_tables=True)

@@ -16,7 +16,7 @@ from ..core.target import Target
 from ..cuda import libraries
 from ..cuda.device import Device
 from ..cuda.streams import retire
-from .base import CUDA_TYPES, Candidate, Compiled, Declined, Run, host_scalars
+from .base import CUDA_TYPES, Candidate, Compiled, Declined, Engine, Run, host_scalars
 from .costs import predict
 from .costs.libraries import cutensor_terms
 
@@ -24,7 +24,7 @@ _CHEAPER = {"float32": {"tf32": "TF32", "bf16": "16BF", "fp16": "16F"}}
 _CHEAPER["complex64"] = dict.fromkeys(_CHEAPER["float32"], "TF32")
 _REFUSALS = ("NOT_SUPPORTED", "INVALID_VALUE", "INSUFFICIENT_WORKSPACE", "ARCH_MISMATCH")
 # Planning takes 1-60 ms on an H200, and compiling a kernel 1-8 s.
-LEAST_SETUP_SECONDS, _JIT_SECONDS = 1e-3, 4.0
+_PLAN_SECONDS, _JIT_SECONDS = 1e-3, 4.0
 _planning = threading.Lock()
 
 
@@ -54,10 +54,8 @@ def _tensor(problem: Problem, access: Access) -> Tensor:
 
 def lower(problem: Problem) -> Call | Declined:
     types = {tensor.dtype for tensor in problem.tensors}
-    if problem.stages:
-        return Declined("cuTENSOR does not fuse steps")
-    if problem.indirect or problem.scaling == Scaling.DEVICE:
-        return Declined("cuTENSOR takes its addresses and scalars from the host")
+    if problem.scaling == Scaling.DEVICE:
+        return Declined("cuTENSOR takes its scalars from the host")
     if len(types) > 1 or not types <= CUDA_TYPES.keys() or dtypes.arithmetic(problem.output.dtype) != problem.dtype:
         return Declined(f"cuTENSOR has no {problem.dtype} arithmetic on {' and '.join(sorted(types))}")
     if {problem.reduce, problem.combine} & {"max", "min"}:
@@ -89,13 +87,13 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     if isinstance(call, Declined):
         return call
     seconds = predict("cutensor", cutensor_terms(problem, target))
-    candidates = [Candidate("cutensor", call.function, seconds, call, setup_seconds=LEAST_SETUP_SECONDS)]
+    candidates = [Candidate("cutensor", call.function, seconds, call, setup_seconds=_PLAN_SECONDS)]
     if search and call.function == "contraction":
         others = {name: call._replace(algorithm=name) for name in ("DEFAULT_PATIENT", "TTGT", "TGETT")}
         others |= {f"GETT rank {rank}": call._replace(algorithm="GETT", kernel_rank=rank) for rank in range(4)}
         others["JIT"] = call._replace(jit=True)
         for name, other in others.items():
-            setup = _JIT_SECONDS if other.jit else LEAST_SETUP_SECONDS
+            setup = _JIT_SECONDS if other.jit else _PLAN_SECONDS
             candidates.append(Candidate("cutensor", f"contraction, {name}", seconds, other, 0, setup, tuning_only=True))
     return candidates
 
@@ -223,3 +221,6 @@ def compile(problem: Problem, recipe: Call, device: Device, workspace_limit: int
             return Declined(f"cuTENSOR answers {failure.status}")
         raise failure from None
     return Compiled(_runner(ct, problem, recipe.function, plan), plan.workspace_bytes)
+
+
+ENGINE = Engine(name="cutensor", is_gpu=True, propose=propose, compile=compile, least_setup_seconds=_PLAN_SECONDS)

@@ -88,7 +88,7 @@ class Planning:
             router = self.router
             routes = router.routes([child.tensor for child in node.children], node.tensor)
             picks = [Pick(route, node.children) for route in routes]
-            for sources, stages in self._groups(node) if router.target.is_gpu else ():
+            for sources, stages in self._groups(node) if router.can_fuse else ():
                 picks += [Pick(r, sources) for r in router.fused([s.tensor for s in sources], node.tensor, stages)]
             self._routes[node] = picks
         return self._routes[node]

@@ -12,9 +12,8 @@ from ..core.notation import show_subscripts
 from ..core.options import Options
 from ..core.problem import Problem, Scaling, normalised
 from ..core.target import Target
-from ..engines import ENGINES, GPU_ENGINES
-from ..engines.base import Candidate, Declined
-from ..engines.kernels import merged
+from ..engines import ENGINES, engines_on
+from ..engines.base import Candidate, Declined, Engine
 from ..program.steps import Buffer, Reference, Task
 from .request import Request
 from .staging import Stager
@@ -70,13 +69,15 @@ class Router:
         self.scaled: Buffer | None = None  # whichever task writes this applies alpha and beta
         self._stager = Stager(request.extents, self.arithmetic, target.is_gpu)
         self._library_seconds = _GRAPH_BREAK_SECONDS * (target.is_gpu and len(request.inputs) > _FEW_OPERANDS)
-        self._all_engines = GPU_ENGINES if target.is_gpu else ("cpu",)
-        self._engines = (options.engine,) if options.engine else self._all_engines
+        self._all_engines = [e for e in engines_on(target.is_gpu) if e.takes_tables or not request.repeats]
+        self._engines = [ENGINES[options.engine]] if options.engine else self._all_engines
+        self.can_fuse = any(engine.fuses_steps for engine in self._engines)
 
     def cost(self, tasks: Sequence[Task]) -> float:
         offers, calls = [task.candidate for task in tasks], self.request.calls
         return sum(
-            o.seconds + o.setup_seconds / calls + self._library_seconds * (o.engine != "kernels") for o in offers
+            o.seconds + o.setup_seconds / calls + self._library_seconds * (not ENGINES[o.engine].joins_graphs)
+            for o in offers
         )
 
     def least_cost(self, inputs: Sequence[Tensor], output: Tensor) -> float:
@@ -119,16 +120,16 @@ class Router:
         return Declined(self._refusals[engine, problem, offered[0].name])
 
     def tasks(
-        self, problem: Problem, references: Sequence[Reference], subscripts: str, engines: Sequence[str]
+        self, problem: Problem, references: Sequence[Reference], subscripts: str, engines: Sequence[Engine]
     ) -> tuple[list[Task], str]:
         """A task for each offer of these engines, and the reasons of those that made none."""
         answers: dict[str, list[Candidate] | Declined] = {}
         summary: dict[str, str | float] = {}
         best = math.inf
         for engine in engines:
-            if self.repays(best, ENGINES[engine].LEAST_SETUP_SECONDS):
-                answer = answers[engine] = self._offers(problem, engine, False)
-                summary[engine] = answer.reason if isinstance(answer, Declined) else min(o.seconds for o in answer)
+            if self.repays(best, engine.least_setup_seconds):
+                answer = answers[engine.name] = self._offers(problem, engine.name, False)
+                summary[engine.name] = answer.reason if isinstance(answer, Declined) else min(o.seconds for o in answer)
                 best = min(best, math.inf if isinstance(answer, Declined) else answer[0].seconds)
         tasks = [
             Task(problem, offer, tuple(references), subscripts, tuple(s for s in summary.items() if s[0] != engine))
@@ -139,7 +140,11 @@ class Router:
         return tasks, "; ".join(f"{engine}: {why}" for engine, why in summary.items() if isinstance(why, str))
 
     def _tasks_on(
-        self, inputs: Sequence[Tensor], output: Tensor, engines: Sequence[str], stages: tuple[tuple[int, ...], ...] = ()
+        self,
+        inputs: Sequence[Tensor],
+        output: Tensor,
+        engines: Sequence[Engine],
+        stages: tuple[tuple[int, ...], ...] = (),
     ) -> tuple[list[Task], str]:
         references = [Reference(tensor.buffer) for tensor in (*inputs, output)]
         return self.tasks(self.problem(inputs, output, stages), references, self._subscripts(inputs, output), engines)
@@ -174,16 +179,19 @@ class Router:
         return self._cheapest([t for t in (*self.searched(task), *others) if t.candidate.recipe is not None], reasons)
 
     def merged(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
-        if len(self.request.inputs) < 3 or "kernels" not in self._engines or "kernels" in self._refusals:
+        merge = next(
+            (e.offer_to_merge for e in self._engines if e.offer_to_merge and e.name not in self._refusals), None
+        )
+        if len(self.request.inputs) < 3 or merge is None:
             return []
         problem = self.problem(inputs, output)
-        if not (offer := merged.offer(problem)):
+        if not (offer := merge(problem)):
             return []
         references = tuple(Reference(tensor.buffer) for tensor in (*inputs, output))
         return [Route("direct", (Task(problem, offer, references, self._subscripts(inputs, output)),))]
 
     def fused(self, inputs: Sequence[Tensor], output: Tensor, stages: tuple[tuple[int, ...], ...]) -> list[Route]:
-        engines = [engine for engine in self._engines if engine == "kernels"]
+        engines = [engine for engine in self._engines if engine.fuses_steps]
         return [Route(f"{len(stages)} fused", (task,)) for task in self._tasks_on(inputs, output, engines, stages)[0]]
 
     def routes(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
@@ -191,11 +199,12 @@ class Router:
         routes = [Route("direct", (task,)) for task in tasks]
         accepted = {task.candidate.engine for task in tasks}
         # Copies help BLAS, which needs matrices. They help the others only past a refusal.
-        engines = [e for e in self._engines if e in ("cublas", "cpu") or (e == "cutensor" and e not in accepted)]
+        engines = [e for e in self._engines if e.wants_matrices or e.name not in accepted]
         if tasks:
             best = min(self.cost(route.tasks) for route in routes)
-            is_forced_library = self.options.engine in ("cublas", "cutensor")
-            if len(inputs) == 1 or is_forced_library or not self.repays(best - 1e-5, STAGING_SECONDS):
+            # A GPU engine that the user forced gets the step as it lies, if it takes that.
+            is_forced = bool(self.options.engine) and self.target.is_gpu
+            if len(inputs) == 1 or is_forced or not self.repays(best - 1e-5, STAGING_SECONDS):
                 engines = []
         for form, copies, matrices in self._stager.stagings(inputs, output) if engines else ():
             main, _ = self._tasks_on(matrices[:-1], matrices[-1], engines)

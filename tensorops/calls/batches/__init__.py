@@ -17,6 +17,7 @@ from ...core.layout import FULL_ALIGNMENT
 from ...core.problem import Scaling
 from ...cuda import streams as cuda_streams
 from ...cuda.device import get_device
+from ...engines import ENGINES
 from ...planner.request import MANY_CALLS
 from ..binding import Binding
 from ..cache import cached
@@ -102,7 +103,8 @@ class _Batch:
         compiler = job.compiler(first, self._has_out)
         # A few large members gain nothing from sharing a launch, and would lose the engines that take no tables.
         is_large = sum(array.layout.nbytes for array in first) > _LARGE_MEMBER_BYTES
-        if is_large or compiler.options.engine == "cutensor" or compiler.options.memory_limit is not None:
+        forced = ENGINES.get(compiler.options.engine or "")
+        if is_large or (forced and not forced.takes_tables) or compiler.options.memory_limit is not None:
             return None
         inputs, out = first[: len(first) - self._has_out], first[-1] if self._has_out else None
         compiler.check(inputs, out)

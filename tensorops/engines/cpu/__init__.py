@@ -5,10 +5,9 @@ from typing import Any
 
 from ...core.problem import Problem
 from ...core.target import Target
-from ..base import Candidate, Compiled, Declined
+from ..base import Candidate, Compiled, Declined, Engine
 from . import arithmetic, copying
 
-LEAST_SETUP_SECONDS = 0.0
 _LEAST_BLOCK, _BYTES_FOR_AN_ELEMENT = 2**11, 64
 
 
@@ -20,3 +19,6 @@ def compile(problem: Problem, recipe: Any, device: None, workspace_limit: int | 
     # Elements in each of the temporaries that NumPy makes, which no workspace counts.
     room = sys.maxsize if workspace_limit is None else max(_LEAST_BLOCK, workspace_limit // _BYTES_FOR_AN_ELEMENT)
     return Compiled((copying if problem.is_copy else arithmetic).prepare(problem, recipe, room))
+
+
+ENGINE = Engine(name="cpu", is_gpu=False, propose=propose, compile=compile, wants_matrices=True, adds_in_place=True)

@@ -26,8 +26,6 @@ _Viewers = list[Callable[[int], np.ndarray]]
 
 
 def propose(problem: Problem, target: Target) -> list[Candidate] | Declined:
-    if problem.stages:
-        return Declined("the CPU engine does not fuse steps")
     if problem.scaling == Scaling.BETA or problem.output.dtype != problem.dtype:
         return Declined(f"NumPy's loops overwrite a result of type {problem.dtype}")
     if any(tensor.conj for tensor in problem.inputs):

@@ -13,12 +13,11 @@ from ...cuda import libraries
 from ...cuda.device import Device
 from ...cuda.graphs import Node
 from ...cuda.nvrtc import Kernel, load_kernel
-from ..base import Candidate, Compiled, Declined, DeviceScalar
-from . import general, permute, tile
+from ..base import Candidate, Compiled, Declined, DeviceScalar, Engine
+from . import general, merged, permute, tile
 from .common.launch import Launch
 from .common.printing import C_TYPES
 
-LEAST_SETUP_SECONDS = 0.0
 _OLDEST_ARCHITECTURE = 80
 _MAX_GRID_ROWS = 65535
 
@@ -90,3 +89,16 @@ def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int 
     if is_scaled:
         return Compiled(run, recipe.workspace_bytes(problem))
     return Compiled(run_one if len(starts) == 1 else run, recipe.workspace_bytes(problem), nodes)
+
+
+ENGINE = Engine(
+    name="kernels",
+    is_gpu=True,
+    propose=propose,
+    compile=compile,
+    fuses_steps=True,
+    offer_to_merge=merged.offer,
+    takes_tables=True,
+    adds_in_place=True,
+    joins_graphs=True,
+)
