@@ -1,6 +1,5 @@
 """Operands whose values are known when planning: which of them to contract at once, and how to lay out the results."""
 
-import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -10,7 +9,8 @@ from ..core.options import Options
 from ..core.target import Target
 from ..program.steps import Path
 from . import paths
-from .paths.networks import WRITE_COST, Modes
+from .paths.networks import WRITE_COST
+from .paths.step_tree import StepTree, by_number, subpath
 from .planning import Planning, modes_of
 from .request import Request
 from .tensors import temporary
@@ -27,7 +27,7 @@ class Subtree(NamedTuple):
 def split(path: Path, count: int, constants: Collection[int]) -> tuple[list[Subtree], Path]:
     """The largest subtrees of constants alone, and the path over the other operands followed by those subtrees."""
     members: dict[int, tuple[list[int], list[int]]] = {n: ([n], []) for n in sorted(constants)}
-    steps, rest = dict(enumerate(paths.by_number(path, count), count)), []
+    steps, rest = dict(enumerate(by_number(path, count), count)), []
     for number, (a, b) in steps.items():
         if a in members and b in members:
             (left, left_steps), (right, right_steps) = members.pop(a), members.pop(b)
@@ -36,50 +36,40 @@ def split(path: Path, count: int, constants: Collection[int]) -> tuple[list[Subt
             rest.append(number)
 
     variables = [n for n in range(count) if n not in constants]
-    subtrees = [Subtree(leaves, paths.subpath(steps, leaves, own)) for leaves, own in members.values()]
-    return subtrees, paths.subpath(steps, variables + list(members), rest)
+    subtrees = [Subtree(leaves, subpath(steps, leaves, own)) for leaves, own in members.values()]
+    return subtrees, subpath(steps, variables + list(members), rest)
 
 
 def best_path(request: Request, optimize: Any, constants: Collection[int]) -> Path:
     """The one that leaves least for each call to do."""
-    (terms, output, extents), count = modes_of(request), len(request.terms)
+    terms, output, extents = modes_of(request)
     found = paths.candidates(terms, output, extents, optimize, request.calls)
     if optimize not in ("auto", "hq") or len(constants) < 2:
         return found[0]
 
-    def size(modes: Modes) -> int:
-        return math.prod(extents[mode] for mode in modes)
-
     def cost(path: Path) -> int:
-        steps = paths.by_number(path, count)
-        values, known, total = paths.modes_along(steps, terms, output), set(constants), 0
-        for number, (a, b) in enumerate(steps, count):
-            if a in known and b in known:
-                known.add(number)
+        tree, known, total = StepTree(terms, output, extents).follow(path), set(constants), 0
+        for step, values in tree.steps.items():
+            if known.issuperset(values):
+                known.add(step)
             else:
-                total += size(values[a] | values[b]) + WRITE_COST // 2 * sum(size(values[n]) for n in (a, b, number))
+                total += tree.work(step) + WRITE_COST // 2 * sum(map(tree.size, (*values, step)))
         return total
 
     own = sorted(constants)
     needed: Any = output.union(*(term for n, term in enumerate(terms) if n not in constants))
     inputs: Any = [terms[n] for n in own]
-    greedy = paths.by_number(opt_einsum.paths.greedy(inputs, needed, dict(enumerate(extents))), len(own))
-    sizes = [size(modes) for modes in paths.modes_along(greedy, inputs, needed)]
-    tried: list[list[tuple[int, int]]] = [[]]
+    greedy = StepTree(inputs, needed, extents).follow(opt_einsum.paths.greedy(inputs, needed, dict(enumerate(extents))))
+    tried: list[Path] = [()]
     for growth in (0, _MOST_FOLDED_ELEMENTS):
-        number = dict(enumerate(own))
-        steps: list[tuple[int, int]] = []
-        for n, (a, b) in enumerate(greedy, len(own)):
-            if a in number and b in number and sizes[n] <= max(sizes[a] + sizes[b], growth):
-                number[n] = count + len(steps)
-                steps.append((number[a], number[b]))
-        if steps not in tried:
-            tried.append(steps)
-            used = {value for step in steps for value in step}
-            left = [modes for n, modes in enumerate(paths.modes_along(steps, terms, output)) if n not in used]
-            found.append(
-                paths.by_position(steps, count) + paths.candidates(left, output, extents, optimize, request.calls)[0]
-            )
+        tree, number = StepTree(terms, output), dict(enumerate(own))
+        for step, (a, b) in greedy.steps.items():
+            if a in number and b in number and greedy.size(step) <= max(greedy.size(a) + greedy.size(b), growth):
+                number[step] = tree.join(number[a], number[b])
+        if tree.path not in tried:
+            tried.append(tree.path)
+            left = [frozenset(tree.terms[value]) for value in tree.unused]
+            found.append(tree.path + paths.candidates(left, output, extents, optimize, request.calls)[0])
     return min(found, key=cost)
 
 

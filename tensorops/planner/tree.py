@@ -3,11 +3,11 @@
 import heapq
 import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..program.steps import Path
+from .paths.step_tree import StepTree, by_number
 from .routes import STAGING_SECONDS, Router
 from .tensors import Tensor, temporary
 
@@ -32,31 +32,25 @@ class Node:
 
 def grow(inputs: Sequence[Tensor], output: Tensor, path: Path) -> list[Node]:
     """The steps in the order that they run. A mode that one operand alone has is summed first."""
-    uses = Counter(mode for tensor in (*inputs, output) for mode in tensor.strides)
-    steps: list[Node] = []
+    tree = StepTree([tensor.strides for tensor in inputs], output.strides)
 
-    def step(*children: Node) -> Node:
-        uses.subtract(mode for child in children for mode in child.modes)
-        node = Node(frozenset(mode for child in children for mode in child.modes if uses[mode]), children)
-        uses.update(node.modes)
-        for child in children:
-            child.parent = node
-        steps.append(node)
-        return node
+    def reduced(value: int) -> int:
+        return tree.join(value) if len(tree.kept(value)) < len(tree.terms[value]) else value
 
-    def reduced(node: Node) -> Node:
-        return step(node) if any(uses[mode] == 1 for mode in node.modes) else node
+    results = list(range(len(inputs)))  # in the tree, of the operands and then of the path's steps
+    for left, right in by_number(path, len(inputs)):
+        results.append(tree.join(reduced(results[left]), reduced(results[right])))
+    # A result that broadcasts along a mode is computed once, and then copied.
+    if not path or len(tree.terms[-1]) < len(output.strides):
+        tree.join(results[-1])
 
-    live = [Node(frozenset(tensor.strides), laid_out=tensor) for tensor in inputs]
-    for first, second in path:
-        right, left = live.pop(second), live.pop(first)
-        live.append(step(reduced(left), reduced(right)))
-    if not path:
-        step(*live)
-    elif steps[-1].modes != output.strides.keys():
-        step(steps[-1])  # The result broadcasts along a mode: compute once, then copy.
-    steps[-1].modes, steps[-1].laid_out = frozenset(output.strides), output
-    return steps
+    nodes = [Node(frozenset(tensor.strides), laid_out=tensor) for tensor in inputs]
+    for step, values in tree.steps.items():
+        nodes.append(Node(frozenset(tree.terms[step]), tuple(nodes[value] for value in values)))
+        for child in nodes[-1].children:
+            child.parent = nodes[-1]
+    nodes[-1].modes, nodes[-1].laid_out = frozenset(output.strides), output
+    return nodes[len(inputs) :]
 
 
 def _natural_orders(inputs: Sequence[Tensor], modes: frozenset[int], extents: Sequence[int]) -> list[list[int]]:

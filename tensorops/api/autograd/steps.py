@@ -1,8 +1,6 @@
 """A contraction as a few differentiable steps. What lies between them is saved for the backward pass."""
 
 import ast
-import math
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +14,7 @@ from ...core.layout import Layout
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.problem import Scaling
-from ...planner.paths import by_number, by_position, subpath
+from ...planner.paths.step_tree import StepTree, by_number, by_position, subpath
 from ...planner.planning import find_paths
 from ...program.steps import Path
 
@@ -95,26 +93,21 @@ def steps_of(
     if not has_gradient or count < 3 or is_unsplit:
         return [(tuple(range(count)), whole)]
 
-    def size(modes: tuple[int, ...]) -> int:
-        return math.prod(request.extents[mode] for mode in set(modes))
-
-    uses = Counter(mode for term in (*request.terms, request.output) for mode in term)
-    terms, pairs = list(request.terms), dict(enumerate(by_number(optimize, count), count))
+    tree = StepTree(request.terms, request.output, request.extents).follow(optimize)
+    terms, pairs = tree.terms, tree.steps
     place = {n: n for n in range(count)}  # among the values, of each node of the tree that is one
     fused: dict[int, list[int]] = {}  # for each other node: it and those fused into it
     steps: Steps = []
     for number, (a, b) in pairs.items():
-        both = terms[a] + terms[b]
-        terms.append(tuple(mode for mode in dict.fromkeys(both) if uses[mode] > both.count(mode)))
-        for mode in set(both):
-            uses[mode] += (mode in terms[-1]) - both.count(mode)
         members = sorted([*fused.pop(a, []), *fused.pop(b, []), number])
-        is_last, result = number == count + len(pairs) - 1, size(terms[-1])
-        if not is_last and result > size(terms[a]) + size(terms[b]) and size(both) <= _SHORT_SUM * result:
+        is_last, size = number == len(terms) - 1, tree.size(number)
+        if not is_last and size > tree.size(a) + tree.size(b) and tree.work(number) <= _SHORT_SUM * size:
             fused[number] = members
             continue
         reads = [n for member in members for n in pairs[member] if n not in members]
         step = whole.changed(terms=tuple(terms[n] for n in reads), optimize=subpath(pairs, reads, members))
         place[number] = count + len(steps)
-        steps.append((tuple(place[n] for n in reads), step if is_last else step.changed(output=terms[-1], order="any")))
+        steps.append(
+            (tuple(place[n] for n in reads), step if is_last else step.changed(output=terms[number], order="any"))
+        )
     return steps

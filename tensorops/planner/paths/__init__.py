@@ -1,9 +1,7 @@
 """The order in which operands are contracted. A path lists pairs of positions, as opt_einsum's does."""
 
-import math
 import operator
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import opt_einsum
@@ -12,7 +10,7 @@ from opt_einsum import paths as searches
 from ...core.errors import OptionError
 from ...program.steps import Path
 from . import networks
-from .networks import Modes
+from .step_tree import Modes, StepTree, by_number, subpath
 
 # Dynamic programming finds the best path in milliseconds up to here.
 _EXACT_OPERANDS = {"auto": 8, "hq": 11}
@@ -64,37 +62,11 @@ def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], op
     return list(distinct.values())
 
 
-def by_number(path: Sequence[Sequence[int]], count: int) -> list[tuple[int, int]]:
-    """Pairs that number the operands, and then each step's result, once and for all."""
-    live, steps = list(range(count)), []
-    for number, step in enumerate(path, count):
-        second, first = (live.pop(position) for position in sorted(step, reverse=True))
-        steps.append((first, second))
-        live.append(number)
-    return steps
-
-
-def by_position(steps: Sequence[tuple[int, int]], count: int) -> Path:
-    """The inverse of `by_number`."""
-    live, path = list(range(count)), []
-    for number, step in enumerate(steps, count):
-        path.append(tuple(sorted(map(live.index, step))))
-        del live[path[-1][1]], live[path[-1][0]]
-        live.append(number)
-    return tuple(path)
-
-
-def subpath(steps: Mapping[int, tuple[int, int]], leaves: Sequence[int], taken: Sequence[int]) -> Path:
-    """A path over these nodes of a numbered tree, which takes these of its steps in this order."""
-    new = {old: n for n, old in enumerate([*leaves, *taken])}
-    return by_position([(new[a], new[b]) for a, b in map(steps.__getitem__, taken)], len(leaves))
-
-
 def depth_first(path: Path, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Path:
     """The same tree, with the hungrier branch of each step finished first, so that few intermediates live at once."""
     count = len(terms)
-    steps = by_number(path, count)
-    sizes = [0] * count + [math.prod(extents[m] for m in modes) for modes in modes_along(steps, terms, output)[count:]]
+    tree = StepTree(terms, output, extents).follow(path)
+    steps, sizes = list(tree.steps.values()), [0] * count + list(map(tree.size, tree.steps))
     peaks, leaves = [0] * count, list(range(count))
     for number, step in enumerate(steps, count):
         a, b = sorted(step, key=lambda n: (sizes[n] - peaks[n], leaves[n]))
@@ -107,16 +79,6 @@ def depth_first(path: Path, terms: Sequence[Modes], output: Modes, extents: Sequ
             backwards.append(number)
             waiting += steps[number - count]
     return subpath(dict(enumerate(steps, count)), range(count), backwards[::-1])
-
-
-def modes_along(steps: Sequence[tuple[int, int]], terms: Sequence[Modes], output: Modes) -> list[Modes]:
-    """The modes of the operands, and then of each step's result."""
-    values, uses = list(terms), Counter(mode for term in (*terms, output) for mode in term)
-    for a, b in steps:
-        uses.subtract([*values[a], *values[b]])
-        values.append(frozenset(mode for mode in values[a] | values[b] if uses[mode]))
-        uses.update(values[-1])
-    return values
 
 
 def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Any:
@@ -146,34 +108,21 @@ def _tree_of(path: Path, count: int) -> frozenset[int]:
 
 def _in_pairs(path: Sequence[Sequence[int]], terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Path:
     """Check a path, and rewrite its steps of one operand or many as steps of two."""
-    modes = list(terms)
-    uses = Counter(mode for term in (*terms, output) for mode in term)
-    theirs, ours, pairs = list(range(len(terms))), list(range(len(terms))), []
+    tree, live = StepTree(terms, output), list(range(len(terms)))
 
     def join(group: list[int]) -> int:
-        if len(group) == 1:
-            return group[0]
-        uses.subtract(mode for value in group for mode in modes[value])
-        modes.append(frozenset(mode for value in group for mode in modes[value] if uses[mode]))
-        uses.update(modes[-1])
-        pairs.append(tuple(sorted(map(ours.index, group))))
-        for position in reversed(pairs[-1]):
-            del ours[position]
-        ours.append(len(modes) - 1)
-        return ours[-1]
+        return group[0] if len(group) == 1 else tree.join(*group)
 
     for step in path:
-        if not step or len(set(step)) < len(step) or min(step) < 0 or max(step) >= len(theirs):
-            raise OptionError(f"the path's step {tuple(step)} does not pick from the {len(theirs)} operand(s) left")
-        group = [theirs.pop(position) for position in sorted(step, reverse=True)][::-1]
+        if not step or len(set(step)) < len(step) or min(step) < 0 or max(step) >= len(live):
+            raise OptionError(f"the path's step {tuple(step)} does not pick from the {len(live)} operand(s) left")
+        group = [live.pop(position) for position in sorted(step, reverse=True)][::-1]
         if len(group) > 2:
-            inside = Counter(mode for value in group for mode in modes[value])
-            needed: Any = frozenset(mode for mode in inside if uses[mode] > inside[mode])
-            sizes: Any = {mode: extents[mode] for mode in inside}
-            members: Any = [modes[value] for value in group]
-            for inner in searches.greedy(members, needed, sizes):
+            members: Any = [frozenset(tree.terms[value]) for value in group]
+            needed: Any = frozenset(tree.kept(*group))
+            for inner in searches.greedy(members, needed, {mode: extents[mode] for term in members for mode in term}):
                 group.append(join([group.pop(position) for position in sorted(inner, reverse=True)]))
-        theirs.append(join(group))
-    if len(theirs) > 1:
-        raise OptionError(f"the path leaves {len(theirs)} of the {len(terms)} operands uncontracted")
-    return tuple(pairs)
+        live.append(join(group))
+    if len(live) > 1:
+        raise OptionError(f"the path leaves {len(live)} of the {len(terms)} operands uncontracted")
+    return tree.path

@@ -4,13 +4,13 @@ The effort is counted in estimated seconds, never by the clock, so the same netw
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import opt_einsum
 
-Modes = frozenset[int]
+from .step_tree import Modes, StepTree
+
 # A multiply-add on the GPU costs about this fraction of writing and reading back an element.
 WRITE_COST = 64
 # A cautious rate for the irregular steps of a network.
@@ -31,17 +31,8 @@ class _Found(NamedTuple):
 
 
 def _measure(path: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> _Found:
-    live, uses = list(terms), Counter(mode for term in (*terms, output) for mode in term)
-    multiply_adds = written = 0
-    for step in path:
-        joined = [live.pop(position) for position in sorted(step, reverse=True)]
-        modes = frozenset().union(*joined)
-        uses.subtract(mode for term in joined for mode in term)
-        live.append(frozenset(mode for mode in modes if uses[mode]))
-        uses.update(live[-1])
-        multiply_adds += math.prod(extents[mode] for mode in modes)
-        written += math.prod(extents[mode] for mode in live[-1])
-    return _Found(multiply_adds, written, path)
+    tree = StepTree(terms, output, extents).follow(path)
+    return _Found(sum(map(tree.work, tree.steps)), sum(map(tree.size, tree.steps)), path)
 
 
 def _improvers(
