@@ -92,7 +92,7 @@ def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
             offers[problem] += generated(problem, target, rng)
     for problem, candidates in offers.items():
         for candidate in candidates:
-            for launch in kernels.launches(problem, candidate.recipe) if candidate.engine == "kernels" else ():
+            for launch in kernels.specs(problem, candidate.recipe) if candidate.engine == "kernels" else ():
                 compile_cubin(launch.source, target.architecture)
     return case["name"], dict(offers)
 
@@ -127,7 +127,8 @@ class Bench:
             )  # The launches queue up behind this, so the host's pace does not count.
             start.record()
             for _ in range(count):
-                compiled.run([*pointers, self.out.data_ptr()], self.workspace.data_ptr(), 0, 1, 0)
+                for launch in compiled.launches:
+                    launch.start([*pointers, self.out.data_ptr()], self.workspace.data_ptr(), 0, 1, 0)
             end.record()
             end.synchronize()
             return start.elapsed_time(end) / 1e3 / count

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import HOST, ArrayInfo, DeviceArray, describe, read_all
+from ..arrays.torch_private import is_dynamo_reading
 from ..builder import saved
 from ..builder.compiler import Compiler
 from ..builder.definition import PlanDefinition
@@ -21,7 +22,7 @@ from ..core.errors import SubscriptError
 from ..core.layout import dense_strides
 from ..core.problem import Scaling
 from ..core.target import CPU
-from ..cuda import streams
+from ..cuda import lifetimes, streams
 from ..cuda.device import get_device
 from ..planner import folding
 from ..program.steps import Choices, Path
@@ -52,6 +53,7 @@ class PlanWithConstants(Plan):
         parts = [_part(self._whole, subtree.operands) for subtree in subtrees]
         variables = [array for n, array in enumerate(inputs) if n not in constants]
         self._adapter = adapter = leading_adapter(inputs, home)
+        self._home, self._home_stream = home, 0 if home == HOST else adapter.current_stream(home)
 
         def placed(tensors: Iterable[TensorDescriptor]) -> list[ArrayInfo]:
             return [*variables, *(ArrayInfo(adapter, tensor._layout(), home) for tensor in tensors)]
@@ -91,6 +93,8 @@ class PlanWithConstants(Plan):
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
         result = super().__call__(*self._with_held(operands), **options)
+        if self._home != HOST and not is_dynamo_reading():
+            self._hold_constants(options.get("stream"))
         # JAX's constants are held as plainer arrays, but they still decide the result's kind.
         is_plain = isinstance(result, (np.ndarray, np.generic, DeviceArray)) and options.get("out") is None
         return (
@@ -98,6 +102,18 @@ class PlanWithConstants(Plan):
             if is_plain
             else result
         )
+
+    def map(self, operand_tuples: Iterable[Sequence[Any]], **options: Any) -> list[Any]:
+        results = super().map(operand_tuples, **options)
+        if self._home != HOST:
+            self._hold_constants(options.get("stream"))
+        return results
+
+    def _hold_constants(self, named: Any) -> None:
+        """Only the stream that made the constants frees them in order, so work on any other must keep them alive."""
+        stream = self._adapter.current_stream(self._home) if named is None else streams.handle_of(named)
+        with get_device(self._home).current():
+            (lifetimes.hold_if_captured if stream == self._home_stream else lifetimes.hold)(self._held, stream)
 
     def _rows(self, rows: list[Any]) -> list[Any]:
         return super()._rows([self._with_held(row) if isinstance(row, tuple | list) else row for row in rows])

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays import HOST, STORED, ArrayInfo, Key, describe, read_all, read_one
-from ..arrays.adapter import Recogniser
 from ..arrays.torch_adapter import TracedTensorError
-from ..arrays.torch_private import is_dynamo_reading, is_watched
+from ..arrays.torch_private import is_watched
 from ..builder import saved
 from ..builder.compiler import Compiler
 from ..builder.definition import PlanDefinition
@@ -19,7 +18,6 @@ from ..builder.tuning import environment
 from ..calls.batches import PlanJob, as_list, run_batch
 from ..calls.binding import Binding
 from ..calls.scalars import BorrowedArray, scaling_of
-from ..calls.shortcut import Shortcut
 from ..core.errors import ArrayError, OptionError, SubscriptError
 from ..core.notation import shortened
 from ..core.problem import Scaling
@@ -31,7 +29,6 @@ from . import drawing, explanation
 from .tracing import form_of, is_zero, through_torch
 
 _MAX_BINDINGS = 64
-_ONE, _ZERO = 1, 0
 
 
 @dataclass(frozen=True)
@@ -55,8 +52,6 @@ class Plan:
     def __init__(self, compiler: Compiler, primary: Binding) -> None:
         self._compiler, self._primary = compiler, primary
         self._bindings: dict[Any, Binding] = {}
-        self._recent: tuple[Recogniser | None, bool, Scaling, Binding] = None, False, Scaling.NONE, primary
-        self._shortcut: Shortcut | None = None
         self._lock = threading.Lock()
         self._note, self._job = "", PlanJob(compiler)
         compiler.keep(primary.request, primary.runner.device, self._program.choices)
@@ -72,11 +67,6 @@ class Plan:
         workspace: Any = None,
     ) -> Any:
         """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
-        # The recogniser also notices autocast and every tracer, but for the one that reads this code.
-        if not is_dynamo_reading() and alpha is _ONE and beta is _ZERO and stream is None and workspace is None:
-            result = (shortcut := self._shortcut) and shortcut(operands, out)
-            if result is not None:
-                return result
         if not is_watched():
             try:
                 return self._run(operands, out, alpha, beta, stream, workspace)
@@ -89,17 +79,8 @@ class Plan:
         has_out = out is not None
         arrays = (*operands, out) if has_out else operands
         scaling, alpha, beta = scaling_of(alpha, beta, has_out)
-        recognise, recent_has_out, recent_scaling, binding = self._recent
-        is_like = recent_has_out is has_out and recent_scaling is scaling and workspace is None
-        if is_like and recognise and (pointers := recognise(arrays)):
-            return binding.run(arrays, pointers, out, alpha, beta, stream, None)
         owners, pointers, keys = read_all(arrays)
         binding = self._bindings.get((keys, has_out, scaling)) or self._add_binding(keys, has_out, scaling)
-        # One made while PyTorch watches would let that through later.
-        recognise = None if is_watched() else binding.recogniser(arrays)
-        self._recent = recognise, has_out, scaling, binding
-        if recognise and not scaling:
-            self._shortcut = binding.shortcut
         if workspace is not None:
             workspace = self._borrow(workspace, pointers, keys)
         return binding.run(owners, pointers, out, alpha, beta, stream, workspace)

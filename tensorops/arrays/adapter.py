@@ -21,8 +21,6 @@ LOW_BITS = FULL_ALIGNMENT - 1
 Key = tuple[Any, ...]
 # Given a stream, makes a fresh array and tells its address.
 Maker = Callable[[int], tuple[Any, int]]
-# Gives the addresses of arrays that are like some seen before in all but address, else None.
-Recogniser = Callable[[Sequence[Any]], list[int] | None]
 
 
 class ArrayInfo(NamedTuple):
@@ -61,10 +59,6 @@ class ArrayAdapter:
         """The address and description of an array whose values will not be read."""
         _, pointer, key = self.read(array)
         return pointer, key[0].describe(key)
-
-    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
-        """A quicker way than `read` to meet such arrays again, if this adapter has one."""
-        return None
 
     def read_column(self, arrays: Sequence[Any]) -> Column:
         """Many arrays of one Python type, which an adapter may know how to read more quickly together."""

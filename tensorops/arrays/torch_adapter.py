@@ -4,19 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate, chain
-from math import gcd
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from .. import caches
 from ..core import dtypes
 from ..core.errors import ArrayError, DTypeError
 from ..core.layout import FULL_ALIGNMENT, Layout
 from ..core.units import round_up
 from ..cuda.device import get_device
-from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Column, Key, Maker, Recogniser
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Column, Key, Maker
 from .host import out_of_host_memory
 from .torch_private import internals
 
@@ -26,12 +24,6 @@ class TracedTensorError(ArrayError):
 
 
 _UNTRACED_USES = "out=, beta, stream=, workspace=, constants, batches, or an Operation that is no contraction"
-
-
-@caches.bounded(64)
-def _columns_seen(*resemblance: Any) -> list[tuple[Recogniser | None, Key]]:
-    """A cell for the latest column of this outward look."""
-    return [(None, ())]
 
 
 class TorchAdapter(ArrayAdapter):
@@ -118,39 +110,7 @@ class TorchAdapter(ArrayAdapter):
 
         return make
 
-    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
-        """Through the guards of torch.compile, which compare types, flags, shapes and strides in one C++ call."""
-        tensor, count, private = self._torch.Tensor, len(arrays), self._internals
-        if private.tensor_guards is None:
-            return None
-        if any(type(array) is not tensor or array.requires_grad or array.data_ptr() & LOW_BITS for array in arrays):
-            return None
-        sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
-        guards = private.tensor_guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-        is_alike, address = guards.check, tensor.data_ptr
-
-        def recognise(others: Sequence[Any]) -> list[int] | None:
-            if len(others) != count or not is_alike(*others) or private.may_have_tangents():
-                return None
-            pointers = list(map(address, others))
-            return pointers if gcd(FULL_ALIGNMENT, *pointers) == FULL_ALIGNMENT and all(pointers) else None
-
-        return recognise
-
     def read_column(self, arrays: Sequence[Any]) -> Column:
-        first, last = arrays[0], arrays[-1]
-        if first.is_nested or last.is_nested:
-            return super().read_column(arrays)
-        seen = _columns_seen(len(arrays), first.shape, last.shape, first.dtype)
-        recognise, signature = seen[0]
-        if recognise and (pointers := recognise(arrays)):
-            return Column(arrays, pointers, signature)
-        column = self._read_new_column(arrays)
-        if column.signature != signature:
-            seen[0] = self.recogniser(arrays), column.signature
-        return column
-
-    def _read_new_column(self, arrays: Sequence[Any]) -> Column:
         """Each property in one pass at C speed, which is three times quicker for plain tensors on a GPU."""
         tensor, first = self._torch.Tensor, arrays[0]
         try:
@@ -160,6 +120,7 @@ class TorchAdapter(ArrayAdapter):
             return super().read_column(arrays)
         is_plain = (
             first.is_cuda
+            and not any(map(attrgetter("is_nested"), arrays))
             and len(set(map(tensor.get_device, arrays))) == len(set(map(attrgetter("dtype"), arrays))) == 1
             and not any(map(attrgetter("requires_grad"), arrays))
             and not (first.is_complex() and any(map(tensor.is_conj, arrays)))

@@ -72,7 +72,6 @@ class Internals:
         self.current_stream: Callable[[int], int] = find(
             "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
         )
-        self.tensor_guards = _find(torch._C, "_dynamo.guards.TensorGuards")
 
     def is_making_fx(self) -> bool:
         mode_of, key = (_find(self._torch._C, path) for path in ("_get_dispatch_mode", "_TorchDispatchModeKey.PROXY"))

@@ -14,9 +14,10 @@ from ..planner.planning import plan_program
 from ..planner.request import Request
 from ..planner.slices.cuts import Cut, Parts, choose_cut, options_for_slice
 from ..planner.slices.sizes import Sizes, slice_count
+from ..program.launches import whole_call
 from ..program.steps import Choices, Path, Program
 from ..runtime.linking import Executable, compile_offers, link, offers_of
-from ..runtime.slice_loop import Piece, SlicedRun
+from ..runtime.slice_loop import Piece, SliceLoop
 
 # For each device: the engines whose library proved to be missing, and what to install.
 _missing: dict[Device | None, dict[Any, str]] = defaultdict(dict)
@@ -82,8 +83,9 @@ def fit(
     tasks = [replace(task, runs=runs[part]) for part in in_order if runs[part] for task in part.program.tasks]
     nbytes = parts.nbytes + max(part.workspace_bytes for part in runs)
     program = Program(tuple(tasks), {}, (), nbytes, request.result, pieces[cut.sizes].compute.program.choices)
-    sliced = SlicedRun(extents, cut.sizes, parts.tensors, pieces, parts.sums, parts.nbytes, device, cut.seconds)
-    return Executable(program, sliced.run, nbytes, (), bool(request.moved), _describe(request, cut))
+    sliced = SliceLoop(extents, cut.sizes, parts.tensors, pieces, parts.sums, parts.nbytes, device, cut.seconds)
+    records = [whole_call(sliced, len(request.inputs))]
+    return Executable(program, records, records, nbytes, bool(request.moved), _describe(request, cut))
 
 
 def _describe(request: Request, cut: Cut) -> str:

@@ -4,11 +4,9 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from ..arrays import HOST, NUMPY, ArrayInfo, Key, describe
-from ..arrays.adapter import Recogniser
 from ..builder import budget
 from ..builder.compiler import Compiler
 from ..builder.placement import gpu_that_wins, home_of, leading_adapter, required_device
@@ -17,9 +15,8 @@ from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases, Request, scalar_type
 from ..planner.slices.cuts import LONG_SECONDS
 from ..runtime.linking import Executable
-from .runners import CpuRunner, GpuRunner, Runner
+from .runners import CpuRunner, GpuRunner
 from .scalars import BorrowedArray, fetched, for_engine, lies_within, scaling_of
-from .shortcut import Shortcut
 
 # `contract` thinks again once a binding has run for this long, and then each time its calls have grown by this factor.
 _FIRST_REVIEW_SECONDS = 0.05
@@ -45,11 +42,8 @@ class Binding:
         self.aliases = tuple((n, earlier) for n, earlier in aliases if inputs[n] == inputs[earlier])
         self._first_horizon = MANY_CALLS if compiler.options.tune else calls
         self._calls, self._expected, self._review_lock = 0, 0, threading.Lock()
-        self._recognisers: list[Recogniser | None] = []
         self._has_device_scalars = scaling == Scaling.DEVICE
         self._siblings: dict[tuple[Any, ...], Binding] = {}
-        # A user's CUDA graph may hold the kernels of an earlier runner.
-        self._runners: list[Runner] = []
         specification = compiler.specification
         self._scalar_type = scalar_type(specification.dtype, specification.output._dtype)
         self._hazards = self._overlap_tests() if out and not overlaps else []
@@ -76,17 +70,6 @@ class Binding:
         compiler: Compiler, keys: Sequence[Key], has_out: bool, scaling: Scaling, aliases: Aliases = ()
     ) -> "Binding":
         return Binding.for_arrays(compiler, [describe(key) for key in keys], has_out, scaling, aliases=aliases)
-
-    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
-        if not self._recognisers:
-            self._recognisers.append(self._arrays[0].adapter.recogniser(arrays))
-        return self._recognisers[0]
-
-    @cached_property
-    def shortcut(self) -> Shortcut | None:
-        """For a plan's binding that has a recogniser, and that never hands a call on or plans again."""
-        recognise, is_small = self._recognisers[0], self.runner.executable.workspace_bytes <= budget.SURELY_FREE_BYTES
-        return self.runner.shortcut(recognise, self._hazards) if recognise and is_small and not self.aliases else None
 
     def _sibling(self, *form: Any) -> "Binding":
         """For another scaling, overlap or aliases."""
@@ -140,7 +123,6 @@ class Binding:
         self.runner = (CpuRunner if device == HOST else GpuRunner)(
             executable, self.inputs, self.out, self._scaling, device
         )
-        self._runners.append(self.runner)
         patience = math.ceil(_FIRST_REVIEW_SECONDS / max(executable.program.seconds, 1e-6))
         self._review_at = math.inf if calls >= MANY_CALLS else max(calls * _REVIEW_GROWTH, patience)
 

@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, ArrayInfo, transfer
-from ..arrays.adapter import Recogniser
 from ..builder.placement import home_of, leading_adapter
 from ..core.problem import Scaling
-from ..cuda import memory, streams
+from ..cuda import lifetimes, memory, streams
 from ..cuda.device import get_device
 from ..runtime.linking import Executable
 from .scalars import BorrowedArray
-from .shortcut import Shortcut, make_shortcut
 from .stream_order import on_stream
 
 
@@ -49,9 +47,6 @@ class Runner:
 
     def is_capturing(self, stream: Any) -> bool:
         return False
-
-    def shortcut(self, recognise: Recogniser, hazards: Sequence[tuple[int, int, int]]) -> Shortcut | None:
-        return None
 
     def _sources(self, owners: Sequence[Any], pointers: list[int]) -> list[Any]:
         """A dataset has no address, so the program gets the dataset."""
@@ -143,12 +138,6 @@ class GpuRunner(Runner):
             array.adapter is self._lead and array.device == device for array in self._arrays
         )
 
-    def shortcut(self, recognise: Recogniser, hazards: Sequence[tuple[int, int, int]]) -> Shortcut | None:
-        if not self._all_follow:
-            return None
-        makers = self._make_result, self._make_scratch
-        return make_shortcut(self.executable, self._gpu, self._lead, recognise, *makers, hazards)
-
     def is_capturing(self, stream: Any) -> bool:
         with self._gpu.current():
             return streams.is_capturing(
@@ -170,6 +159,7 @@ class GpuRunner(Runner):
         try:
             current = self._lead.current_stream(self.device)
             named = current if stream is None else streams.handle_of(stream)
+            lifetimes.hold_if_captured(self.executable, named)
             if not self._all_follow or named != current or borrowed is not None or scalars:
                 borrowed = borrowed if self._usable(borrowed) else None
                 extras = [*scalars, borrowed] if borrowed else scalars

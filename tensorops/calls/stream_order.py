@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..arrays import DEVICE_ARRAY, HOST, ArrayAdapter, ArrayInfo
-from ..cuda import streams
+from ..cuda import lifetimes, streams
 
 
 @contextmanager
@@ -24,4 +24,4 @@ def on_stream(
     with nullcontext() if stream == lead.current_stream(device) else lead.allocating_on(stream, device):
         yield
     if at_risk:
-        streams.hold(owners, stream)
+        lifetimes.hold(owners, stream)

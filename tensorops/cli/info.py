@@ -23,9 +23,6 @@ def info() -> list[str]:
             f"cuda:{gpu.index}: {gpu.target.name}, sm_{gpu.target.architecture}, {format_bytes(gpu.total_bytes)}"
         )
     for library, name in libraries.NAMES.items():
-        if library == "cublas" and not count:
-            lines.append(f"{name} cannot be loaded without a GPU")
-        else:
-            version = libraries.version(library)
-            lines.append(f"{name} {version}" if version else libraries.missing(library))
+        version = libraries.version(library)
+        lines.append(f"{name} {version}" if version else libraries.missing(library))
     return [*lines, f"cache: {store.directory()}"]

@@ -11,7 +11,6 @@ from typing import Any
 from ..core.errors import DeviceError, LibraryError, OptionError, OutOfMemoryError
 from ..core.target import Target
 from ..core.units import format_bytes
-from . import reaper
 
 INSTALL_HINT = "install tensorops with its cu13 extra (cu12 for a CUDA 12 driver)"
 _AFTER_FORK = "CUDA cannot be used in a process forked after CUDA started; start processes with the 'spawn' method"
@@ -122,7 +121,6 @@ class Device:
         self._context_address, self._current_context = int(self._context), api.cuCtxGetCurrent
         self.total_bytes: int = check(api.cuDeviceTotalMem(self.handle))
         self.target = self._describe()
-        reaper.start(api)
 
     def _describe(self) -> Target:
         def attribute(name: str) -> int:
@@ -140,9 +138,6 @@ class Device:
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
             fast_float64=attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") <= 4,
         )
-
-    def is_current(self) -> bool:
-        return self.usable and int(self._current_context()[1]) == self._context_address
 
     def enter(self) -> bool:
         """Make this GPU current. If the answer is true, `leave` must follow."""

@@ -4,13 +4,12 @@ They are built node by node. Capturing would admit the libraries' kernels too, b
 being captured, another thread's torch.cuda.synchronize() fails, and a library must not cause that.
 """
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .device import Device, check, driver
-from .nvrtc import Kernel, parameters_at
-from .streams import retire
+from .kernels import Kernel, parameters_at
+from .lifetimes import free_with
 
 
 class Node(NamedTuple):
@@ -36,7 +35,7 @@ class Graph:
     def __init__(self, nodes: Sequence[Node], edges: Sequence[tuple[int, int]], device: Device) -> None:
         api = driver()
         graph = check(api.cuGraphCreate(0))
-        weakref.finalize(self, retire, device, api.cuGraphDestroy, graph).atexit = False
+        free_with(self, device, api.cuGraphDestroy, graph)
         self._nodes = [check(api.cuGraphAddKernelNode(graph, None, 0, _described(node))) for node in nodes]
         if edges:
             kind = api.CUgraphEdgeData()
@@ -47,7 +46,8 @@ class Graph:
             earlier, later = ([self._nodes[n] for n in ends] for ends in zip(*edges))
             check(add(graph, earlier, later, [kind] * len(edges), len(edges)))
         self._executable = check(api.cuGraphInstantiate(graph, 0))
-        weakref.finalize(self, retire, device, api.cuGraphExecDestroy, self._executable).atexit = False
+        # The driver lets a launch that is still queued finish.
+        free_with(self, device, api.cuGraphExecDestroy, self._executable)
         self._launch = api.cuGraphLaunch
 
     def replace(self, number: int, node: Node) -> None:

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from . import cublas
 from .device import INSTALL_HINT
 
 NAMES = {"nvrtc": "NVRTC", "cublas": "cuBLAS", "cutensor": "cuTENSOR"}
@@ -9,16 +10,14 @@ NAMES = {"nvrtc": "NVRTC", "cublas": "cuBLAS", "cutensor": "cuTENSOR"}
 
 @cache
 def version(library: str) -> str | None:
-    """Loads the library, which can take half a second. cuBLAS loads only where there is a driver."""
+    """Loads the library, which can take half a second."""
     try:
         if library == "nvrtc":
             from cuda.bindings import nvrtc
 
             parts = nvrtc.nvrtcVersion()[1:]
         elif library == "cublas":
-            from nvmath.bindings import cublas
-
-            parts = [cublas.get_property(part) for part in range(3)]
+            parts = cublas.library().version()
         else:
             from nvmath.bindings import cutensor
 

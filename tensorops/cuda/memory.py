@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from . import streams
+from . import lifetimes, streams
 from .device import Device, check, driver
 
 
@@ -53,18 +53,24 @@ class Allocation:
     def share_with(self, stream: int) -> None:
         """Let a consumer use the memory on its own stream."""
         streams.wait_for(self.stream, stream)
+        lifetimes.start()
         self.shared = self.shared or stream != self.stream
 
     def __del__(self, exiting: Any = sys.is_finalizing) -> None:
         if not self.pointer or not self.device.usable or exiting():
             return
         if self.shared:  # A consumer may let go while its own stream still reads.
-            streams.when_idle(self.device, driver().cuMemFreeAsync, self.pointer, self.stream)
+            lifetimes.free(self.device, _free_when_idle, self.pointer, self.stream)
         else:
             entered = self.device.enter()
             driver().cuMemFreeAsync(self.pointer, self.stream)
             if entered:
                 self.device.leave()
+
+
+def _free_when_idle(pointer: int, stream: int) -> None:
+    driver().cuCtxSynchronize()
+    driver().cuMemFreeAsync(pointer, stream)
 
 
 def upload(device_pointer: int, host_pointer: int, nbytes: int, stream: int) -> None:

@@ -1,14 +1,11 @@
-"""Streams, ordering between them, and keeping objects alive for work in flight."""
+"""Streams, and ordering between them."""
 
 import threading
-import weakref
-from collections import defaultdict, deque
-from contextlib import suppress
+from collections import defaultdict
 from typing import Any
 
 from ..core.errors import OptionError
-from . import reaper
-from .device import Device, check, driver, get_device, get_gpu
+from .device import check, driver, get_gpu
 
 DEFAULT_STREAM = 0
 # The exchange protocols, and the driver, also know the default stream by this number.
@@ -17,14 +14,13 @@ LEGACY_STREAM = 1
 # Handles are reused and never destroyed, because arrays remember the stream that made them.
 _idle: dict[int, list[int]] = defaultdict(list)
 _ours = {DEFAULT_STREAM}
-_retired: deque[tuple[Any, ...]] = deque()
-_MOST_RETIRED = 64
+_idle_sides: dict[int, list[int]] = defaultdict(list)
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.streams: list[Stream] = []
-        self.sides: dict[tuple[int, int], int] = {}
+        self.sides: dict[tuple[int, int], _Side] = {}
 
 
 _per_thread = _PerThread()
@@ -81,15 +77,26 @@ def current_stream(device: int) -> int:
     return DEFAULT_STREAM
 
 
+class _Side:
+    """When its thread ends, the stream passes to the next thread that needs one."""
+
+    def __init__(self, device: int) -> None:
+        self._home = _idle_sides[device]
+        try:
+            self.handle = self._home.pop()
+        except IndexError:
+            self.handle = int(check(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def __del__(self) -> None:
+        if hasattr(self, "handle"):
+            self._home.append(self.handle)
+
+
 def side_stream(device: int, number: int) -> int:
     """One of this thread's helper streams. They do not synchronise with the default stream, so they can be captured."""
     if (device, number) not in _per_thread.sides:
-        handle = int(check(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
-        weakref.finalize(
-            threading.current_thread(), retire, get_device(device), driver().cuStreamDestroy, handle
-        ).atexit = False
-        _per_thread.sides[device, number] = handle
-    return _per_thread.sides[device, number]
+        _per_thread.sides[device, number] = _Side(device)
+    return _per_thread.sides[device, number].handle
 
 
 def is_permanent(stream: int) -> bool:
@@ -119,12 +126,11 @@ def is_capturing(stream: int) -> bool:
 class Event:
     """The moment when what a stream holds now is done."""
 
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, *, sleeps: bool = False) -> None:
+        """If it `sleeps`, a thread that waits for it leaves its core free, and wakes a little late."""
         api = driver()
-        self._handle, self._destroy = (
-            check(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)),
-            api.cuEventDestroy,
-        )
+        flags = api.CUevent_flags.CU_EVENT_DISABLE_TIMING | api.CUevent_flags.CU_EVENT_BLOCKING_SYNC * sleeps
+        self._handle, self._destroy = check(api.cuEventCreate(flags)), api.cuEventDestroy
         self.record(stream)
 
     def record(self, stream: int) -> None:
@@ -149,42 +155,3 @@ def wait_for(earlier: int, *later: int) -> None:
         event = Event(earlier)
         for stream in later:
             event.hold_back(stream)
-
-
-def hold(objects: object, stream: int) -> None:
-    """Keep `objects` alive until what `stream` holds now is done, so that their memory is not reused under it."""
-    api = driver()
-    flags = api.CUevent_flags.CU_EVENT_DISABLE_TIMING | api.CUevent_flags.CU_EVENT_BLOCKING_SYNC
-    event = check(api.cuEventCreate(flags))
-    check(api.cuEventRecord(event, stream))
-
-    def release(_held: object = objects) -> None:
-        api.cuEventSynchronize(event)
-        api.cuEventDestroy(event)
-
-    reaper.submit(release)
-
-
-def when_idle(device: Device, action: Any, *arguments: Any) -> None:
-    """Call `action` in the background once the GPU has finished what is queued, to free what that may use."""
-
-    def wait_and_act() -> None:
-        with device.current():
-            driver().cuCtxSynchronize()
-            action(*arguments)
-
-    if device.usable:
-        reaper.submit(wait_and_act)
-
-
-def retire(device: Device, action: Any, *arguments: Any) -> None:
-    """`when_idle` for small things, but put off: waiting for the GPU would spoil a graph that a user is capturing."""
-    _retired.append((device, action, *arguments))
-
-
-def free_retired() -> None:
-    """Called when compiling, which is what adds to them, and which is no part of a capture."""
-    if len(_retired) > _MOST_RETIRED:
-        with suppress(IndexError):
-            while True:
-                when_idle(*_retired.popleft())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,6 @@ from ..core import dtypes
 from ..core.problem import Problem
 from ..core.target import Target
 from ..cuda.graphs import Node
-
-# (the inputs' addresses and then the output's, workspace address, stream, alpha, beta)
-# For an indirect problem each address is that of a table on the device, and the tables' length comes last.
-Run = Callable[[Sequence[int], int, int, Any, Any], None]
 
 
 @dataclass(frozen=True)
@@ -41,11 +38,34 @@ class DeviceScalar(NamedTuple):
     dtype: str
 
 
+class Launch:
+    """One call of a kernel, a library or a NumPy loop.
+
+    Each kind is a dataclass whose fields fix all but the addresses, the stream and the scalars,
+    and name whatever must stay alive for the call.
+    """
+
+    __slots__ = ()
+
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        """`addresses` are the inputs' and then the output's.
+
+        For an indirect problem each is that of a table on the device, and the tables' length comes last.
+        """
+        raise NotImplementedError
+
+    @property
+    def can_join_graph(self) -> bool:
+        return False
+
+    def node(self, addresses: Sequence[int], workspace: int) -> Node:
+        """The same call as a node of a CUDA graph."""
+        raise NotImplementedError
+
+
 class Compiled(NamedTuple):
-    run: Run
+    launches: tuple[Launch, ...]
     workspace_bytes: int = 0
-    # Given the addresses and the workspace: the same work as nodes of a graph, if the engine can say that.
-    nodes: Callable[[Sequence[int], int], list[Node]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,15 +89,16 @@ class Engine:
     joins_graphs: bool = False  # its launches can be nodes of a CUDA graph
 
 
-def host_scalars(dtype: str) -> Callable[..., tuple[np.ndarray, int]]:
-    """A function that lays numbers side by side in host memory; it returns their owner and the first's address."""
-    numpy_type = dtypes.to_numpy(dtype)
+def host_scalars(dtype: str, *values: Any) -> tuple[np.ndarray, int]:
+    """Numbers side by side in host memory: their owner, and the first one's address."""
+    array = np.array(values, dtypes.to_numpy(dtype))
+    return array, array.ctypes.data
 
-    def place(*values: Any) -> tuple[np.ndarray, int]:
-        array = np.array(values, numpy_type)
-        return array, array.ctypes.data
 
-    return place
+@cache
+def unit_scalars(dtype: str) -> tuple[np.ndarray, int]:
+    """1, 0 and 1, for a call that does not scale."""
+    return host_scalars(dtype, 1, 0, 1)
 
 
 def soft_max(*seconds: float, sharpness: float = 3.0) -> float:

@@ -1,24 +1,34 @@
 """cuBLAS: plain and strided-batched matrix products, matrix-vector products and dot products."""
 
-import threading
-import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core import dtypes
-from ..core.errors import LibraryError
 from ..core.problem import Problem, Scaling
 from ..core.target import Target
-from ..cuda import libraries
+from ..cuda import cublas, libraries
 from ..cuda.device import Device
-from ..cuda.streams import retire
-from .base import CUDA_TYPES, Candidate, Compiled, Declined, Engine, host_scalars, soft_max, sums_in_int32
+from .base import (
+    CUDA_TYPES,
+    Candidate,
+    Compiled,
+    Declined,
+    Engine,
+    Launch,
+    host_scalars,
+    soft_max,
+    sums_in_int32,
+    unit_scalars,
+)
 from .costs import predict
 from .costs.libraries import cublas_terms
 from .matrices import Product, as_product
 
-_OPERATIONS = {"N": 0, "T": 1, "C": 2}
-_TYPE_CODES = {**CUDA_TYPES, "int8": 3, "int32": 10}
+OPERATIONS = {"N": 0, "T": 1, "C": 2}
+# As cuBLAS numbers them.
+COMPUTE_CODES = {"32F": 68, "64F": 70, "32I": 72, "32F_FAST_16F": 74, "32F_FAST_16BF": 75, "32F_FAST_TF32": 77}
+TYPE_CODES = {**CUDA_TYPES, "int8": 3, "int32": 10}
 _CHEAPER = {"tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF", "fp16": "32F_FAST_16F"}
 # NVIDIA's advice for Hopper, and the least that never fails.
 _AMPLE_WORKSPACE, _LEAST_WORKSPACE = 32 * 2**20, 16 * 2**10
@@ -96,64 +106,49 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     ]
 
 
-class _Handles(threading.local):
-    """A handle carries its stream and workspace, so each thread has its own for each device."""
+@dataclass(slots=True, eq=False)
+class GemmLaunch(Launch):
+    device: Device
+    gemm: Gemm
+    input_type: str
+    output_type: str
+    scalar_type: str
+    is_scaled: bool = False
+    is_indirect: bool = False
 
-    def __init__(self) -> None:
-        self.by_device: dict[Device, _Handle] = {}
-
-
-class _Handle:
-    def __init__(self, device: Device) -> None:
-        from nvmath.bindings import cublas
-
-        self.value = cublas.create()
-        weakref.finalize(self, retire, device, cublas.destroy, self.value).atexit = False
-        # Otherwise partial sums may be added in float16.
-        cublas.set_math_mode(self.value, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
-
-
-_handles = _Handles()
-
-
-def _handle(device: Device) -> int:
-    if device not in _handles.by_device:
-        _handles.by_device[device] = _Handle(device)
-    return _handles.by_device[device].value
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        (m, n, k, a, b, ldc, _), count, strides, compute, workspace_bytes = self.gemm
+        _owner, scalars = (
+            host_scalars(self.scalar_type, alpha, beta) if self.is_scaled else unit_scalars(self.scalar_type)
+        )
+        input_code, api = TYPE_CODES[self.input_type], cublas.library()
+        first = (
+            api.handle(self.device, stream, workspace, workspace_bytes),
+            OPERATIONS[a.operation],
+            OPERATIONS[b.operation],
+            m,
+            n,
+            k,
+            scalars,
+        )
+        left, right = (addresses[a.position], input_code, a.leading), (addresses[b.position], input_code, b.leading)
+        result = scalars + dtypes.ITEMSIZE[self.scalar_type], addresses[2], TYPE_CODES[self.output_type], ldc
+        how = COMPUTE_CODES[compute], cublas.DEFAULT_ALGORITHM
+        if self.is_indirect:
+            status = api.gemm_batched(*first, *left, *right, *result, addresses[3], *how)
+        elif count == 1:
+            status = api.gemm(*first, *left, *right, *result, *how)
+        else:
+            status = api.gemm_strided(*first, *left, strides[0], *right, strides[1], *result, strides[2], count, *how)
+        api.check(status)
 
 
 def compile(problem: Problem, recipe: Gemm, device: Device, workspace_limit: int | None) -> Compiled | Declined:
     if libraries.version("cublas") is None:
         return Declined(libraries.missing("cublas"), always=True)
-    from nvmath.bindings import cublas
-
-    (m, n, k, a, b, ldc, _), count, (stride_a, stride_b, stride_c), _, workspace_bytes = recipe
-    sizes = _OPERATIONS[a.operation], _OPERATIONS[b.operation], m, n, k
-    input_type, output_type = _TYPE_CODES[problem.inputs[0].dtype], _TYPE_CODES[problem.output.dtype]
-    how = int(getattr(cublas.ComputeType, f"COMPUTE_{recipe.compute}")), int(cublas.GemmAlgo.DEFAULT)
-    place, scalar_bytes = host_scalars(problem.dtype), dtypes.ITEMSIZE[problem.dtype]
-    unscaled = place(1, 0) if problem.scaling == Scaling.NONE else None
-
-    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        _scalars, address = unscaled or place(alpha, beta)
-        left, right = (pointers[a.position], input_type, a.leading), (pointers[b.position], input_type, b.leading)
-        result = address + scalar_bytes, pointers[2], output_type, ldc
-        try:
-            handle = _handle(device)
-            cublas.set_stream(handle, stream)
-            cublas.set_workspace(handle, workspace, workspace_bytes)
-            if problem.indirect:
-                cublas.gemm_batched_ex(handle, *sizes, address, *left, *right, *result, pointers[3], *how)
-            elif count == 1:
-                cublas.gemm_ex(handle, *sizes, address, *left, *right, *result, *how)
-            else:
-                cublas.gemm_strided_batched_ex(
-                    handle, *sizes, address, *left, stride_a, *right, stride_b, *result, stride_c, count, *how
-                )
-        except cublas.cuBLASError as error:
-            raise LibraryError("cuBLAS", f"CUBLAS_STATUS_{cublas.Status(error.status).name}") from None
-
-    return Compiled(run, workspace_bytes)
+    types = problem.inputs[0].dtype, problem.output.dtype, problem.dtype
+    launch = GemmLaunch(device, recipe, *types, bool(problem.scaling), problem.indirect)
+    return Compiled((launch,), recipe.workspace_bytes)
 
 
 ENGINE = Engine(name="cublas", is_gpu=True, propose=propose, compile=compile, wants_matrices=True, takes_tables=True)

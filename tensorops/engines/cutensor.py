@@ -1,8 +1,8 @@
 """cuTENSOR: permutations, contractions, reductions and elementwise operations."""
 
 import threading
-import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,8 +15,8 @@ from ..core.problem import Access, Problem, Scaling
 from ..core.target import Target
 from ..cuda import libraries
 from ..cuda.device import Device
-from ..cuda.streams import retire
-from .base import CUDA_TYPES, Candidate, Compiled, Declined, Engine, Run, host_scalars
+from ..cuda.lifetimes import free_with
+from .base import CUDA_TYPES, Candidate, Compiled, Declined, Engine, Launch, host_scalars, unit_scalars
 from .costs import predict
 from .costs.libraries import cutensor_terms
 
@@ -119,7 +119,7 @@ class _Plan:
         from nvmath.bindings import cutensor as ct
 
         self._owned: list[tuple[Any, int]] = []
-        weakref.finalize(self, retire, device, _destroy, self._owned).atexit = False
+        free_with(self, device, _destroy, self._owned)
         self.handle = handle = _handle(device)
         operation = self._own(ct.destroy_operation_descriptor, self._describe(ct, problem, call))
         jit = ct.JitMode.DEFAULT if call.jit else ct.JitMode.NONE
@@ -178,33 +178,35 @@ def _failure(ct: Any, error: Any) -> LibraryError:
     return LibraryError("cuTENSOR", f"CUTENSOR_STATUS_{ct.Status(error.status).name}")
 
 
-def _runner(ct: Any, problem: Problem, function: str, plan: _Plan) -> Run:
-    place, size = host_scalars(problem.dtype), dtypes.ITEMSIZE[problem.dtype]
-    unscaled = place(1, 0, 1) if problem.scaling == Scaling.NONE else None
-    # alpha * (a + b) scales both operands, alpha * (a * b) one.
-    second_scale = 0 if problem.combine == "add" else 2 * size
-    workspace_bytes = plan.workspace_bytes
+@dataclass(slots=True, eq=False)
+class CutensorLaunch(Launch):
+    library: Any
+    plan: _Plan
+    function: str
+    scalar_type: str
+    is_scaled: bool
+    scales_both: bool  # alpha * (a + b) scales both operands, and alpha * (a * b) one
 
-    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        _scalars, address = unscaled or place(alpha, beta, 1)
-        start, out = (plan.handle, plan.plan, address, pointers[0]), pointers[-1]
-        workspace = workspace if workspace_bytes else 0
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        ct, plan, dtype, out = self.library, self.plan, self.scalar_type, addresses[-1]
+        _owner, at_alpha = host_scalars(dtype, alpha, beta, 1) if self.is_scaled else unit_scalars(dtype)
+        size = dtypes.ITEMSIZE[dtype]
+        first, result = (plan.handle, plan.plan, at_alpha, addresses[0]), (at_alpha + size, out, out)
+        scratch = workspace if plan.workspace_bytes else 0, plan.workspace_bytes
         try:
-            if function == "contraction":
-                ct.contract(*start, pointers[1], address + size, out, out, workspace, workspace_bytes, stream)
-            elif function == "permutation":
-                ct.permute(*start, out, stream)
-            elif function == "reduction":
-                ct.reduce(*start, address + size, out, out, workspace, workspace_bytes, stream)
-            elif function == "elementwise_binary":
-                ct.elementwise_binary_execute(*start, address + size, out, out, stream)
+            if self.function == "contraction":
+                ct.contract(*first, addresses[1], *result, *scratch, stream)
+            elif self.function == "permutation":
+                ct.permute(*first, out, stream)
+            elif self.function == "reduction":
+                ct.reduce(*first, *result, *scratch, stream)
+            elif self.function == "elementwise_binary":
+                ct.elementwise_binary_execute(*first, *result, stream)
             else:
-                second = address + second_scale, pointers[1]
-                ct.elementwise_trinary_execute(*start, *second, address + size, out, out, stream)
+                second = at_alpha if self.scales_both else at_alpha + 2 * size, addresses[1]
+                ct.elementwise_trinary_execute(*first, *second, *result, stream)
         except ct.cuTENSORError as error:
             raise _failure(ct, error) from None
-
-    return run
 
 
 def compile(problem: Problem, recipe: Call, device: Device, workspace_limit: int | None) -> Compiled | Declined:
@@ -220,7 +222,8 @@ def compile(problem: Problem, recipe: Call, device: Device, workspace_limit: int
         if failure.status.endswith(_REFUSALS):
             return Declined(f"cuTENSOR answers {failure.status}")
         raise failure from None
-    return Compiled(_runner(ct, problem, recipe.function, plan), plan.workspace_bytes)
+    launch = CutensorLaunch(ct, plan, recipe.function, problem.dtype, bool(problem.scaling), problem.combine == "add")
+    return Compiled((launch,), plan.workspace_bytes)
 
 
 ENGINE = Engine(name="cutensor", is_gpu=True, propose=propose, compile=compile, least_setup_seconds=_PLAN_SECONDS)

@@ -1,11 +1,12 @@
 """NVTX ranges, by which a profiler names each step."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import OptionError
-from ..engines.base import Compiled
+from ..engines.base import Launch
 from ..program.steps import Task
 
 _VARIABLE = "TENSOROPS_NVTX"
@@ -15,16 +16,22 @@ def is_marking() -> bool:
     return os.environ.get(_VARIABLE, "0") not in ("", "0")
 
 
-def marked(code: Compiled, task: Task) -> Compiled:
-    """It is launched on its own, since a graph would hide it."""
+@dataclass(slots=True, eq=False)
+class MarkedLaunch(Launch):
+    """It never joins a graph, which would hide it."""
+
+    launch: Launch
+    name: str
+    annotate: Callable[..., Any]
+
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        with self.annotate(self.name, domain="tensorops"):
+            self.launch.start(addresses, workspace, stream, alpha, beta)
+
+
+def marked(launch: Launch, task: Task) -> Launch:
     try:
         import nvtx
     except ImportError:
         raise OptionError(f"{_VARIABLE} is set, which needs the nvtx package; install that, or unset it") from None
-    name = f"{task.candidate.engine}: {task.subscripts:.200}"
-
-    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        with nvtx.annotate(name, domain="tensorops"):
-            code.run(pointers, workspace, stream, alpha, beta)
-
-    return Compiled(run, code.workspace_bytes)
+    return MarkedLaunch(launch, f"{task.candidate.engine}: {task.subscripts:.200}", nvtx.annotate)

@@ -1,77 +1,91 @@
 """A run of kernels, launched as one CUDA graph in which independent branches go side by side."""
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from ..cuda import streams
 from ..cuda.device import Device
 from ..cuda.graphs import Graph, Node
-from ..engines.base import Compiled
+from ..engines.base import Launch
+from ..program.arena import predecessors
+from ..program.launches import WORKSPACE, LaunchRecord, whole_call
+from ..program.steps import Program
 
-# Which address of a call a tensor counts from, the workspace's being -1, and how many bytes on it lies.
-Place = tuple[int, int]
+_FEWEST_TASKS, _MOST_TASKS = 2, 512
 # Calls that are in flight together have different workspaces, and launches of one graph would take turns.
 _MAX_GRAPHS = 8
 
 
-class Call(NamedTuple):
-    code: Compiled
-    places: Sequence[Place]
-    scratch_offset: int
+def with_replays(program: Program, records: Sequence[LaunchRecord], result: int, device: Device) -> list[LaunchRecord]:
+    """The records, with each run of kernels replaced by a Replay. `result` is the result's position in a call."""
 
-    def addresses(self, bases: Sequence[int]) -> tuple[list[int], int]:
-        return [bases[base] + offset for base, offset in self.places], bases[-1] + self.scratch_offset
+    def can_replay(task: list[LaunchRecord]) -> bool:
+        # The step that writes the result stays outside, since the result lies somewhere else at nearly every call.
+        return all(r.launch.can_join_graph and all(base != result for base, _ in r.places) for r in task)
+
+    schedule: list[LaunchRecord] = []
+    tasks = (list(own) for _, own in itertools.groupby(records, lambda record: record.task))
+    for is_replayed, run in itertools.groupby(tasks, can_replay):
+        while part := list(itertools.islice(run, _MOST_TASKS)):
+            members = [record for task in part for record in task]
+            if is_replayed and len(part) >= _FEWEST_TASKS:
+                members = [whole_call(Replay(members, _edges(program, members), device), result)]
+            schedule += members
+    return schedule
 
 
-class Replay:
-    """For calls that take no scalars. On other arrays, only the nodes that read them are rewritten."""
+def _edges(program: Program, records: Sequence[LaunchRecord]) -> list[tuple[int, int]]:
+    """A task's launches follow one another, and its first waits for the last of each task that it depends on."""
+    first_task = records[0].task
+    waits = predecessors(program, range(first_task, records[-1].task + 1))
+    last_of = {record.task - first_task: n for n, record in enumerate(records)}
+    edges = []
+    for n, record in enumerate(records):
+        continues = n > 0 and records[n - 1].task == record.task
+        edges += [(n - 1, n)] if continues else [(last_of[task], n) for task in waits[record.task - first_task]]
+    return edges
 
-    def __init__(self, calls: Sequence[Call], predecessors: Sequence[Sequence[int]], device: Device) -> None:
-        self._calls, self._predecessors, self._device = calls, predecessors, device
+
+class Replay(Launch):
+    """On other arrays than last time, only the nodes that read them are rewritten."""
+
+    def __init__(self, records: Sequence[LaunchRecord], edges: Sequence[tuple[int, int]], device: Device) -> None:
+        self.records, self.edges, self._device = records, edges, device
         self._users: dict[int, set[int]] = defaultdict(set)
-        for number, call in enumerate(calls):
-            for base in (-1, *(base for base, _ in call.places)):
+        for number, record in enumerate(records):
+            for base in (WORKSPACE, *(base for base, _ in record.places)):
                 self._users[base].add(number)
-        self._first_nodes: list[int] = []
         self._graphs: dict[int, tuple[Graph, list[int]]] = {}  # by workspace, with the addresses that each holds
         self._lock, self._has_run = threading.Lock(), False
 
-    def run(self, bases: list[int], stream: int) -> None:
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        bases = [*addresses, workspace]
         # One call does not repay a graph, and a user's graph takes the kernels themselves.
-        if not self._has_run or streams.is_capturing(stream):
+        if not self._has_run or (stream and streams.is_capturing(stream)):
             self._has_run = True
-            for call in self._calls:
-                call.code.run(*call.addresses(bases), stream, 1, 0)
+            for record in self.records:
+                record.launch.start(*record.addresses(bases), stream, 1, 0)
             return
         wanted = list(map(bases.__getitem__, self._users))
         with self._lock:
             key = (
-                bases[-1] if bases[-1] in self._graphs or len(self._graphs) < _MAX_GRAPHS else next(iter(self._graphs))
+                workspace if workspace in self._graphs or len(self._graphs) < _MAX_GRAPHS else next(iter(self._graphs))
             )
-            # Taken out meanwhile, so that an interrupt leaves no half-rewritten graph behind.
+            # The graph is taken out while it changes, so that an interrupt leaves no half-rewritten one behind.
             graph, held = self._graphs.pop(key) if key in self._graphs else (self._build(bases), wanted)
             if held != wanted:
                 stale = (users for users, old, new in zip(self._users.values(), held, wanted) if old != new)
                 for number in set().union(*stale):
-                    for n, node in enumerate(self._nodes(number, bases), self._first_nodes[number]):
-                        graph.replace(n, node)
+                    graph.replace(number, self._node(number, bases))
             graph.launch(stream)
-            self._graphs[bases[-1]] = graph, wanted
+            self._graphs[workspace] = graph, wanted
 
-    def _nodes(self, number: int, bases: list[int]) -> list[Node]:
-        call = self._calls[number]
-        assert call.code.nodes is not None
-        return call.code.nodes(*call.addresses(bases))
+    def _node(self, number: int, bases: list[int]) -> Node:
+        record = self.records[number]
+        return record.launch.node(*record.addresses(bases))
 
     def _build(self, bases: list[int]) -> Graph:
-        nodes: list[Node] = []
-        edges, firsts = [], [0]
-        for number, earlier in enumerate(self._predecessors):
-            nodes += self._nodes(number, bases)
-            firsts.append(len(nodes))
-            edges += [(firsts[n + 1] - 1, firsts[number]) for n in earlier]
-            edges += [(n - 1, n) for n in range(firsts[number] + 1, len(nodes))]
-        self._first_nodes = firsts
-        return Graph(nodes, edges, self._device)
+        return Graph([self._node(number, bases) for number in range(len(self.records))], self.edges, self._device)

@@ -11,6 +11,7 @@ from ..arrays.pipes import Index, Pipe, open_pipe
 from ..core.units import ceil_div
 from ..cuda import streams
 from ..cuda.device import Device
+from ..engines.base import Launch
 from ..program.slices import Sliced
 from .linking import Executable
 
@@ -86,8 +87,8 @@ class _MovingCursor(_Cursor):
             self._unsent = None
 
 
-@dataclass(frozen=True)
-class SlicedRun:
+@dataclass(frozen=True, eq=False)
+class SliceLoop(Launch):
     extents: Sequence[int]
     sizes: Sequence[int]
     tensors: Sequence[Sliced]
@@ -118,8 +119,8 @@ class SlicedRun:
             lengths[mode] = min(lengths[mode], self.extents[mode] - start)
         return self.pieces[tuple(lengths)]
 
-    def run(self, pointers: Sequence[Any], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        """An array that has no address, such as an HDF5 dataset, stands in `pointers` itself."""
+    def start(self, addresses: Sequence[Any], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        """An array that has no address, such as an HDF5 dataset, stands in `addresses` itself."""
         kept, summed, scratch = self._counts(True), self._counts(False), workspace + self.scratch_offset
         total, partial = (workspace + offset for offset in self.sums or (0, 0))
         with ExitStack() as stack:
@@ -128,7 +129,7 @@ class SlicedRun:
                 _MovingCursor(tensor, source, self.sizes, workspace, pipe)
                 if pipe and tensor.slots
                 else _Cursor(tensor, source, self.sizes)
-                for tensor, source in zip(self.tensors, pointers)
+                for tensor, source in zip(self.tensors, addresses)
             )
             progress = stack.enter_context(closing(self._watch(math.prod([*kept.values(), *summed.values()]), stream)))
             for outer in self._starts(kept):
@@ -136,9 +137,9 @@ class SlicedRun:
                 for number, inner in enumerate(self._starts(summed)):
                     starts = outer | inner
                     compute, add, finish = self._piece(starts)
-                    addresses = [cursor.read(starts) for cursor in inputs]
+                    operands = [cursor.read(starts) for cursor in inputs]
                     target = destination if add is None else partial if number else total
-                    compute.run([*addresses, target], scratch, stream, alpha, beta)
+                    compute.run([*operands, target], scratch, stream, alpha, beta)
                     if add and number:
                         add.run([total, partial, total], scratch, stream, 1, 0)
                     next(progress, None)

@@ -1,21 +1,19 @@
 """gemm, gemv, dot, matmul, and batches of separately allocated arrays."""
 
 import itertools
-import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from conftest import needs_compiler
 from support.backends import HAS_GPU, needs_gpu, root_of
-from support.emulation import host_kernel
+from support.emulation import on_host
 from support.problems import FLOATS, scattered, whole_numbers
 
 import tensorops as to
 from tensorops import blas
 from tensorops.arrays import describe, read_all, to_host
 from tensorops.core.problem import Scaling
-from tensorops.engines import kernels
 from tensorops.engines.kernels import grouped
 
 OPERATIONS = {"N": lambda x: x, "T": lambda x: x.T, "C": lambda x: x.conj().T}
@@ -233,17 +231,9 @@ def test_the_grouped_kernel_on_the_host(dtype, rng):
     _, pointers, keys = zip(*map(read_all, members))
     arithmetic = to.core.dtypes.arithmetic(dtype)
     layouts = [tuple(describe(key).layout for key in member) for member in keys]
-    launch, products, jobs = grouped.group(layouts, arithmetic, Scaling.BETA)
+    spec, products, jobs = grouped.group(layouts, arithmetic, Scaling.BETA)
     tables = [*np.array(pointers).T.copy(), products, jobs]
-    packed = struct.pack(
-        launch.argument_format, kernels.pack_scalars(arithmetic, 1, 1), *(t.ctypes.data for t in tables), b""
-    )
-    assert (
-        host_kernel(launch.source, "grouped")(
-            packed, len(packed), launch.blocks, 0, launch.threads, launch.shared_bytes
-        )
-        == 0
-    )
+    on_host(spec, arithmetic).start([table.ctypes.data for table in tables], 0, 0, 1, 1)
     for (_, _, c), product, before in zip(members, expected, surroundings):
         same(c, product)
         assert (root_of(c)[0].view("u1") != before.view("u1")).sum() <= c.nbytes

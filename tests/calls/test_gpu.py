@@ -8,6 +8,7 @@ import pytest
 from support.backends import needs_gpu
 
 import tensorops as to
+from tensorops.cuda import kernels
 
 pytestmark = needs_gpu
 DELAY_CLOCKS = 200_000_000
@@ -107,14 +108,13 @@ def test_running_out_of_memory_names_the_sizes_and_harms_nothing(torch):
 
 def test_contract_specialises_a_problem_that_it_meets_often(torch):
     a = torch.randn(64, 3, 224, 224, device="cuda").to(torch.int16)
-    loaded = to.cuda.nvrtc.load_kernel.cache_info
     to.contract("nchw->nhwc", a)
-    before = loaded().misses
+    before = len(kernels._loaded)
     for _ in range(40_000):
         result = to.contract("nchw->nhwc", a)
-        if loaded().misses > before:
+        if len(kernels._loaded) > before:
             break
-    assert loaded().misses > before and torch.equal(result, a.permute(0, 2, 3, 1))
+    assert len(kernels._loaded) > before and torch.equal(result, a.permute(0, 2, 3, 1))
 
 
 def test_a_plan_may_die_inside_a_thread_pool_s_lock():
@@ -139,6 +139,7 @@ def test_the_gpu_works_without_cutensor_and_cublas():
     script = """
 import sys; sys.modules["nvmath"] = None
 import numpy as np, tensorops as to
+to.cuda.cublas.library = lambda: __import__("nvmath")
 a = np.ones((900, 900))
 plan = to.plan("ik,kj->ij", a, a, device="cuda")
 print((plan(a, a) == 900).all(), plan.explain())

@@ -48,7 +48,7 @@ def test_every_family_compiles(architecture, rng):
     ]
     for case, wanted, precision in jobs:
         task = plan_case(case, rng, wanted, target, precision=precision, engine="kernels").tasks[-1]
-        for launch in kernels.launches(task.problem, task.candidate.recipe):
+        for launch in kernels.specs(task.problem, task.candidate.recipe):
             assert nvrtc.compile_cubin(launch.source, architecture).startswith(b"\x7fELF")
 
 
@@ -56,12 +56,10 @@ def test_every_family_compiles(architecture, rng):
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_batches_and_device_scalars_compile(architecture, rng):
     matrix = Layout.dense((5, 5), "complex64")
-    launches = [grouped.group([(matrix,) * 3], "complex64", Scaling.DEVICE).launch]
+    launches = [grouped.group([(matrix,) * 3], "complex64", Scaling.DEVICE).spec]
     for wanted in ("general", "tile"):
         task = plan_case(draw(rng, FAMILIES["outer"], "float32"), rng, wanted).tasks[-1]
-        launches += kernels.launches(
-            replace(task.problem, indirect=True, scaling=Scaling.DEVICE), task.candidate.recipe
-        )
+        launches += kernels.specs(replace(task.problem, indirect=True, scaling=Scaling.DEVICE), task.candidate.recipe)
     for launch in launches:
         assert nvrtc.compile_cubin(launch.source, architecture).startswith(b"\x7fELF")
 

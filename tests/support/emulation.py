@@ -1,7 +1,6 @@
 """Each GPU engine's recipe, carried out on host memory: kernels through a C++ compiler, libraries through NumPy."""
 
 import ctypes
-import struct
 import subprocess
 import tempfile
 from functools import cache
@@ -13,7 +12,8 @@ from tensorops.arrays.adapter import host_viewer
 from tensorops.core import dtypes
 from tensorops.core.layout import Layout
 from tensorops.engines import kernels
-from tensorops.engines.base import Compiled
+from tensorops.engines.base import Compiled, Launch
+from tensorops.engines.kernels.common.launch import KernelLaunch
 from tensorops.engines.kernels.common.printing import header
 
 UFUNCS = {"add": np.add, "mul": np.multiply}
@@ -50,12 +50,19 @@ def store(out, value, problem, alpha, beta):
     out[...] = value + beta * out.astype(problem.dtype) if problem.scaling == 2 else value
 
 
-def run_kernels(problem, recipe, pointers, workspace, alpha, beta):
-    scalars = kernels.pack_scalars(problem.dtype, alpha, beta) if problem.scaling else b""
-    for launch in kernels.launches(problem, recipe):
-        packed = struct.pack(launch.argument_format, scalars, *launch.pick((*pointers, workspace)), launch.shape)
-        run = host_kernel(launch.source, launch.name)
-        assert run(packed, len(packed), launch.blocks, 0, launch.threads, launch.shared_bytes) == 0, "a bad access"
+class HostKernel:
+    """Takes a loaded kernel's place, so that a KernelLaunch packs its arguments as it would for a GPU."""
+
+    def __init__(self, spec):
+        self.run, self.shared_bytes = host_kernel(spec.source, spec.name), spec.shared_bytes
+
+    def launch(self, blocks, rows, threads, arguments, stream):
+        for row in range(rows):
+            assert self.run(arguments, len(arguments), blocks, row, threads, self.shared_bytes) == 0, "a bad access"
+
+
+def on_host(spec, scalar_type):
+    return KernelLaunch(HostKernel(spec), spec.blocks, spec.threads, spec.tensors, spec.shape, scalar_type)
 
 
 def run_cublas(problem, recipe, pointers, workspace, alpha, beta):
@@ -102,11 +109,18 @@ def run_cutensor(problem, recipe, pointers, workspace, alpha, beta):
     store(out, value, problem, alpha, beta)
 
 
+class OnHost(Launch):
+    def __init__(self, task):
+        self.task, self.run = task, {"cublas": run_cublas, "cutensor": run_cutensor}[task.candidate.engine]
+
+    @np.errstate(all="ignore")
+    def start(self, addresses, workspace, stream, alpha, beta):
+        self.run(self.task.problem, self.task.candidate.recipe, addresses, workspace, alpha, beta)
+
+
 def emulate(task):
-    runner = {"kernels": run_kernels, "cublas": run_cublas, "cutensor": run_cutensor}[task.candidate.engine]
-
-    def run(pointers, workspace, stream, alpha, beta):
-        with np.errstate(all="ignore"):
-            runner(task.problem, task.candidate.recipe, pointers, workspace, alpha, beta)
-
-    return Compiled(run, task.candidate.workspace_bytes)
+    problem, candidate = task.problem, task.candidate
+    if candidate.engine != "kernels":
+        return Compiled((OnHost(task),), candidate.workspace_bytes)
+    launches = (on_host(spec, problem.scaling and problem.dtype) for spec in kernels.specs(problem, candidate.recipe))
+    return Compiled(tuple(launches), candidate.workspace_bytes)

@@ -23,7 +23,7 @@ from ..binding import Binding
 from ..cache import cached
 from ..scalars import BorrowedArray, for_engine, lies_within, scaling_of
 from ..stream_order import on_stream
-from .launches import BatchLaunch, over_streams, through_tables
+from .launches import BatchLaunch, OverStreams, ThroughTables
 
 MAX_STREAMS = 128
 _LARGE_MEMBER_BYTES, _MAX_ARENAS_BYTES = 2**25, 2**30
@@ -114,9 +114,9 @@ class _Batch:
             calls=min(job.calls * count, MANY_CALLS),
         )
         executable = compiler.whole(request, self.device)
-        if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.calls:
+        if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.records:
             return None
-        return BatchLaunch(through_tables(executable), [executable.program.result] * count, request.scalar_type)
+        return ThroughTables([executable.program.result] * count, request.scalar_type, executable)
 
     @cached_property
     def make_results(self) -> Callable[[int], tuple[list[Any], Sequence[int]]]:
@@ -179,7 +179,9 @@ def run_batch(
                 binding.run(owners, addresses, None if outs is None else outs[n], alpha, beta, stream, None)
                 for n, (binding, (owners, addresses, _)) in enumerate(zip(bindings, calls))
             ]
-        launch = over_streams(bindings, operator.index(streams), batch.device)
+        executables = [binding.runner.executable for binding in bindings]
+        results, scalar_type = [e.program.result for e in executables], bindings[0].request.scalar_type
+        launch = OverStreams(results, scalar_type, executables, operator.index(streams), batch.device)
     return _run_resident(batch, launch, columns, pointers, outs, alpha, beta, stream)
 
 
@@ -210,13 +212,17 @@ def _run_resident(
             stream, adapter, device, [*used, *(s.owner for s in borrowed)], [*info, *(s.info for s in borrowed)]
         ):
             if outs is not None:
-                launch.run(pointers, scratch, stream, alpha, beta)
+                launch.start(pointers, scratch, stream, alpha, beta)
                 adapter.note_all_written(outs, columns[-1].owners, stream)
                 return outs
             # Members planned one by one count on the alignment of an allocation each.
-            make = batch.make_results if launch.is_shared else adapter.separate_maker(launch.results, device)
+            make = (
+                adapter.separate_maker(launch.results, device)
+                if isinstance(launch, OverStreams)
+                else batch.make_results
+            )
             results, addresses = make(stream)
-            launch.run(np.vstack([pointers, addresses]), scratch, stream, alpha, beta)
+            launch.start(np.vstack([pointers, addresses]), scratch, stream, alpha, beta)
             for result in results if adapter is DEVICE_ARRAY else ():
                 adapter.adopt(result, stream)
             return results

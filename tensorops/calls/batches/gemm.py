@@ -1,10 +1,8 @@
 """What gemm_batched computes: each member's plan, and one grouped launch for members of different sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from ...arrays import ArrayInfo, Key, describe
 from ...builder.compiler import Compiler
@@ -17,13 +15,13 @@ from ...core.layout import Layout, axis_order
 from ...core.options import Options, check_choice
 from ...core.problem import Scaling
 from ...cuda.device import get_device
-from ...engines import kernels
 from ...engines.kernels import grouped
+from ...engines.kernels.common.launch import KernelLaunch
 from ..binding import Binding
 from ..cache import cached
 from ..dispatcher import binding_of
 from . import Member
-from .launches import BatchLaunch, upload_table
+from .launches import BatchLaunch, Grouped
 
 
 def gemm_subscripts(trans_a: str, trans_b: str) -> tuple[str, tuple[int, ...]]:
@@ -97,15 +95,7 @@ class GemmJob:
             if not is_plain or not grouped.is_small(a, c):
                 return None
             matrices.append((a, b, c))
-        launch, products, jobs = grouped.group(matrices, dtypes.arithmetic(dtype), scaling)
-        start = kernels.starter(launch, get_device(members[0][0].device))
-        sizes = np.concatenate([products.ravel(), jobs.view(np.int64).ravel()])
-
-        def run(pointers: np.ndarray, scratch: Callable[[int], int], stream: int, alpha: Any, beta: Any) -> None:
-            first = upload_table(np.concatenate([pointers.ravel(), sizes]), scratch, stream)
-            tables = [first + row * pointers[0].nbytes for row in range(4)]
-            scalars = kernels.pack_scalars(dtypes.arithmetic(dtype), alpha, beta)
-            if launch.blocks:
-                start(stream, (scalars, *tables, tables[-1] + products.nbytes, b""))
-
-        return BatchLaunch(run, [c for _, _, c in matrices], dtypes.arithmetic(dtype))
+        scalar_type = dtypes.arithmetic(dtype)
+        spec, products, jobs = grouped.group(matrices, scalar_type, scaling)
+        launch = KernelLaunch.of(spec, get_device(members[0][0].device), scalar_type)
+        return Grouped([c for _, _, c in matrices], scalar_type, launch, products, jobs)

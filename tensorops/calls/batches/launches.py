@@ -8,23 +8,25 @@ import numpy as np
 
 from ...core.errors import OptionError
 from ...core.layout import Layout
-from ...cuda import memory, streams
+from ...cuda import lifetimes, memory, streams
+from ...engines.base import Launch
 from ...runtime.linking import Executable
-from ..binding import Binding
 
-# (addresses, with a row for each operand and then the result; a maker of scratch memory; stream; alpha; beta)
-Launcher = Callable[[np.ndarray, Callable[[int], int], int, Any, Any], None]
+# Gives the address of so many bytes, which last until the batch has run.
+Scratch = Callable[[int], int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BatchLaunch:
-    run: Launcher
     results: Sequence[Layout]
     scalar_type: str
-    is_shared: bool = True  # by all members, rather than one for each
+
+    def start(self, pointers: np.ndarray, scratch: Scratch, stream: int, alpha: Any, beta: Any) -> None:
+        """`pointers` has a column for each member, and a row for each operand and then the result."""
+        raise NotImplementedError
 
 
-def upload_table(table: np.ndarray, scratch: Callable[[int], int], stream: int) -> int:
+def _upload_table(table: np.ndarray, scratch: Scratch, stream: int) -> int:
     if streams.is_capturing(stream):
         raise OptionError("a CUDA graph cannot capture a batch's table of addresses; pass streams=1")
     address = scratch(table.nbytes)
@@ -32,40 +34,57 @@ def upload_table(table: np.ndarray, scratch: Callable[[int], int], stream: int) 
     return address
 
 
-def through_tables(executable: Executable) -> Launcher:
-    """Each task is launched once, on tables of every member's addresses. Every member has an arena of its own."""
-    arena_bytes = executable.program.arena_bytes
-    places = list(dict.fromkeys(place for call in executable.calls for place in call.places))
+@dataclass(frozen=True, eq=False)
+class ThroughTables(BatchLaunch):
+    """Each record is launched once, on tables of every member's addresses. Every member has an arena of its own."""
 
-    def run(pointers: np.ndarray, scratch: Callable[[int], int], stream: int, alpha: Any, beta: Any) -> None:
-        count = pointers.shape[1]
-        size = arena_bytes * (count - 1) + executable.workspace_bytes
+    executable: Executable
+
+    def start(self, pointers: np.ndarray, scratch: Scratch, stream: int, alpha: Any, beta: Any) -> None:
+        records, arena_bytes, count = self.executable.records, self.executable.program.arena_bytes, pointers.shape[1]
+        places = list(dict.fromkeys(place for record in records for place in record.places))
+        size = arena_bytes * (count - 1) + self.executable.workspace_bytes
         arenas = scratch(size) if size else 0
         bases = [*pointers, arenas + arena_bytes * np.arange(count)]
-        first = upload_table(np.stack([bases[base] + offset for base, offset in places]), scratch, stream)
-        for code, own, _ in executable.calls:
-            tables = [first + 8 * count * places.index(place) for place in own]
-            code.run([*tables, count], arenas + arena_bytes * count, stream, alpha, beta)
-
-    return run
+        first = _upload_table(np.stack([bases[base] + offset for base, offset in places]), scratch, stream)
+        for record in records:
+            tables = [first + 8 * count * places.index(place) for place in record.places]
+            record.launch.start([*tables, count], arenas + arena_bytes * count, stream, alpha, beta)
 
 
-def over_streams(bindings: Sequence[Binding], count: int, device: int) -> BatchLaunch:
+@dataclass(frozen=True, eq=False)
+class Grouped(BatchLaunch):
+    """Matrix products of different sizes in one launch, which reads the sizes from two tables."""
+
+    launch: Launch
+    products: np.ndarray
+    jobs: np.ndarray
+
+    def start(self, pointers: np.ndarray, scratch: Scratch, stream: int, alpha: Any, beta: Any) -> None:
+        if len(self.jobs):
+            parts = [pointers.ravel(), self.products.ravel(), self.jobs.view(np.int64).ravel()]
+            first = _upload_table(np.concatenate(parts), scratch, stream)
+            tables = [first + row * pointers[0].nbytes for row in range(4)]
+            self.launch.start([*tables, tables[-1] + self.products.nbytes], 0, stream, alpha, beta)
+
+
+@dataclass(frozen=True, eq=False)
+class OverStreams(BatchLaunch):
     """One member at a time, dealt over streams that start after the caller's and that it then waits for."""
-    executables = [binding.runner.executable for binding in bindings]
-    count, size = min(count, len(bindings)), max(executable.workspace_bytes for executable in executables)
 
-    def run(pointers: np.ndarray, scratch: Callable[[int], int], stream: int, alpha: Any, beta: Any) -> None:
-        sides = [streams.side_stream(device, number) for number in range(count)]
+    executables: Sequence[Executable]
+    stream_count: int
+    device: int
+
+    def start(self, pointers: np.ndarray, scratch: Scratch, stream: int, alpha: Any, beta: Any) -> None:
+        count, size = min(self.stream_count, len(self.executables)), max(e.workspace_bytes for e in self.executables)
+        sides = [streams.side_stream(self.device, number) for number in range(count)]
         workspaces = [scratch(size) if size else 0 for _ in sides]
+        lifetimes.hold_if_captured(self.executables, stream)
         streams.wait_for(stream, *sides)
         try:
-            for n, (executable, addresses) in enumerate(zip(executables, pointers.T.tolist())):
+            for n, (executable, addresses) in enumerate(zip(self.executables, pointers.T.tolist())):
                 executable.run(addresses, workspaces[n % count], sides[n % count], alpha, beta)
         finally:
             for side in sides:
                 streams.wait_for(side, stream)
-
-    return BatchLaunch(
-        run, [executable.program.result for executable in executables], bindings[0].request.scalar_type, False
-    )

@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ...core.layout import Layout
 from ...core.problem import Access, Problem, Scaling
 from ...core.semirings import UFUNCS
 from ...core.target import Target
-from ..base import Candidate, Declined, Run, multiply_adds
+from ..base import Candidate, Declined, Launch, multiply_adds
 from ..matrices import Product, as_product
 from . import semiring_sums
 from .views import viewer
@@ -102,40 +102,52 @@ def _chunk(problem: Problem) -> tuple[int, int] | None:
     return mode, max(1, _CHUNK_TERMS * problem.extents[mode] // terms)
 
 
-def _in_chunks(problem: Problem, recipe: Product | str, mode: int, size: int) -> Run:
-    """The chunks' sums are added in double precision."""
-    extent, view = problem.extents[mode], viewer(problem, problem.output, problem.kept)
-    steps = [tensor.strides[mode] * tensor.itemsize for tensor in problem.inputs]
+@dataclass(slots=True, eq=False)
+class LoopLaunch(Launch):
+    """One NumPy function on views of the problem's tensors."""
 
-    def part(length: int) -> Run:
+    problem: Problem
+    viewers: _Viewers
+    operate: Callable[..., Any]
+
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        views = [view(address) for view, address in zip(self.viewers, addresses)]
+        self.operate(*views)
+        if self.problem.scaling:
+            views[-1] *= views[-1].dtype.type(alpha)
+
+
+@dataclass(slots=True, eq=False)
+class ChunkedLaunch(Launch):
+    """A long sum, `size` values of one mode at a time. The chunks' sums are added in double precision."""
+
+    problem: Problem
+    mode: int
+    size: int
+    by_length: dict[int, Launch]
+
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        problem, extent = self.problem, self.problem.extents[self.mode]
+        steps = [tensor.strides[self.mode] * tensor.itemsize for tensor in problem.inputs]
+        out = viewer(problem, problem.output, problem.kept)(addresses[-1])
+        total = np.zeros(out.shape, np.result_type(out, np.float64))
+        for first in range(0, extent, self.size):
+            shifted = [address + first * step for address, step in zip(addresses, steps)]
+            self.by_length[min(self.size, extent - first)].start([*shifted, addresses[-1]], 0, 0, 1, 0)
+            total += out
+        out[...] = total * alpha if problem.scaling else total
+
+
+def _in_chunks(problem: Problem, recipe: Product | str, mode: int, size: int) -> Launch:
+    def part(length: int) -> Launch:
         extents = (*problem.extents[:mode], length, *problem.extents[mode + 1 :])
         piece = replace(problem, extents=extents, scaling=Scaling.NONE)
         return prepare(piece, recipe._replace(k=length) if isinstance(recipe, Product) else recipe, 0, False)
 
-    parts = {length: part(length) for length in (size, extent % size) if length}
-
-    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        out = view(pointers[-1])
-        total = np.zeros(out.shape, np.result_type(out, np.float64))
-        for first in range(0, extent, size):
-            shifted = [pointer + first * step for pointer, step in zip(pointers, steps)]
-            parts[min(size, extent - first)]([*shifted, pointers[-1]], 0, 0, 1, 0)
-            total += out
-        out[...] = total * alpha if problem.scaling else total
-
-    return run
+    return ChunkedLaunch(problem, mode, size, {n: part(n) for n in (size, problem.extents[mode] % size) if n})
 
 
-def prepare(problem: Problem, recipe: Product | str, room: int, may_chunk: bool = True) -> Run:
+def prepare(problem: Problem, recipe: Product | str, room: int, may_chunk: bool = True) -> Launch:
     if may_chunk and (chunk := _chunk(problem)):
         return _in_chunks(problem, recipe, *chunk)
-    viewers, operate = _matmul(problem, recipe) if isinstance(recipe, Product) else _loops(problem, room)
-    scale = dtypes.to_numpy(problem.dtype).type if problem.scaling == Scaling.ALPHA else None
-
-    def run(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        views = [view(pointer) for view, pointer in zip(viewers, pointers)]
-        operate(*views)
-        if scale:
-            views[-1] *= scale(alpha)
-
-    return run
+    return LoopLaunch(problem, *(_matmul(problem, recipe) if isinstance(recipe, Product) else _loops(problem, room)))

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from ...core import dtypes
 from ...core.problem import Problem, Scaling
 from ...core.target import Target
 from ...core.units import ceil_div
-from ..base import Candidate, Run
+from ..base import Candidate, Launch
 from .views import viewer
 
 # Set on a two-core EPYC, on the HPTT permutations.
@@ -59,15 +60,14 @@ def propose(problem: Problem, target: Target) -> Candidate:
     return Candidate("cpu", "copy", 2e-6 + work / threads**0.7, Blocks(_box(problem), threads))
 
 
-def prepare(problem: Problem, recipe: Blocks, room: int) -> Run:
-    source, modes = problem.inputs[0], problem.kept[::-1]
-    if (problem.scaling or source.conj or source.negated) and room < _BLOCK_ELEMENTS * recipe.threads:
-        recipe = Blocks(_box(problem, min(room, _BLOCK_ELEMENTS)), 1)
-    read, write = viewer(problem, source, modes), viewer(problem, problem.output, modes)
-    dtype = dtypes.to_numpy(problem.dtype)
-    drops_imaginary = dtypes.is_complex(source.dtype) and dtypes.KIND[problem.output.dtype] not in "cb"
+@dataclass(slots=True, eq=False)
+class CopyLaunch(Launch):
+    problem: Problem
+    blocks: Blocks
+    viewers: list[Callable[[int], np.ndarray]]  # of the source and the target, with the target's slowest mode first
 
-    def copy(values: Any, target: np.ndarray, alpha: Any, beta: Any) -> None:
+    def _copy(self, values: Any, target: np.ndarray, alpha: Any, beta: Any) -> None:
+        problem, source, dtype = self.problem, self.problem.inputs[0], dtypes.to_numpy(self.problem.dtype)
         if source.conj:
             values = np.conjugate(values)
         if source.negated:
@@ -76,25 +76,32 @@ def prepare(problem: Problem, recipe: Blocks, room: int) -> Run:
             values = np.multiply(values, dtype.type(alpha), dtype=dtype)
         if problem.scaling == Scaling.BETA:
             values = values + np.multiply(target, dtype.type(beta), dtype=dtype)
-        target[...] = values.real if drops_imaginary else values
+        target[...] = values.real if values.dtype.kind == "c" and target.dtype.kind not in "cb" else values
 
-    def run_whole(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        copy(read(pointers[0]), write(pointers[1]), alpha, beta)
-
-    def run_in_blocks(pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        cuts = [[slice(i, i + recipe.box[m]) for i in range(0, problem.extents[m], recipe.box[m])] for m in modes]
-        values, target, blocks = read(pointers[0]), write(pointers[1]), list(itertools.product(*cuts))
-        share = ceil_div(len(blocks), recipe.threads)
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        problem, (box, threads) = self.problem, self.blocks
+        values, target = self.viewers[0](addresses[0]), self.viewers[1](addresses[1])
+        if box == problem.extents:
+            self._copy(values, target, alpha, beta)
+            return
+        cuts = [[slice(i, i + box[m]) for i in range(0, problem.extents[m], box[m])] for m in problem.kept[::-1]]
+        blocks = list(itertools.product(*cuts))
+        share = ceil_div(len(blocks), threads)
 
         def copy_share(first: int) -> None:
             with np.errstate(all="ignore"):
                 for block in blocks[first : first + share]:
-                    copy(values[block], target[block], alpha, beta)
+                    self._copy(values[block], target[block], alpha, beta)
 
         # A pool of the call's own survives a fork, and leaves no thread writing after an interrupt.
-        with ThreadPoolExecutor(recipe.threads) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             others = pool.map(copy_share, range(share, len(blocks), share))
             copy_share(0)
             list(others)
 
-    return run_whole if recipe.box == problem.extents else run_in_blocks
+
+def prepare(problem: Problem, recipe: Blocks, room: int) -> Launch:
+    source = problem.inputs[0]
+    if (problem.scaling or source.conj or source.negated) and room < _BLOCK_ELEMENTS * recipe.threads:
+        recipe = Blocks(_box(problem, min(room, _BLOCK_ELEMENTS)), 1)
+    return CopyLaunch(problem, recipe, [viewer(problem, tensor, problem.kept[::-1]) for tensor in problem.tensors])

@@ -11,7 +11,7 @@ from ....core.units import ceil_div
 from ...base import Candidate
 from ...costs import Terms, predict
 from ..common import printing
-from ..common.launch import OUTPUT, WORKSPACE, Launch
+from ..common.spec import OUTPUT, WORKSPACE, KernelSpec
 
 _THREADS = 256
 _RANKS = (8, 64)
@@ -28,14 +28,14 @@ class General(NamedTuple):
     def workspace_bytes(self, problem: Problem) -> int:
         return shares_bytes(problem, self.splits)
 
-    def launches(self, problem: Problem) -> list[Launch]:
+    def specs(self, problem: Problem) -> list[KernelSpec]:
         second = min(1, len(problem.inputs) - 1)
         if self.finish is None:
-            return [self.launch(problem, (0, second, OUTPUT))]
+            return [self.spec(problem, (0, second, OUTPUT))]
         shares, total = split_sum(problem, self.splits)
-        return [self.launch(shares, (0, second, WORKSPACE)), self.finish.launch(total, (WORKSPACE, WORKSPACE, OUTPUT))]
+        return [self.spec(shares, (0, second, WORKSPACE)), self.finish.spec(total, (WORKSPACE, WORKSPACE, OUTPUT))]
 
-    def launch(self, problem: Problem, tensors: tuple[int, ...]) -> Launch:
+    def spec(self, problem: Problem, tensors: tuple[int, ...]) -> KernelSpec:
         a, b, out = problem.inputs[0], problem.inputs[-1], problem.output
         outputs, terms = problem.volume(problem.kept), problem.volume(problem.summed)
         modes = problem.kept + _sum_order(problem)
@@ -66,7 +66,9 @@ class General(NamedTuple):
             + printing.header("general/general")
         )
         blocks = min(tiles, _MAX_BLOCKS) * self.splits
-        return Launch("general", source, blocks, _THREADS, _THREADS * dtypes.ITEMSIZE[problem.dtype], tensors, shape)
+        return KernelSpec(
+            "general", source, blocks, _THREADS, _THREADS * dtypes.ITEMSIZE[problem.dtype], tensors, shape
+        )
 
 
 def _reciprocal(extent: int) -> tuple[int, int]:

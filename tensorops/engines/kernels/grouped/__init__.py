@@ -9,7 +9,7 @@ from ....core import dtypes
 from ....core.layout import Layout
 from ....core.problem import Access, Problem, Scaling
 from ..common import printing
-from ..common.launch import Launch
+from ..common.spec import KernelSpec
 
 _SIDE = 4
 _TILE, _DEPTH, _THREADS = 8 * _SIDE, 16, 64
@@ -18,9 +18,9 @@ _LARGEST_PRODUCT, _LONGEST_SUM = 2**25, 2**13
 
 
 class Group(NamedTuple):
-    """The launch takes the addresses of tables of a, b and c, and then of these two."""
+    """The kernel takes the addresses of tables of a, b and c, and then of these two."""
 
-    launch: Launch
+    spec: KernelSpec
     products: np.ndarray
     jobs: np.ndarray
 
@@ -51,4 +51,4 @@ def group(matrices: Sequence[tuple[Layout, Layout, Layout]], dtype: str, scaling
         + printing.header("grouped/grouped")
     )
     shared_bytes = 2 * _DEPTH * (_TILE + 4) * dtypes.ITEMSIZE[dtype]
-    return Group(Launch("grouped", source, len(jobs), _THREADS, shared_bytes, tuple(range(5))), products, jobs)
+    return Group(KernelSpec("grouped", source, len(jobs), _THREADS, shared_bytes, tuple(range(5))), products, jobs)

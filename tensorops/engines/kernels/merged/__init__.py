@@ -10,7 +10,7 @@ from ....core.problem import Problem
 from ....core.units import ceil_div
 from ...base import Candidate
 from ..common import printing
-from ..common.launch import Launch
+from ..common.spec import KernelSpec
 
 NAME = "merged"
 LAUNCH_SECONDS = 2.5e-6
@@ -72,7 +72,7 @@ class Table(NamedTuple):
     def workspace_bytes(self, problem: Problem) -> int:
         return 0
 
-    def launches(self, problem: Strands) -> list[Launch]:
+    def specs(self, problem: Strands) -> list[KernelSpec]:
         room = _SMALL if self.size.fits(_SMALL) else ROOM
         heads: list[bytes] = []
         rows: list[bytes] = []
@@ -86,7 +86,7 @@ class Table(NamedTuple):
             + printing.header("merged/merged")
         )
         tensors = (*range(self.size.addresses), *[0] * (room.addresses - self.size.addresses))
-        return [Launch(NAME, source, len(heads), _THREADS, room.shared_bytes, tensors, b"".join(heads + rows))]
+        return [KernelSpec(NAME, source, len(heads), _THREADS, room.shared_bytes, tensors, b"".join(heads + rows))]
 
 
 def _axes(problem: Problem, modes: Sequence[int]) -> list[bytes]:

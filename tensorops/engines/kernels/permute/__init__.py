@@ -14,7 +14,7 @@ from ...costs import Terms, predict
 from ..common import box_printing, boxes, printing
 from ..common.banks import Skew, best_skew, least_wavefronts
 from ..common.boxes import SECTOR_BYTES, Box, Digit, Mover, Run
-from ..common.launch import OUTPUT, Launch
+from ..common.spec import OUTPUT, KernelSpec
 
 COMPILE_SECONDS = 0.15
 _BOX_BYTES = range(5 * 1024, 40 * 1024)
@@ -43,7 +43,7 @@ class Permutation(NamedTuple):
         length = boxes.volume(self.box, problem.inputs[0].modes) if self.fetch else 0
         return self.skew.length(length) * problem.inputs[0].itemsize
 
-    def launches(self, problem: Problem) -> list[Launch]:
+    def specs(self, problem: Problem) -> list[KernelSpec]:
         source = problem.inputs[0]
         far = ("int", self.skew.expression) if self.fetch else ("Index", "at")
         fetch = box_printing.mover_lines(problem, self.box, 0, self.fetch or Mover((), 1), *far)
@@ -56,7 +56,7 @@ class Permutation(NamedTuple):
             + printing.header("permute/permute")
         )
         blocks = math.prod(boxes.box_counts(problem, self.box))
-        return [Launch("permute", text, blocks, self.threads, self.shared_bytes(problem), (0, OUTPUT))]
+        return [KernelSpec("permute", text, blocks, self.threads, self.shared_bytes(problem), (0, OUTPUT))]
 
 
 def _prefixes(problem: Problem, tensor: Access) -> list[dict[int, int]]:

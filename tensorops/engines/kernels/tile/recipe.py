@@ -10,8 +10,8 @@ from ....core.units import round_up
 from .. import general
 from ..common import box_printing, boxes, printing
 from ..common.boxes import Box, Digit, Mover
-from ..common.launch import OUTPUT, WORKSPACE, Launch
 from ..common.printing import C_TYPES, constants, digit, offset_function
+from ..common.spec import OUTPUT, WORKSPACE, KernelSpec
 from .shared_memory import Placement
 from .stages import PART, LaneStage, Mapped, MatrixStage, count
 
@@ -60,15 +60,15 @@ class Tiling(NamedTuple):
     def workspace_bytes(self, problem: Problem) -> int:
         return general.shares_bytes(problem, self.splits)
 
-    def launches(self, problem: Problem) -> list[Launch]:
+    def specs(self, problem: Problem) -> list[KernelSpec]:
         inputs = tuple(range(len(problem.inputs)))
         if self.finish is None:
-            return [self._launch(problem, (*inputs, OUTPUT))]
+            return [self._spec(problem, (*inputs, OUTPUT))]
         shares, total = general.split_sum(problem, self.splits)
-        return [self._launch(shares, (*inputs, WORKSPACE)), self.finish.launch(total, (WORKSPACE, WORKSPACE, OUTPUT))]
+        return [self._spec(shares, (*inputs, WORKSPACE)), self.finish.spec(total, (WORKSPACE, WORKSPACE, OUTPUT))]
 
-    def _launch(self, problem: Problem, tensors: tuple[int, ...]) -> Launch:
-        return Launch("tile", _source(problem, self), self.blocks, self.threads, self.shared_bytes, tensors)
+    def _spec(self, problem: Problem, tensors: tuple[int, ...]) -> KernelSpec:
+        return KernelSpec("tile", _source(problem, self), self.blocks, self.threads, self.shared_bytes, tensors)
 
 
 def has_room_for_subtotals(problem: Problem, last: Mapped) -> bool:

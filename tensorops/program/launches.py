@@ -1,0 +1,44 @@
+"""A compiled program as data: a list of launches, each with the places of its tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..engines.base import Compiled, Launch
+from .steps import Program, Reference
+
+# The address of a call that a tensor counts from, and how many bytes after it the tensor lies.
+Place = tuple[int, int]
+# A call's addresses are its operands', its result's, and last its workspace's.
+WORKSPACE = -1
+
+
+class LaunchRecord(NamedTuple):
+    launch: Launch
+    places: Sequence[Place]  # the inputs', then the outputs'
+    scratch_offset: int = 0  # of the launch's own workspace, within the call's
+    task: int = 0  # its place among the program's tasks
+
+    def addresses(self, bases: Sequence[int]) -> tuple[list[int], int]:
+        """The tensors' and the workspace's. A dataset stands in for its own address, and never has an offset."""
+        tensors = [bases[base] + offset if offset else bases[base] for base, offset in self.places]
+        return tensors, bases[WORKSPACE] + self.scratch_offset
+
+
+def whole_call(launch: Launch, operand_count: int) -> LaunchRecord:
+    """For a launch that takes a call's addresses as they come."""
+    return LaunchRecord(launch, [(position, 0) for position in range(operand_count + 1)])
+
+
+def records_of(program: Program, compiled: Sequence[Compiled]) -> tuple[list[LaunchRecord], int]:
+    """With the bytes of workspace that they need. Workspaces that only compiling tells share the space after the arena."""
+
+    def locate(reference: Reference) -> Place:
+        buffer, offset = reference
+        return (WORKSPACE, program.offsets[buffer] + offset) if buffer.position is None else (buffer.position, offset)
+
+    records, workspace_bytes = [], program.arena_bytes
+    for number, (task, code, own) in enumerate(zip(program.tasks, compiled, program.scratch)):
+        places, scratch = list(map(locate, task.references)), program.offsets[own] if own else program.arena_bytes
+        records += [LaunchRecord(launch, places, scratch, number) for launch in code.launches]
+        workspace_bytes = max(workspace_bytes, scratch + code.workspace_bytes)
+    return records, workspace_bytes
