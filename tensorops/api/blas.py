@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..arrays import shape_of
+from ..builder.options import checked
 from ..calls.batches import as_list, run_batch
-from ..calls.batches.gemm import GemmJob, check_matrices, gemm_subscripts
+from ..calls.batches.gemm import MatrixCheck, gemm_subscripts
+from ..calls.dispatcher import dispatcher_for
 from ..core.errors import ShapeError
-from ..core.options import check_choice
+from ..core.options import Options, check_choice
 from .contraction import contract
 
 
@@ -26,7 +28,7 @@ def gemm(
 ) -> Any:
     """alpha * op(a) @ op(b) + beta * out, where op leaves alone ("N"), transposes ("T") or also conjugates ("C")."""
     subscripts, conj = gemm_subscripts(trans_a, trans_b)
-    check_matrices(shape_of(a), shape_of(b), trans_a, trans_b)
+    MatrixCheck(trans_a, trans_b)(shape_of(a), shape_of(b))
     return contract(
         subscripts, a, b, out=out, alpha=alpha, beta=beta, dtype=dtype, order=order, conj=conj, stream=stream
     )
@@ -83,4 +85,14 @@ def gemm_batched(
     a_list, b_list = as_list(a_list, "a_list"), as_list(b_list, "b_list")
     if len(a_list) != len(b_list):
         raise ShapeError(f"a_list has {len(a_list)} matrices but b_list has {len(b_list)}")
-    return run_batch(GemmJob.make(trans_a, trans_b, dtype, order), [a_list, b_list], out, alpha, beta, stream, streams)
+    subscripts, conj = gemm_subscripts(trans_a, trans_b)
+    options = checked(Options(dtype, order=order, conj=conj), 2)
+    return run_batch(
+        dispatcher_for(subscripts, options, 1, MatrixCheck(trans_a, trans_b)),
+        [a_list, b_list],
+        out,
+        alpha,
+        beta,
+        stream,
+        streams,
+    )

@@ -16,6 +16,7 @@ from ..builder.definition import PlanDefinition
 from ..builder.placement import home_of, leading_adapter, required_device
 from ..builder.specification import Specification
 from ..calls.binding import Binding
+from ..calls.dispatcher import PlanDispatcher
 from ..core import dtypes, notation
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import SubscriptError
@@ -173,10 +174,9 @@ def _fold(whole: PlanDefinition, part: Specification, path: Path, arrays: Sequen
     with nullcontext() if like.device == HOST else get_device(like.device).current():
         stream = 0 if like.device == HOST else like.adapter.current_stream(like.device)
         held, _ = like.adapter.maker(like.layout, like.device)(stream)
-        owners, pointers, keys = read_all([*arrays, held])
-        compiler = Compiler(PlanDefinition(part, options))
-        binding = Binding.for_arrays(compiler, [describe(key) for key in keys], True, Scaling.NONE, calls=1)
-        binding.run(owners, pointers, held, 1, 0, None, None)
+        dispatcher = PlanDispatcher(Compiler(PlanDefinition(part, options)))
+        dispatcher.calls = 1
+        dispatcher.call(arrays, held)
         if like.device != HOST:
             streams.synchronize(stream)
     return held

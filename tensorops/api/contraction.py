@@ -1,19 +1,20 @@
 """contract and plan: einsum's notation in front of the builder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..arrays import aliases_of, outline
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_watched
 from ..builder.definition import definition_of
-from ..builder.options import checked, positions_of
+from ..builder.options import checked, checked_once, positions_of
 from ..builder.placement import described
 from ..calls.cache import cached
-from ..calls.dispatcher import FEWEST_TO_SHARE, call
+from ..calls.dispatcher import FEWEST_TO_SHARE, dispatcher_for
 from ..core import notation
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import OptionError
+from ..core.notation import Subscripts
 from ..core.options import Options
 from ..core.semirings import ORDINARY
 from ..planner import paths
@@ -57,11 +58,23 @@ def contract(
     options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
     if not is_watched():
         try:
-            return call(subscripts, operands, out, alpha, beta, options, stream)
+            return _call(subscripts, operands, out, alpha, beta, options, stream)
         except TracedTensorError:
             pass
     form = (subscripts, options, (), ()) if out is None and stream is None and is_zero(beta) else None
-    return through_torch(form, operands, alpha, call, subscripts, operands, out, alpha, beta, options, stream)
+    return through_torch(form, operands, alpha, _call, subscripts, operands, out, alpha, beta, options, stream)
+
+
+def _call(
+    subscripts: Subscripts,
+    operands: Sequence[Any],
+    out: Any,
+    alpha: Any,
+    beta: Any,
+    given: tuple[Any, ...],
+    stream: Any,
+) -> Any:
+    return dispatcher_for(subscripts, checked_once(given, len(operands))).call(operands, out, alpha, beta, stream)
 
 
 def plan(

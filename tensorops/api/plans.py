@@ -1,34 +1,30 @@
 """Plan: an operation made ready to run."""
 
 import os
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..arrays import HOST, STORED, ArrayInfo, Key, describe, read_all, read_one
+from ..arrays import HOST, ArrayInfo
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_watched
 from ..builder import saved
 from ..builder.compiler import Compiler
 from ..builder.definition import PlanDefinition
 from ..builder.tuning import environment
-from ..calls.batches import PlanJob, as_list, run_batch
+from ..calls.batches import as_list, run_batch
 from ..calls.binding import Binding
-from ..calls.scalars import BorrowedArray, scaling_of
-from ..core.errors import ArrayError, OptionError, SubscriptError
+from ..calls.dispatcher import PlanDispatcher
+from ..calls.workspace import borrow_workspace
+from ..core.errors import OptionError, SubscriptError
 from ..core.notation import shortened
-from ..core.problem import Scaling
 from ..cuda.device import get_device
 from ..planner.request import Aliases
-from ..program.arena import ARENA_ALIGNMENT
 from ..program.steps import Program
 from . import drawing, explanation
 from .tracing import form_of, is_zero, through_torch
-
-_MAX_BINDINGS = 64
 
 
 @dataclass(frozen=True)
@@ -51,9 +47,7 @@ class Plan:
 
     def __init__(self, compiler: Compiler, primary: Binding) -> None:
         self._compiler, self._primary = compiler, primary
-        self._bindings: dict[Any, Binding] = {}
-        self._lock = threading.Lock()
-        self._note, self._job = "", PlanJob(compiler)
+        self._dispatcher, self._note = PlanDispatcher(compiler, primary.aliases), ""
         compiler.keep(primary.request, primary.runner.device, self._program.choices)
         self._form = form_of(compiler.definition, self._program.choices.path)
 
@@ -76,22 +70,10 @@ class Plan:
         return through_torch(form, operands, alpha, self._run, operands, out, alpha, beta, stream, workspace)
 
     def _run(self, operands: tuple[Any, ...], out: Any, alpha: Any, beta: Any, stream: Any, workspace: Any) -> Any:
-        has_out = out is not None
-        arrays = (*operands, out) if has_out else operands
-        scaling, alpha, beta = scaling_of(alpha, beta, has_out)
-        owners, pointers, keys = read_all(arrays)
-        binding = self._bindings.get((keys, has_out, scaling)) or self._add_binding(keys, has_out, scaling)
         if workspace is not None:
-            workspace = self._borrow(workspace, pointers, keys)
-        return binding.run(owners, pointers, out, alpha, beta, stream, workspace)
-
-    def _add_binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding:
-        binding = Binding.for_keys(self._compiler, keys, has_out, scaling, self._primary.aliases)
-        with self._lock:
-            self._bindings[keys, has_out, scaling] = binding
-            if len(self._bindings) > _MAX_BINDINGS:
-                del self._bindings[next(iter(self._bindings))]
-        return binding
+            arrays = operands if out is None else (*operands, out)
+            workspace = borrow_workspace(workspace, self.workspace_size, self._primary.runner.device, arrays)
+        return self._dispatcher.call(operands, out, alpha, beta, stream, workspace)
 
     def map(
         self,
@@ -110,7 +92,7 @@ class Plan:
         """
         rows = self._rows(as_list(operand_tuples, "operand_tuples"))
         columns = [[row[n] for row in rows] for n in range(len(self._compiler.specification.inputs))]
-        return run_batch(self._job, columns, out, alpha, beta, stream, streams)
+        return run_batch(self._dispatcher, columns, out, alpha, beta, stream, streams)
 
     def _rows(self, rows: list[Any]) -> list[Any]:
         count = len(self._compiler.specification.inputs)
@@ -118,29 +100,6 @@ class Plan:
             if not isinstance(row, tuple | list) or len(row) != count:
                 raise SubscriptError(f"entry {position} of operand_tuples must be a tuple of {count} operand(s)")
         return rows
-
-    def _borrow(self, workspace: Any, pointers: list[int], keys: tuple[Any, ...]) -> BorrowedArray | None:
-        owner, pointer, info = read_one(workspace)
-        needed = self.workspace_size
-        nbytes, device = info.layout.nbytes, self._primary.runner.device
-        if nbytes < needed:
-            raise OptionError(f"workspace has {nbytes} bytes but the plan needs {needed}")
-        if not needed:
-            return None
-        is_dense = info.layout.reach == (0, nbytes) and not info.layout.may_self_overlap
-        if not info.writable or not is_dense or info.adapter is STORED:
-            raise ArrayError("workspace must be a writable array with no gaps")
-        arrays = [describe(key) for key in keys]
-        if info.device not in (device, *(array.device for array in arrays)):
-            raise ArrayError(f"workspace must be where the plan runs, on {self.device}")
-        alignment = 16 if info.device == HOST else ARENA_ALIGNMENT
-        if pointer % alignment:
-            raise ArrayError(f"workspace must start at a multiple of {alignment} bytes, as a fresh array does")
-        for address, array in zip(pointers, arrays):
-            low, high = array.layout.reach
-            if array.device == info.device and pointer < address + high and address + low < pointer + nbytes:
-                raise ArrayError("workspace overlaps an operand or out")
-        return BorrowedArray(owner, pointer, info)
 
     @property
     def _program(self) -> Program:

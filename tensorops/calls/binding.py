@@ -4,9 +4,9 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..arrays import HOST, NUMPY, ArrayInfo, Key, describe
+from ..arrays import HOST, NUMPY, ArrayInfo, Key
 from ..builder import budget
 from ..builder.compiler import Compiler
 from ..builder.placement import gpu_that_wins, home_of, leading_adapter, required_device
@@ -16,11 +16,21 @@ from ..planner.request import MANY_CALLS, Aliases, Request, scalar_type
 from ..planner.slices.cuts import LONG_SECONDS
 from ..runtime.linking import Executable
 from .runners import CpuRunner, GpuRunner
-from .scalars import BorrowedArray, fetched, for_engine, lies_within, scaling_of
+from .scalars import BorrowedArray, for_engine, lies_within
 
 # `contract` thinks again once a binding has run for this long, and then each time its calls have grown by this factor.
 _FIRST_REVIEW_SECONDS = 0.05
 _REVIEW_GROWTH = 4
+
+
+class CallForm(NamedTuple):
+    """All that tells one binding of a dispatcher from another."""
+
+    keys: tuple[Key, ...]  # the operands', and then out's
+    has_out: bool
+    scaling: Scaling = Scaling.NONE
+    aliases: Aliases = ()
+    overlaps: bool = False  # out may share memory with an operand
 
 
 class Binding:
@@ -40,44 +50,15 @@ class Binding:
         self._arrays = [*inputs, out] if out else inputs
         self._home = home_of(self._arrays)
         self.aliases = tuple((n, earlier) for n, earlier in aliases if inputs[n] == inputs[earlier])
-        self._first_horizon = MANY_CALLS if compiler.options.tune else calls
-        self._calls, self._expected, self._review_lock = 0, 0, threading.Lock()
-        self._has_device_scalars = scaling == Scaling.DEVICE
-        self._siblings: dict[tuple[Any, ...], Binding] = {}
+        self._calls, self._review_lock = 0, threading.Lock()
         specification = compiler.specification
-        self._scalar_type = scalar_type(specification.dtype, specification.output._dtype)
+        self.scalar_type = scalar_type(specification.dtype, specification.output._dtype)
         self._hazards = self._overlap_tests() if out and not overlaps else []
         # Only a call that is sure to run on the GPU can leave its scalars there.
         is_on_gpu = HOST not in (self._home, required_device(compiler.options, self._home))
-        self._fetches_scalars = self._has_device_scalars and not is_on_gpu
+        self._fetches_scalars = scaling == Scaling.DEVICE and not is_on_gpu
         if not self._fetches_scalars:
-            self._prepare(self._first_horizon)
-
-    @staticmethod
-    def for_arrays(
-        compiler: Compiler,
-        arrays: Sequence[ArrayInfo],
-        has_out: bool,
-        scaling: Scaling,
-        calls: int = MANY_CALLS,
-        aliases: Aliases = (),
-    ) -> "Binding":
-        inputs, out = arrays[: len(arrays) - has_out], arrays[-1] if has_out else None
-        return Binding(compiler, inputs, out, scaling, calls, aliases=aliases)
-
-    @staticmethod
-    def for_keys(
-        compiler: Compiler, keys: Sequence[Key], has_out: bool, scaling: Scaling, aliases: Aliases = ()
-    ) -> "Binding":
-        return Binding.for_arrays(compiler, [describe(key) for key in keys], has_out, scaling, aliases=aliases)
-
-    def _sibling(self, *form: Any) -> "Binding":
-        """For another scaling, overlap or aliases."""
-        if form not in self._siblings:
-            self._siblings[form] = Binding(
-                self._compiler, self.inputs, self.out, form[0], self._first_horizon, *form[1:]
-            )
-        return self._siblings[form]
+            self._prepare(MANY_CALLS if compiler.options.tune else calls)
 
     def _overlap_tests(self) -> list[tuple[int, int, int]]:
         """For each input: the open range of out's address minus its own within which the two meet."""
@@ -126,27 +107,27 @@ class Binding:
         patience = math.ceil(_FIRST_REVIEW_SECONDS / max(executable.program.seconds, 1e-6))
         self._review_at = math.inf if calls >= MANY_CALLS else max(calls * _REVIEW_GROWTH, patience)
 
-    def expect_if_repeated(self, calls: int) -> None:
-        """From the second call on, plan for at least so many."""
-        if calls > self._horizon:
-            self._review_at, self._expected = 2, calls
-
     def _review(self, stream: Any) -> None:
         """Plan again, expecting as many calls to come as there have been, so that compiling may now repay itself."""
         if self._review_lock.acquire(blocking=False):
             try:
                 if not self.runner.is_capturing(stream):
-                    self._prepare(max(self._calls, self._expected))
+                    self._prepare(self._calls)
             finally:
                 self._review_lock.release()
 
-    def _writes_over(self, out_pointer: int, *scalars: Any) -> bool:
+    def out_overlaps(self, pointers: Sequence[int]) -> bool:
+        return any(low < pointers[-1] - pointers[position] < high for position, low, high in self._hazards)
+
+    def can_read_on_device(self, pointers: Sequence[int], *scalars: Any) -> bool:
+        """Whether kernels may read alpha and beta where they lie. They must not lie within out."""
         low, high = self.out.layout.reach if self.out else (0, 0)
-        return high > low and any(lies_within(scalar, out_pointer + low, out_pointer + high) for scalar in scalars)
+        is_overwritten = high > low and any(lies_within(s, pointers[-1] + low, pointers[-1] + high) for s in scalars)
+        return not self._fetches_scalars and not is_overwritten
 
     def checked_scalars(self, alpha: Any, beta: Any) -> tuple[Any, Any]:
         """As the engines take them."""
-        return for_engine(alpha, self._scalar_type, "alpha"), for_engine(beta, self._scalar_type, "beta")
+        return for_engine(alpha, self.scalar_type, "alpha"), for_engine(beta, self.scalar_type, "beta")
 
     def run(
         self,
@@ -158,18 +139,6 @@ class Binding:
         stream: Any,
         workspace: BorrowedArray | None,
     ) -> Any:
-        for position, low, high in self._hazards:
-            if low < pointers[-1] - pointers[position] < high:
-                sibling = self._sibling(self._scaling, True, self.aliases)
-                return sibling.run(owners, pointers, out, alpha, beta, stream, workspace)
-        for position, earlier in self.aliases:
-            if pointers[position] != pointers[earlier]:
-                sibling = self._sibling(self._scaling, self._overlaps, ())
-                return sibling.run(owners, pointers, out, alpha, beta, stream, workspace)
-        if self._has_device_scalars and (self._fetches_scalars or self._writes_over(pointers[-1], alpha, beta)):
-            scaling, alpha, beta = scaling_of(fetched(alpha), fetched(beta), out is not None)
-            sibling = self._sibling(scaling, self._overlaps, self.aliases)
-            return sibling.run(owners, pointers, out, alpha, beta, stream, workspace)
         self._calls += 1
         if self._calls >= self._review_at:
             self._review(stream)

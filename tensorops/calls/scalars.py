@@ -33,7 +33,7 @@ def scaling_of(alpha: Any, beta: Any, has_out: bool) -> tuple[Scaling, Any, Any]
 
 
 def _read(value: Any, role: str) -> Any:
-    if type(value) in (int, float, complex, bool):
+    if type(value) in (int, float, complex, bool, BorrowedArray):
         return value
     if not hasattr(value, "shape"):
         if not isinstance(value, numbers.Complex):

@@ -30,7 +30,7 @@ def whole_call(launch: Launch, operand_count: int) -> LaunchRecord:
 
 
 def records_of(program: Program, compiled: Sequence[Compiled]) -> tuple[list[LaunchRecord], int]:
-    """With the bytes of workspace that they need. Workspaces that only compiling tells share the space after the arena."""
+    """With the workspace that they need. What only compiling tells, such as cuTENSOR's, lies after the arena."""
 
     def locate(reference: Reference) -> Place:
         buffer, offset = reference

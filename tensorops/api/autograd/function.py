@@ -8,22 +8,16 @@ import torch
 from torch.autograd import forward_ad
 
 from ... import caches
-from ...arrays import Key, read_all
 from ...arrays.torch_adapter import TracedTensorError
 from ...arrays.torch_private import internals, is_recorded
-from ...calls.binding import Binding
-from ...calls.cache import cached
-from ...calls.dispatcher import binding_of
+from ...calls.dispatcher import dispatcher_for
 from ...core.errors import ArrayError
-from ...core.problem import Scaling
 from ...core.semirings import ORDINARY
 from ...planner.request import MANY_CALLS
 from ...program.steps import Path
 from .steps import OperatorStep, gradient_path
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-# Shapes that come twice while PyTorch is watching are taken to belong to a training loop.
-_TRAINING_CALLS = 20_000
 # Stands in for a size that depends on data, in choosing a path.
 _UNKNOWN_SIZE = 1024
 _FEW_OPERANDS = 6
@@ -36,17 +30,8 @@ def hint(size: Any) -> int:
     return _UNKNOWN_SIZE if size.node.hint is None else size.node.hint
 
 
-def _binding(text: str, keys: tuple[Key, ...]) -> Binding:
-    step = OperatorStep.parse(text)
-    calls = MANY_CALLS if step.is_planned else 1
-    binding = binding_of((step.terms, step.output), step.options, keys, False, Scaling.NONE, (), calls)
-    binding.expect_if_repeated(_TRAINING_CALLS)
-    return binding
-
-
 def _run(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    owners, pointers, keys = read_all(tensors)
-    return cached(_binding, step.text, keys).run(owners, pointers, None, 1, 0, None, None)
+    return dispatcher_for((step.terms, step.output), step.options, MANY_CALLS if step.is_planned else 1).call(tensors)
 
 
 @torch.library.custom_op("tensorops::contract", mutates_args=())

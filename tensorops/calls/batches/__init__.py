@@ -2,15 +2,14 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from ...arrays import DEVICE_ARRAY, HOST, ArrayInfo, Column, Key, describe, read_all, read_column
+from ...arrays import DEVICE_ARRAY, HOST, Column, Key, describe, read_all, read_column
 from ...arrays.torch_private import is_watched, refuse_recording
-from ...builder.compiler import Compiler
 from ...builder.placement import required_device
 from ...core.errors import ArrayError, OptionError, ShapeError
 from ...core.layout import FULL_ALIGNMENT
@@ -19,47 +18,17 @@ from ...cuda import streams as cuda_streams
 from ...cuda.device import get_device
 from ...engines import ENGINES
 from ...planner.request import MANY_CALLS
-from ..binding import Binding
+from ..binding import CallForm
 from ..cache import cached
+from ..dispatcher import Dispatcher
 from ..scalars import BorrowedArray, for_engine, lies_within, scaling_of
 from ..stream_order import on_stream
+from . import gemm
+from .gemm import Member
 from .launches import BatchLaunch, OverStreams, ThroughTables
 
 MAX_STREAMS = 128
 _LARGE_MEMBER_BYTES, _MAX_ARENAS_BYTES = 2**25, 2**30
-Member = tuple[ArrayInfo, ...]  # the operands of one call, and then its out if there is one
-
-
-class Job(Protocol):
-    """What a batch computes. It is a part of the cache's key."""
-
-    def __hash__(self) -> int: ...
-
-    def compiler(self, member: Member, has_out: bool) -> Compiler: ...
-
-    def binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding: ...
-
-    @property
-    def calls(self) -> int:
-        """How often a launch is expected."""
-
-    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> BatchLaunch | None:
-        """One launch for members of different layouts, if there is one."""
-
-
-@dataclass(frozen=True)
-class PlanJob:
-    _compiler: Compiler
-    calls: int = MANY_CALLS
-
-    def compiler(self, member: Member, has_out: bool) -> Compiler:
-        return self._compiler
-
-    def binding(self, keys: tuple[Key, ...], has_out: bool, scaling: Scaling) -> Binding:
-        return cached(Binding.for_keys, self._compiler, keys, has_out, scaling)
-
-    def group(self, members: Sequence[Member], has_out: bool, scaling: Scaling) -> None:
-        return None
 
 
 def as_list(members: Iterable[Any], role: str) -> list[Any]:
@@ -72,7 +41,12 @@ class _Batch:
     """All that follows from the members' layouts."""
 
     def __init__(
-        self, job: Job, signatures: tuple[Key, ...], low_bits: tuple[int, ...], has_out: bool, scaling: Scaling
+        self,
+        dispatcher: Dispatcher,
+        signatures: tuple[Key, ...],
+        low_bits: tuple[int, ...],
+        has_out: bool,
+        scaling: Scaling,
     ) -> None:
         columns = []
         for signature, bits in zip(signatures, low_bits):
@@ -80,7 +54,7 @@ class _Batch:
             info = {key: describe(key) for key in set(keys)}
             aligned = {key: p._replace(layout=p.layout._replace(alignment=alignment)) for key, p in info.items()}
             columns.append([aligned[key] for key in keys])
-        self._job, self._has_out, self._scaling = job, has_out, scaling
+        self._dispatcher, self._has_out, self._scaling = dispatcher, has_out, scaling
         self.members: list[Member] = list(zip(*columns))
         self.arrays = [array for column in columns for array in column]
         self.adapter, self.device = self.arrays[0].adapter, self.arrays[0].device
@@ -92,15 +66,17 @@ class _Batch:
             and (self.adapter.follows_current_stream or self.adapter is DEVICE_ARRAY)
         )
         if self.is_resident:
-            self.is_resident = required_device(job.compiler(self.members[0], has_out).options, self.device) != HOST
+            self.is_resident = (
+                required_device(dispatcher.compiler(self.members[0], has_out).options, self.device) != HOST
+            )
         self._reaches = np.array([[array.layout.reach for array in column] for column in columns]) if has_out else None
 
     @cached_property
     def launch(self) -> BatchLaunch | None:
-        job, first, count = self._job, self.members[0], len(self.members)
+        dispatcher, first, count = self._dispatcher, self.members[0], len(self.members)
         if len(set(self.members)) > 1:
-            return job.group(self.members, self._has_out, self._scaling)
-        compiler = job.compiler(first, self._has_out)
+            return gemm.grouped_launch(dispatcher, self.members, self._has_out, self._scaling)
+        compiler = dispatcher.compiler(first, self._has_out)
         # A few large members gain nothing from sharing a launch, and would lose the engines that take no tables.
         is_large = sum(array.layout.nbytes for array in first) > _LARGE_MEMBER_BYTES
         forced = ENGINES.get(compiler.options.engine or "")
@@ -111,7 +87,7 @@ class _Batch:
         request = replace(
             compiler.request(inputs, out, self.device, self._scaling),
             repeats=1 << (count - 1).bit_length(),
-            calls=min(job.calls * count, MANY_CALLS),
+            calls=min(dispatcher.calls * count, MANY_CALLS),
         )
         executable = compiler.whole(request, self.device)
         if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.records:
@@ -137,7 +113,7 @@ class _Batch:
 
 
 def run_batch(
-    job: Job,
+    dispatcher: Dispatcher,
     operands: Sequence[Sequence[Any]],
     out: Iterable[Any] | None,
     alpha: Any,
@@ -145,7 +121,7 @@ def run_batch(
     stream: Any,
     streams: int | None,
 ) -> list[Any]:
-    """`operands` has a column for each operand of the job."""
+    """`operands` has a column for each operand of the dispatcher's operation."""
     outs, count = None if out is None else as_list(out, "out"), len(operands[0])
     if outs is not None and len(outs) != count:
         raise ShapeError(f"out has {len(outs)} array(s) for a batch of {count}")
@@ -160,7 +136,9 @@ def run_batch(
     columns = [read_column(column) for column in arrays]
     pointers = np.array([column.pointers for column in columns], np.int64)
     low_bits = tuple((np.bitwise_or.reduce(pointers, axis=1) % FULL_ALIGNMENT).tolist())
-    batch = cached(_Batch, job, tuple(column.signature for column in columns), low_bits, outs is not None, scaling)
+    batch = cached(
+        _Batch, dispatcher, tuple(column.signature for column in columns), low_bits, outs is not None, scaling
+    )
 
     borrowed = [scalar for scalar in (alpha, beta) if isinstance(scalar, BorrowedArray)]
     is_free = (
@@ -170,17 +148,15 @@ def run_batch(
     )
     launch = batch.launch if is_free and streams is None else None
     if launch is None:
-        calls = [read_all(member) for member in zip(*arrays)]
-        bindings = [job.binding(keys, outs is not None, scaling) for _, _, keys in calls]
+        forms = (CallForm(read_all(member)[2], outs is not None, scaling) for member in zip(*arrays))
+        bindings = list(map(dispatcher.binding, forms))
         for binding in set(bindings):  # Any refusal comes before the first out is written.
             binding.checked_scalars(alpha, beta)
-        if not is_free or streams is None or len({binding.request.scalar_type for binding in bindings}) > 1:
-            return [
-                binding.run(owners, addresses, None if outs is None else outs[n], alpha, beta, stream, None)
-                for n, (binding, (owners, addresses, _)) in enumerate(zip(bindings, calls))
-            ]
+        if not is_free or streams is None or len({binding.scalar_type for binding in bindings}) > 1:
+            members = zip(zip(*operands), outs or [None] * count)
+            return [dispatcher.call(member, own_out, alpha, beta, stream) for member, own_out in members]
         executables = [binding.runner.executable for binding in bindings]
-        results, scalar_type = [e.program.result for e in executables], bindings[0].request.scalar_type
+        results, scalar_type = [e.program.result for e in executables], bindings[0].scalar_type
         launch = OverStreams(results, scalar_type, executables, operator.index(streams), batch.device)
     return _run_resident(batch, launch, columns, pointers, outs, alpha, beta, stream)
 
