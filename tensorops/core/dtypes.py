@@ -13,6 +13,8 @@ _NUMPY_TYPES = [np.dtype(code) for code in "?bBhHiIqQefdgFDG"]
 ITEMSIZE = {t.name: t.itemsize for t in _NUMPY_TYPES} | {"bfloat16": 2}
 KIND = {t.name: t.kind for t in _NUMPY_TYPES} | {"bfloat16": "f"}
 HALVES = ("float16", "bfloat16")
+# The CPU keeps no running total of more terms than this. In float32 the worst of them is then off by about 1e-5.
+LONGEST_RUN = 1024
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 _FITS_BFLOAT16 = ("bool", "int8", "uint8", "bfloat16")
 

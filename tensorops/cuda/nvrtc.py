@@ -1,7 +1,6 @@
 """CUDA C++ to machine code, through NVRTC and the disk cache."""
 
 from functools import cache
-from importlib import metadata
 
 from .. import store
 from ..core.errors import LibraryError
@@ -13,16 +12,26 @@ _OPTIONS = ("--std=c++17", "--minimal")
 @cache
 def _compiler_identity() -> str:
     """NVRTC tells only its major and minor version; its wheel tells the rest."""
+    from importlib import metadata
+
     wheels = (d for name in ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12") for d in metadata.distributions(name=name))
     return " ".join([str(libraries.version("nvrtc")), *(wheel.version for wheel in wheels), *_OPTIONS])
 
 
+def _key(source: str, architecture: int) -> str:
+    return f"{_compiler_identity()} sm_{architecture}\n{source}"
+
+
+def cached_cubin(source: str, architecture: int) -> bytes | None:
+    """What `compile_cubin` would return, if the disk cache has it. Nothing is compiled."""
+    return store.read("kernels", _key(source, architecture))
+
+
 def compile_cubin(source: str, architecture: int) -> bytes:
-    key = f"{_compiler_identity()} sm_{architecture}\n{source}"
-    cubin = store.read("kernels", key)
+    cubin = cached_cubin(source, architecture)
     if cubin is None:
         cubin = _run_nvrtc(source, architecture)
-        store.write("kernels", key, cubin)
+        store.write("kernels", _key(source, architecture), cubin)
     return cubin
 
 

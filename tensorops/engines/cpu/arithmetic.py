@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,10 @@ from ...core.semirings import UFUNCS
 from ...core.target import Target
 from ..base import Candidate, Declined, Launch, multiply_adds
 from ..matrices import Product, as_product
-from . import semiring_sums
+from . import long_sums, semiring_sums
 from .views import viewer
 
 _BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
-# The second bounds the double-precision total, which no workspace counts.
-_CHUNK_TERMS, _CHUNKED_RESULTS = 2**17, 2**12
 _Viewers = list[Callable[[int], np.ndarray]]
 
 
@@ -56,7 +54,7 @@ def _blas_seconds(problem: Problem, product: Product, target: Target) -> float:
 
 
 def _matmul(problem: Problem, product: Product) -> tuple[_Viewers, Callable[..., Any]]:
-    """Row-major, as NumPy likes it: the transpose of the column-major product."""
+    """NumPy prefers row-major matrices, so this computes the transpose of the column-major product."""
 
     def stack(tensor: Access, rows: int, columns: int, leading: int, flipped: bool) -> Callable[[int], np.ndarray]:
         batch = product.batch[::-1]
@@ -92,16 +90,6 @@ def _loops(problem: Problem, room: int) -> tuple[_Viewers, Callable[..., Any]]:
     return viewers, lambda a, out: UFUNCS[problem.reduce].reduce(a, axes, options["dtype"], out)
 
 
-def _chunk(problem: Problem) -> tuple[int, int] | None:
-    """A summed mode and how much of it to take at a time, if one running sum would lose too many digits."""
-    terms = problem.volume(problem.summed)
-    is_rounded = problem.dtype in ("float32", "complex64") and problem.reduce == "add"
-    if not is_rounded or terms <= 2 * _CHUNK_TERMS or problem.volume(problem.kept) > _CHUNKED_RESULTS:
-        return None
-    mode = max(problem.summed, key=problem.extents.__getitem__)
-    return mode, max(1, _CHUNK_TERMS * problem.extents[mode] // terms)
-
-
 @dataclass(slots=True, eq=False)
 class LoopLaunch(Launch):
     """One NumPy function on views of the problem's tensors."""
@@ -117,37 +105,8 @@ class LoopLaunch(Launch):
             views[-1] *= views[-1].dtype.type(alpha)
 
 
-@dataclass(slots=True, eq=False)
-class ChunkedLaunch(Launch):
-    """A long sum, `size` values of one mode at a time. The chunks' sums are added in double precision."""
-
-    problem: Problem
-    mode: int
-    size: int
-    by_length: dict[int, Launch]
-
-    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        problem, extent = self.problem, self.problem.extents[self.mode]
-        steps = [tensor.strides[self.mode] * tensor.itemsize for tensor in problem.inputs]
-        out = viewer(problem, problem.output, problem.kept)(addresses[-1])
-        total = np.zeros(out.shape, np.result_type(out, np.float64))
-        for first in range(0, extent, self.size):
-            shifted = [address + first * step for address, step in zip(addresses, steps)]
-            self.by_length[min(self.size, extent - first)].start([*shifted, addresses[-1]], 0, 0, 1, 0)
-            total += out
-        out[...] = total * alpha if problem.scaling else total
-
-
-def _in_chunks(problem: Problem, recipe: Product | str, mode: int, size: int) -> Launch:
-    def part(length: int) -> Launch:
-        extents = (*problem.extents[:mode], length, *problem.extents[mode + 1 :])
-        piece = replace(problem, extents=extents, scaling=Scaling.NONE)
-        return prepare(piece, recipe._replace(k=length) if isinstance(recipe, Product) else recipe, 0, False)
-
-    return ChunkedLaunch(problem, mode, size, {n: part(n) for n in (size, problem.extents[mode] % size) if n})
-
-
-def prepare(problem: Problem, recipe: Product | str, room: int, may_chunk: bool = True) -> Launch:
-    if may_chunk and (chunk := _chunk(problem)):
-        return _in_chunks(problem, recipe, *chunk)
-    return LoopLaunch(problem, *(_matmul(problem, recipe) if isinstance(recipe, Product) else _loops(problem, room)))
+def prepare(problem: Problem, recipe: Product | str, room: int) -> Launch:
+    product = recipe if isinstance(recipe, Product) else None
+    if long_sums.is_needed(problem, product):
+        return long_sums.prepare(problem, product, room)
+    return LoopLaunch(problem, *(_matmul(problem, product) if product else _loops(problem, room)))
