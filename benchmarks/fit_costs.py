@@ -7,7 +7,6 @@ extra weight on the differences between good candidates for one problem, since t
 The report is for a fifth of the cases, held out of a first fit; the weights written use them all.
 """
 
-import argparse
 import lzma
 import pickle
 import zlib
@@ -15,6 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+import harness
 import numpy as np
 from scipy.optimize import least_squares
 
@@ -135,7 +135,7 @@ def report(rows: list[Row], fitted: dict[str, dict[str, float]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = harness.new_parser(__doc__)
     parser.add_argument("timings", type=Path, nargs="+")
     rows = read_rows(parser.parse_args().timings)
     held_out = {row.case for row in rows if zlib.crc32(row.case.encode()) % 5 == 0}

@@ -3,28 +3,16 @@
 python benchmarks/large.py
 """
 
-import statistics
-import time
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 
 import tensorops as to
+from tensorops.cli.timing import steady_seconds
 from tensorops.core.units import format_bytes
 
-
-def seconds(call: Callable[[], Any], rounds: int = 3) -> float:
-    def once() -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    once()
-    return statistics.median(once() for _ in range(rounds))
+seconds = partial(steady_seconds, device="cuda")
 
 
 def semirings() -> None:
@@ -32,7 +20,7 @@ def semirings() -> None:
     gemm = seconds(lambda: a @ b)
     for semiring in ("max-plus", "min-plus", "max-product", "log-sum-exp"):
         plan = to.plan("ik,kj->ij", a, b, semiring=semiring)
-        ours = seconds(lambda plan=plan: plan(a, b))
+        ours = seconds(partial(plan, a, b))
         print(f"4096^3 {semiring}: {1e3 * ours:.1f} ms, {gemm / ours:.0%} of float32 gemm's rate")
 
 
@@ -45,7 +33,7 @@ def slices() -> None:
     for plan in (whole, to.plan(subscripts, *operands, memory_limit=whole.workspace_size // 10)):
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        time_taken, peak = seconds(lambda plan=plan: plan(*operands)), torch.cuda.max_memory_allocated() - before
+        time_taken, peak = seconds(partial(plan, *operands)), torch.cuda.max_memory_allocated() - before
         print(f"ring: peak {format_bytes(peak)}, {1e3 * time_taken:.1f} ms, result {plan(*operands).item():.12e}")
 
 
@@ -57,7 +45,7 @@ def streams() -> None:
     for kind in ("ordinary", "pinned"):
         a = torch.empty(2**20, 2**12, pin_memory=kind == "pinned").copy_(torch.from_numpy(row)).numpy()
         plan = to.plan("ik,kj->ij", a, b, device="cuda", memory_limit="2GiB")
-        ours = a.nbytes / seconds(lambda plan=plan, a=a: plan(a, b))
+        ours = a.nbytes / seconds(partial(plan, a, b))
         assert (plan(a, b) == row.sum()).all()
         print(
             f"{format_bytes(a.nbytes)} of {kind} memory through {format_bytes(plan.workspace_size)}: "

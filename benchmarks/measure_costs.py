@@ -6,7 +6,6 @@ Problems come from the files, mixed with seeded random ones. Other processes pla
 while this one times. Candidates for one problem must agree with each other.
 """
 
-import argparse
 import itertools
 import lzma
 import multiprocessing
@@ -17,10 +16,11 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from workloads import Case, random_cases, read_cases
+import harness
+from workloads import random_cases
 
-import tensorops as to
 from tensorops.builder.definition import definition_of
+from tensorops.cli.cases import Case, read_cases
 from tensorops.core import dtypes
 from tensorops.core.options import Options
 from tensorops.core.problem import Problem, Scaling
@@ -58,9 +58,8 @@ def generated(problem: Problem, target: Target, rng: random.Random) -> list[Cand
 
 def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
     case, target, libraries_only = job
-    rng, terms = random.Random(case["name"]), case["expr"].split("->")[0].split(",")
-    tensors = [to.TensorDescriptor(term, shape, case["dtype"]) for term, shape in zip(terms, case["shapes"])]
-    specification = definition_of(case["expr"], Options(), tensors, False).specification
+    rng, tensors = random.Random(case.name), case.tensors
+    specification = definition_of(case.subscripts, Options(), tensors, False).specification
     request = specification.request(
         [t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False
     )
@@ -78,7 +77,7 @@ def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
             ):
                 offers[task.problem].append(task.candidate)
     if libraries_only:
-        return case["name"], {problem: [c for c in found if c.engine != "kernels"] for problem, found in offers.items()}
+        return case.name, {problem: [c for c in found if c.engine != "kernels"] for problem, found in offers.items()}
     program = planning.program(planning.choose().chosen)
     direct = [
         r.tasks[0] for n in planning.steps for r in planning.router.routes([c.tensor for c in n.children], n.tensor)
@@ -94,10 +93,12 @@ def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
         for candidate in candidates:
             for launch in kernels.specs(problem, candidate.recipe) if candidate.engine == "kernels" else ():
                 compile_cubin(launch.source, target.architecture)
-    return case["name"], dict(offers)
+    return case.name, dict(offers)
 
 
-class Bench:
+class CandidateTimer:
+    """Times single candidates with events, since the cost model describes the GPU's time and not the host's."""
+
     def __init__(self) -> None:
         import torch
 
@@ -122,9 +123,8 @@ class Bench:
 
         def timed(count: int) -> float:
             start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-            torch.cuda._sleep(
-                300_000 + 40_000 * count
-            )  # The launches queue up behind this, so the host's pace does not count.
+            # The launches queue up behind this sleep, so the host's pace does not count.
+            torch.cuda._sleep(300_000 + 40_000 * count)
             start.record()
             for _ in range(count):
                 for launch in compiled.launches:
@@ -148,7 +148,7 @@ class Bench:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = harness.new_parser(__doc__)
     parser.add_argument("timings", type=Path)
     parser.add_argument("cases", type=Path, nargs="*")
     parser.add_argument("--seconds", type=float, default=200, help="stop after this long")
@@ -162,16 +162,16 @@ def main() -> None:
     cases += itertools.islice(random_cases(arguments.seed + 1000), 2000)
     rows = []
     with multiprocessing.get_context("spawn").Pool(max(1, (os.cpu_count() or 1) - 1)) as pool:
-        prepared, bench = (
+        prepared, timer = (
             pool.imap_unordered(prepare, [(case, target, arguments.libraries_only) for case in cases]),
-            Bench(),
+            CandidateTimer(),
         )
         try:
             for name, offers in prepared:
                 for problem, candidates in offers.items():
                     count = len(rows)
                     for candidate in candidates:
-                        if seconds := bench.seconds(problem, candidate, len(rows) == count):
+                        if seconds := timer.seconds(problem, candidate, len(rows) == count):
                             rows.append((name, problem, candidate, seconds))
                 if time.monotonic() > deadline:
                     break

@@ -4,33 +4,29 @@ python benchmarks/products.py
 """
 
 import random
-import statistics
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from overhead import seconds
 
 from tensorops import blas
+from tensorops.cli.timing import Call, by_turns
 
 
-def compare(name: str, theirs: Callable[[], Any], ours: Callable[[], Any], count: int) -> None:
+def compare(name: str, theirs: Call, ours: Call) -> None:
     for expected, got in zip(theirs(), ours(), strict=True):
         assert (got - expected).double().norm() <= 1e-2 * expected.double().norm(), name
-    rounds = [(seconds(theirs, count), seconds(ours, count)) for _ in range(7)]
-    their_us, our_us = (1e6 * statistics.median(times) for times in zip(*rounds))
+    their_us, our_us = (1e6 * time for time in by_turns({"torch": theirs, "ours": ours}, "cuda", 7).values())
     print(f"{name}: torch {their_us:.0f} us, ours {our_us:.0f} us, {their_us / our_us:.2f}x")
 
 
 def batch(name: str, sizes: list[list[int]]) -> None:
     a_list = [torch.randn(m, k, device="cuda") for m, _, k in sizes]
     b_list = [torch.randn(k, n, device="cuda") for _, n, k in sizes]
-    compare(name, lambda: list(map(torch.matmul, a_list, b_list)), lambda: blas.gemm_batched(a_list, b_list), 5)
+    compare(name, lambda: list(map(torch.matmul, a_list, b_list)), lambda: blas.gemm_batched(a_list, b_list))
 
 
 def large(dtype: torch.dtype) -> None:
     a, b = torch.randn(2, 4096, 4096, dtype=dtype, device="cuda")
-    compare(f"4096^3 in {dtype}", lambda: [a @ b], lambda: [blas.gemm(a, b)], 200 if dtype.itemsize == 2 else 15)
+    compare(f"4096^3 in {dtype}", lambda: [a @ b], lambda: [blas.gemm(a, b)])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The table of docs/performance.md and the README's chart, from the rows that the scoreboard wrote with --out.
+"""The table of docs/performance.md and the README's chart, from the rows that scoreboard.py wrote with --out.
 
 python benchmarks/report.py rows.jsonl docs/speed.svg
 """
@@ -19,8 +19,8 @@ Rows = list[dict[str, Any]]
 
 def speedups(rows: Rows, peers: Any) -> list[float]:
     """Over the quickest of these peers, in the cases that any of them ran."""
-    times = ([row["us"][peer] for peer in peers if peer in row["us"]] for row in rows)
-    return [min(theirs) / row["us"]["tensorops"] for row, theirs in zip(rows, times) if theirs]
+    times = ([row["seconds"][peer] for peer in peers if peer in row["seconds"]] for row in rows)
+    return [min(theirs) / row["seconds"]["tensorops"] for row, theirs in zip(rows, times) if theirs]
 
 
 def print_table(suites: dict[str, Rows]) -> None:
@@ -32,7 +32,10 @@ def print_table(suites: dict[str, Rows]) -> None:
             cells.append(
                 f"{geometric_mean(ratios):.2f}" + f" ({len(ratios)})" * (len(ratios) < len(rows)) if ratios else ""
             )
-        best, floor = speedups(rows, PEERS), geometric_mean(row["floor"] / row["us"]["tensorops"] for row in rows)
+        best, floor = (
+            speedups(rows, PEERS),
+            geometric_mean(row["floor_seconds"] / row["seconds"]["tensorops"] for row in rows),
+        )
         print("|", " | ".join([*cells, f"**{geometric_mean(best):.2f}**", f"{min(best):.2f}", f"{floor:.0%}"]), "|")
 
 
@@ -40,6 +43,7 @@ def draw(rows: Rows, file: str) -> None:
     series = {name: speedups(rows, [peer]) for peer, name in PEERS.items()} | {
         "best of the five": speedups(rows, PEERS)
     }
+    series = {name: ratios for name, ratios in series.items() if ratios}
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
     figure, ax = pyplot.subplots(figsize=(7.5, 3.4), layout="constrained")
     for y, ratios in enumerate(series.values()):

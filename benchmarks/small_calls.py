@@ -5,12 +5,10 @@
 The disk cache starts empty, and every result is checked against NumPy's.
 """
 
-import argparse
 import itertools
 import os
 import random
 import statistics
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -19,6 +17,7 @@ from typing import Any, NamedTuple
 # The BLAS libraries read these as they load.
 os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMBA")}, TENSOROPS_DEVICE="cpu")
 
+import harness
 import numpy as np
 
 import tensorops as to
@@ -107,14 +106,14 @@ def dmrg(small: bool) -> Iterator[Figure]:
 
 def main() -> None:
     parts = {part.__name__: part for part in (tensordot, einsum, gemm_batched, dmrg)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = harness.new_parser(__doc__)
     parser.add_argument("--only", default=",".join(parts), help="the parts to run, with commas between them")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to check that the script works")
     given = parser.parse_args()
     if unknown := set(given.only.split(",")) - parts.keys():
         parser.error(f"--only takes {', '.join(parts)}, not {', '.join(sorted(unknown))}")
     print(f"{'':50}{'NumPy, us':>12}{'ours, us':>12}{'ratio':>8}{'target':>8}")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["TENSOROPS_CACHE_DIR"]:
+    with harness.empty_disk_caches():
         for name, theirs, ours, target in (f for part in given.only.split(",") for f in parts[part](given.small)):
             row = f"{name:50}{1e6 * theirs:12,.1f}{1e6 * ours:12,.1f}{ours / theirs:8.2f}{target:8}"
             print(row, "met" if ours <= target * theirs else "missed", flush=True)

@@ -1,21 +1,15 @@
-"""Problems to measure: seeded random ones of several kinds, and those in files of cases."""
+"""Seeded random problems of several kinds, to which the cost model is fitted."""
 
-import json
 import math
 import random
 import string
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
+from tensorops import TensorOpsError
+from tensorops.cli.cases import Case, make_case
 from tensorops.core.dtypes import ITEMSIZE
 
-Case = dict[str, Any]  # name, expr, shapes, dtype
 _TYPES = ["float32"] * 4 + ["float64"] * 3 + ["bfloat16", "float16", "complex64", "complex128"]
-
-
-def read_cases(path: Path) -> list[Case]:
-    return json.loads(path.read_text(encoding="utf-8-sig"))
 
 
 def _factorise(rng: random.Random, size: float, modes: int) -> list[int]:
@@ -26,11 +20,7 @@ def _factorise(rng: random.Random, size: float, modes: int) -> list[int]:
 
 def _case(terms: list[list[str]], extents: dict[str, int], dtype: str) -> Case:
     *inputs, output = map("".join, terms)
-    return {
-        "expr": ",".join(inputs) + "->" + output,
-        "shapes": [[extents[m] for m in t] for t in inputs],
-        "dtype": dtype,
-    }
+    return make_case("", ",".join(inputs) + "->" + output, [[extents[m] for m in term] for term in inputs], dtype)
 
 
 def _permutation(rng: random.Random, dtype: str) -> Case:
@@ -71,11 +61,13 @@ def random_cases(seed: int) -> Iterator[Case]:
     for number in range(10**9):
         make, dtype = rng.choice([_permutation, _product, _product, _product, _product, _chain]), rng.choice(_TYPES)
         for _ in range(100):
-            case = make(rng, dtype)
-            inputs, output = case["expr"].split("->")
-            extents = {m: n for term, shape in zip(inputs.split(","), case["shapes"]) for m, n in zip(term, shape)}
-            nbytes = ITEMSIZE[dtype] * sum(map(math.prod, [*case["shapes"], [extents[m] for m in output]]))
+            try:
+                case = make(rng, dtype)
+            except TensorOpsError:  # A tensor is too large to describe.
+                continue
+            extents, terms = case.extents, [*(tensor.modes for tensor in case.tensors), case.output]
+            nbytes = ITEMSIZE[dtype] * sum(math.prod(extents[m] for m in term) for term in terms)
             least = 2**24 if number % 6 else 2**12
             if least <= nbytes <= least * (48 if number % 6 else 4096) and math.prod(extents.values()) < 3e10:
-                yield {"name": f"random_{seed}_{number}", **case}
+                yield case._replace(name=f"random_{seed}_{number}")
                 break

@@ -1,6 +1,7 @@
 """The command line: `tensorops`, or `python -m tensorops`."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -57,10 +58,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def escape_unprintable() -> None:
+    """Make `print` escape what the locale cannot encode, since names, modes and paths may hold any letter."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """The status is 1 if a result is wrong, and 2 if the input is bad or a case cannot be run."""
+    escape_unprintable()
     parser = _parser()
-    # argparse leaves over the files that follow an option.
+    # Files that follow an option are unknown arguments to argparse, so they are collected here.
     given, rest = parser.parse_known_args(arguments)
     if rest and (given.command == "info" or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -72,7 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         reports = commands.run(given, cases_of(given))
         if given.json:
             print(json.dumps(reports, indent=1), flush=True)
-    except BrokenPipeError:  # The reader has seen enough. Python would complain again as it exits.
+    except BrokenPipeError:
+        # The reader has closed the pipe. Point stdout elsewhere, or Python would fail to flush it at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2
     except (TensorOpsError, OSError) as error:

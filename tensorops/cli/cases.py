@@ -27,35 +27,38 @@ class Case(NamedTuple):
     tensors: Sequence[TensorDescriptor]
     output: Term
     path: Any = None
-    arrays: Sequence[np.ndarray] | None = None
+    arrays: Sequence[np.ndarray] | None = None  # from .npy files; without them the operands are random
+    field: str = ""  # the science that the case comes from, if its file says
+
+    @property
+    def extents(self) -> dict[notation.Mode, int]:
+        return notation.extents_of([t.modes for t in self.tensors], [t.extents for t in self.tensors])
+
+    def scales(self) -> list[float]:
+        """A factor for each random operand that gives every sum a variance of one, so that nothing overflows."""
+        uses = Counter(mode for tensor in self.tensors for mode in set(tensor.modes))
+        summed = ({m: n for m, n in zip(t.modes, t.extents) if m not in self.output} for t in self.tensors)
+        return [math.prod(max(extent, 1) ** (-0.5 / uses[mode]) for mode, extent in own.items()) for own in summed]
 
     def operands(self) -> Sequence[np.ndarray]:
-        """Those of the files, or else seeded random ones, scaled so that every sum keeps its size."""
+        """The arrays of the files, or else seeded random ones."""
         if self.arrays is not None:
             return self.arrays
-        rng, uses = np.random.default_rng(0), Counter(mode for t in self.tensors for mode in set(t.modes))
-        operands = []
-        for tensor in self.tensors:
-            summed = {m: max(extent, 1) for m, extent in zip(tensor.modes, tensor.extents) if m not in self.output}
-            scale = math.prod(extent ** (-0.5 / uses[mode]) for mode, extent in summed.items())
-            kind, real_type = (
-                dtypes.KIND[tensor._dtype],
-                "float64" if dtypes.part_size(tensor._dtype) > 4 else "float32",
-            )
-            try:
-                parts = rng.standard_normal((1 + (kind == "c"), *tensor.extents), np.dtype(real_type))
-                values = (
-                    (parts[0] + 1j * parts[1] if kind == "c" else parts[0]) * scale
-                    if kind in "fc"
-                    else abs(parts[0]) // 1
-                )
-                operands.append(np.asarray(values).astype(tensor.dtype, copy=False))
-            except MemoryError:
-                raise out_of_host_memory(tensor._layout().nbytes) from None
-        return operands
+        rng = np.random.default_rng(0)
+        return [_random_array(rng, tensor, scale) for tensor, scale in zip(self.tensors, self.scales())]
 
 
-def _case(name: str, subscripts: str, shapes: Sequence[Sequence[int]], dtype: Any, path: Any = None) -> Case:
+def _random_array(rng: np.random.Generator, tensor: TensorDescriptor, scale: float) -> np.ndarray:
+    kind, real_type = dtypes.KIND[tensor._dtype], "float64" if dtypes.part_size(tensor._dtype) > 4 else "float32"
+    try:
+        parts = rng.standard_normal((1 + (kind == "c"), *tensor.extents), np.dtype(real_type))
+        values = (parts[0] + 1j * parts[1] if kind == "c" else parts[0]) * scale if kind in "fc" else abs(parts[0]) // 1
+        return np.asarray(values).astype(tensor.dtype, copy=False)
+    except MemoryError:
+        raise out_of_host_memory(tensor._layout().nbytes) from None
+
+
+def make_case(name: str, subscripts: str, shapes: Sequence[Sequence[int]], dtype: Any, path: Any = None) -> Case:
     terms, output = notation.parse(subscripts, shapes)
     return Case(name, subscripts, [TensorDescriptor(t, shape, dtype) for t, shape in zip(terms, shapes)], output, path)
 
@@ -69,7 +72,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _shapes_from_sizes(subscripts: str, given: Sequence[str]) -> list[list[int]]:
     sizes = {}
-    for entry in " ".join(given).replace(",", " ").split():
+    for entry in _as_typed(" ".join(given)).replace(",", " ").split():
         if not (match := re.fullmatch("([^=]+)=([0-9]{1,19})", entry)):
             raise OptionError(f"a size is written like i=2, not {entry!r:.80}")
         sizes[match[1]] = int(match[2])
@@ -97,7 +100,8 @@ def _array(file: str) -> np.ndarray:
     return array
 
 
-def _read_cases(file: str, dtype: str | None, only: str) -> list[Case]:
+def read_cases(file: str | Path, dtype: str | None = None, only: str = "") -> list[Case]:
+    """The case named `only`, or else those whose name contains it. `dtype` replaces the types in the file."""
     if Path(file).stat().st_size > _MAX_FILE_BYTES:
         raise OptionError(f"{file} is larger than a case file's limit of {format_bytes(_MAX_FILE_BYTES)}")
     try:
@@ -113,29 +117,39 @@ def _read_cases(file: str, dtype: str | None, only: str) -> list[Case]:
             or type(entry.get("expr")) is not str
         ):
             raise OptionError(f'{file}, case {number}: expected such as {{"expr": "ij->ji", "shapes": [[2, 3]]}}')
-        if only in (name := str(entry.get("name", entry["expr"]))):
+        # JSON can spell half of a surrogate pair, which no terminal or plot can show.
+        name = str(entry.get("name", entry["expr"])).encode(errors="backslashreplace").decode()
+        if only in name:
             try:
-                cases.append(
-                    _case(name, entry["expr"], shapes, dtype or entry.get("dtype", "float32"), entry.get("path"))
-                )
+                case = make_case(name, entry["expr"], shapes, dtype or entry.get("dtype", "float32"), entry.get("path"))
             except TensorOpsError as error:
                 raise OptionError(f"{file}, case {number} ({name:.60}): {error}") from None
+            cases.append(case._replace(field=str(entry.get("field", ""))))
     if not cases:
         raise OptionError(f"{file} has no case" + f" whose name contains {only!r}" * bool(only))
     return [case for case in cases if only and case.name == only] or cases
 
 
+def _as_typed(argument: str) -> str:
+    """An ASCII locale hands over each byte of another letter as a surrogate. Read those bytes as UTF-8."""
+    try:
+        return argument.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise OptionError(f"{argument!a:.80} is neither in the locale's encoding nor in UTF-8") from None
+
+
 def cases_of(given: Namespace) -> list[Case]:
     subscripts, sources = given.subscripts, sum(map(bool, (given.files, given.shapes, given.sizes, given.cases)))
     if subscripts and subscripts.endswith(".json") and not sources:
-        return _read_cases(subscripts, given.dtype, given.only)
+        return read_cases(subscripts, given.dtype, _as_typed(given.only))
     if sources != 1 or (subscripts is None) != bool(given.cases):
         raise OptionError("pass subscripts and then one of --shapes, --sizes and .npy files; or pass --cases alone")
     if given.cases:
-        return _read_cases(given.cases, given.dtype, given.only)
+        return read_cases(given.cases, given.dtype, _as_typed(given.only))
+    subscripts = _as_typed(subscripts)
     if not given.files:
         shapes = list(map(_shape, given.shapes)) if given.shapes else _shapes_from_sizes(subscripts, given.sizes)
-        return [_case(subscripts, subscripts, shapes, given.dtype or "float32")]
+        return [make_case(subscripts, subscripts, shapes, given.dtype or "float32")]
     arrays = list(map(_array, given.files))
     if given.dtype:
         arrays = [array.astype(dtypes.to_numpy(dtypes.name_of(given.dtype))) for array in arrays]

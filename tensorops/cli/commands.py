@@ -1,4 +1,4 @@
-"""explain, verify, bench and tune. Each makes a report of a case for programs, and a text for people."""
+"""The commands explain, verify, bench and tune. Each gives a report for programs and a text for people."""
 
 import ast
 import math
@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from ..api import contraction, verification
@@ -19,12 +20,15 @@ from ..core.units import format_seconds
 from ..cuda.device import device_count
 from . import peers
 from .cases import Case
+from .timing import steady_seconds
 
 Report = dict[str, Any]
+# This is loose because the other libraries may sum in 16 bits. It only keeps a wrong result from being timed.
+_PEER_TOLERANCE = 0.05
 
 
 def _optimize(text: str) -> Any:
-    """False or a path as Python writes them, or else a name."""
+    """The value of --optimize: False or a path in Python's syntax, or else the name of a search."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -38,7 +42,7 @@ def _options(given: Namespace, case: Case) -> dict[str, Any]:
 
 
 def _on_best_device(options: dict[str, Any]) -> dict[str, Any]:
-    """As for descriptors: the GPU if there is one. Small host arrays would otherwise never reach it."""
+    """Choose the GPU if there is one, as the other commands do. Small host arrays would otherwise never reach it."""
     is_open = wanted_device(checked(Options(device=options.get("device"), engine=options.get("engine")), 0)) == "auto"
     return options | {"device": "cuda"} if is_open and device_count() else options
 
@@ -82,16 +86,20 @@ def _tune(case: Case, given: Namespace) -> tuple[Report, str]:
     ]
     if given.save:
         plans[1].save(given.save)
-    operands = case.operands()
-    before, after = (peers.time_plan(plan, operands)[0] for plan in plans)
+    job = peers.job_of(case, plans[0].device)
+    before, after = (steady_seconds(partial(plan, *job.operands), job.device) for plan in plans)
     text = f"{plans[1].explain()}\nmeasured {format_seconds(after)}, against {format_seconds(before)} untuned"
     return {**_described(plans[1]), "seconds": after, "untuned_seconds": before}, text
 
 
 def _bench(case: Case, given: Namespace) -> tuple[Report, str]:
     plan = contraction.plan(case.subscripts, *case.tensors, **_options(given, case))
-    seconds, failed = peers.compare(plan, case)
-    floor, ours = peers.floor_seconds(plan, case), seconds["tensorops"]
+    job = peers.job_of(case, plan.device, plan.path)
+    call = partial(plan, *job.operands)
+    ours = steady_seconds(call, job.device)
+    outcome = peers.compare(job, peers.installed(job.device), call(), _PEER_TOLERANCE)
+    seconds, failed = {"tensorops": ours, **outcome.seconds}, outcome.failed
+    floor = peers.Ceilings.nominal(job.device, plan.dtype.name).floor_seconds(case, plan.dtype, plan.flops)
     lines = [f"on {plan.device}, with a floor of {format_seconds(floor)}"]
     lines += [f"  {name:11}{format_seconds(time):>10}{time / ours:8.2f}x" for name, time in seconds.items()]
     lines += [f"  {name:11}failed: {why}" for name, why in failed.items()]
@@ -113,7 +121,7 @@ def _draw_times(reports: Sequence[Report], ax: Any) -> None:
 
 
 def run(given: Namespace, cases: Sequence[Case]) -> list[Report]:
-    """A case that is refused does not stop the others."""
+    """Run the command on each case. A case that is refused does not stop the others."""
     command = {"explain": _explain, "verify": _verify, "bench": _bench, "tune": _tune}[given.command]
     for name, option in (("explain", "plot"), ("tune", "save")):
         if given.command == name and getattr(given, option) and len(cases) > 1:

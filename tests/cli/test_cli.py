@@ -1,6 +1,8 @@
 """The command line, and the ways in which a plan shows itself."""
 
 import json
+import os
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -9,7 +11,7 @@ import pytest
 
 import tensorops as to
 from tensorops.api import verification
-from tensorops.cli import main
+from tensorops.cli import main, peers
 
 CASES = [
     {"name": "größe", "expr": "ij->ji", "shapes": [[3, 4]], "dtype": "int8"},
@@ -52,6 +54,30 @@ def test_a_case_file_as_windows_saves_it(encoding, run, tmp_path):
     first, second = run("explain", "--cases", "cases.json", "--json")
     assert (first["name"], first["dtype"], second["path"]) == ("größe", "int8", [[1, 2], [0, 1]])
     assert [report["ok"] for report in run("verify", "cases.json", "--only", "ab", "--json")] == [True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        (["explain", "cases.json", "--only", "Zoë"], rb"Zo\xeb: "),
+        (["explain", "cases.json", "--only", "half"], rb"half \ud800: "),
+        (["verify", "αβ->βα", "--sizes", "α=2", "β=3"], rb"\u03b1\u03b2->\u03b2\u03b1: ok"),
+        (["info"], rb"cache: caf"),
+    ],
+)
+def test_any_letter_is_read_and_printed_in_an_ascii_locale(arguments, shown, tmp_path):
+    (tmp_path / "cases.json").write_text(json.dumps([CASES[0] | {"name": name} for name in ("Zoë", "half \ud800")]))
+    settings = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "TENSOROPS_CACHE_DIR": "café"}
+    command = [sys.executable, "-m", "tensorops", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | settings, capture_output=True)
+    assert done.returncode == 0 and shown in done.stdout.replace(os.fsencode(f"{tmp_path}/"), b""), done.stderr
+
+
+def test_a_peer_with_a_wrong_result_is_not_timed(run, monkeypatch):
+    wrong = {"zeros": lambda job: lambda: np.zeros((3, 2)), "nans": lambda job: lambda: np.full((3, 2), np.nan)}
+    monkeypatch.setattr(peers, "installed", lambda device: wrong)
+    (report,) = run("bench", "ij->ji", "--shapes", "2x3", "--device", "cpu", "--json")
+    assert list(report["seconds"]) == ["tensorops"] and all("differs" in report["failed"][name] for name in wrong)
 
 
 def test_a_whole_name_picks_one_case(run, tmp_path):
