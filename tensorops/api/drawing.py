@@ -26,15 +26,15 @@ def new_axes(width: float, height: float) -> Any:
 
 
 def draw(program: Program, operands: Sequence[str], title: str, ax: Any) -> Any:
-    """Operands are on the left and the result on the right. A step's area shows its share of the time."""
-    # Of a sliced program, one slice.
+    """Draw the operands on the left and the result on the right. A step's area shows its share of the time."""
+    # Stop at the first task that writes the result, so that a sliced program shows only one slice.
     last = next((n for n, task in enumerate(program.tasks) if task.output.position == len(operands)), -1)
     tasks = program.tasks[: last + 1]
     ax = ax or new_axes(9, min(10, 2.5 + 0.3 * len(operands)))
     rows: dict[int, int] = {}
     maker = {buffer: task for task in tasks for buffer in task.outputs}
     waiting, seen = [task.output for task in tasks[-1:]], set()
-    while waiting:  # Depth first, so that no branches cross.
+    while waiting:  # Operands get their rows in depth-first order, so that no branches cross.
         if (buffer := waiting.pop()) in maker and buffer not in seen:
             seen.add(buffer)
             waiting += maker[buffer].reads[::-1]

@@ -19,7 +19,7 @@ def _summary(executable: Executable) -> list[str]:
 
 
 def as_html(title: str, executable: Executable) -> str:
-    """Of a long plan, the costliest steps."""
+    """A table of the steps for a notebook. A long plan shows only its costliest steps."""
     tasks = dict(enumerate(executable.program.tasks, 1))
     shown = sorted(sorted(tasks, key=lambda n: -tasks[n].candidate.seconds * tasks[n].runs)[:_MOST_ROWS])
     rows = [("step", "subscripts", "engine", "method", "time", "flops", "moved")] + [

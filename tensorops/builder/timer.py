@@ -19,14 +19,14 @@ from ..cuda.streams import Stream
 from ..planner.request import Request
 from ..runtime.linking import Executable
 
-# A prime, so that the pattern lines up with no axis.
+# Operands repeat a random pattern. Its length is a prime, so that it lines up with no axis and hides no wrong index.
 _PATTERN_LENGTH = 1_048_573
 _ROUND_SECONDS = 1.5e-3
 _MAX_CALLS_IN_A_ROUND = 50
 
 
 class ProgramTimer:
-    """Use with the device current."""
+    """Times the programs for one request, and compares their results. Use it with the device current."""
 
     def __init__(self, request: Request, result: Layout, device: Device | None, precision: str) -> None:
         self._result, self._stream = result, Stream(f"cuda:{device.index}") if device else None
@@ -38,7 +38,7 @@ class ProgramTimer:
         uses = Counter(mode for term in request.terms for mode in set(term) if mode not in request.output)
         self._pointers = [self._allocate(layout) for layout in (*request.inputs, result)]
         for term, layout, pointer in zip(request.terms, request.inputs, self._pointers):
-            # Every sum then keeps unit variance, so that nothing overflows.
+            # This scale gives every sum a variance of one, so that nothing overflows.
             scale = math.prod(max(request.extents[mode], 1) ** (-0.5 / uses[mode]) for mode in set(term) if uses[mode])
             self._fill(pointer, layout, max(scale, 1e-3))
         is_rough = precision != "full" or {request.dtype, result.dtype} & set(dtypes.HALVES)
@@ -46,6 +46,7 @@ class ProgramTimer:
         self._tolerance = 3e-2 if is_rough else 3e-4 if narrowest == 4 else 1e-10
 
     def _allocate(self, layout: Layout) -> int:
+        """Give an address with exactly the layout's alignment, since a better one could flatter a program."""
         low, high = layout.reach
         owner, base = self._place[0].scratch_maker(high - low + 2 * FULL_ALIGNMENT, self._place[1])(self._handle)
         self._held.append(owner)
@@ -93,7 +94,7 @@ class ProgramTimer:
         return (time.perf_counter() - start) / count
 
     def seconds(self, executable: Executable, to_beat: float = math.inf) -> float:
-        """By the host's clock, as a caller sees it. A clear loser is not timed for long."""
+        """Time a call by the host's clock, as a caller would. A program far behind `to_beat` gets only one round."""
         self._run(executable, 1)
         once = self._run(executable, 1)
         count = min(_MAX_CALLS_IN_A_ROUND, math.ceil(_ROUND_SECONDS / once))
@@ -101,6 +102,7 @@ class ProgramTimer:
         return first if first > 1.15 * to_beat else min(first, *(self._run(executable, count) for _ in range(2)))
 
     def result(self, executable: Executable) -> np.ndarray:
+        """Run the program once. The result is refilled first, so that no earlier program's values remain in it."""
         self._fill(self._pointers[-1], self._result, 1.0)
         self._run(executable, 1)
         pointer = self._pointers[-1]

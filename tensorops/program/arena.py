@@ -8,7 +8,7 @@ from ..core.layout import Layout
 from ..core.units import round_up
 from .steps import Buffer, Choices, Program, Task
 
-# cuTENSOR and cuBLAS both ask this of a workspace.
+# cuTENSOR and cuBLAS both require a workspace with this alignment.
 ARENA_ALIGNMENT = 256
 # A step with larger tensors fills the GPU, and would gain nothing from running beside another.
 _SMALL_BYTES = 4 * 2**20
@@ -17,23 +17,24 @@ _SMALL_BYTES = 4 * 2**20
 def assemble(tasks: Sequence[Task], result: Layout, choices: Choices, keeps_branches_apart: bool = False) -> Program:
     """Give each temporary the lowest place that is free from its first task to its last.
 
-    Reusing a place orders two tasks. To keep branches apart, a small one passes only to tasks that come after anyway.
+    Reusing a place makes one task wait for another. With `keeps_branches_apart`, a small temporary's place is reused
+    only by tasks that depend on all its users anyway, so that independent branches can run side by side.
     """
-    # The members of a batch each have an arena, and share one workspace.
+    # A batch's workspace stays out of the arena, because each member has its own arena but all share the workspace.
     scratch = [
         Buffer(nbytes=task.candidate.workspace_bytes)
         if task.candidate.workspace_bytes and not task.problem.indirect
         else None
         for task in tasks
     ]
-    users: dict[Buffer | None, int] = defaultdict(int)  # sets of tasks, as bits
+    users: dict[Buffer | None, int] = defaultdict(int)  # the tasks that use each buffer, as bits
     for index, task in enumerate(tasks):
         for buffer in (*task.reads, *task.outputs, scratch[index]):
             users[buffer] |= 1 << index
     history: dict[Buffer, int] = defaultdict(int)  # the tasks that a buffer's value waits for
     offsets: dict[Buffer, int] = {}
-    blocks: list[tuple[int, int]] = []  # in use, in order
-    spent: list[Buffer] = []  # still among them, but read no more
+    blocks: list[tuple[int, int]] = []  # the ranges of the arena that are taken, in order
+    spent: list[Buffer] = []  # buffers that still take a range, though no later task reads them
     for index, task in enumerate(tasks):
         awaited = 0
         for buffer in task.reads if keeps_branches_apart else ():
@@ -68,7 +69,7 @@ def _lowest_gap(nbytes: int, blocks: Sequence[tuple[int, int]]) -> int:
 
 
 def predecessors(program: Program, indices: range) -> list[list[int]]:
-    """For each of a run of tasks: the fewest earlier ones of the run that it must wait for, counted from its start."""
+    """List, for each task of a run, the fewest earlier tasks that it must wait for. Positions count within the run."""
 
     def spans(buffers: Sequence[Buffer | None]) -> list[tuple[int, int]]:
         # Operands and result count as one place, since they may overlap.

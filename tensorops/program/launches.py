@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..engines.base import Compiled, Launch
 from .steps import Program, Reference
 
-# The address of a call that a tensor counts from, and how many bytes after it the tensor lies.
+# A place is the position of one of a call's addresses, and an offset in bytes from that address.
 Place = tuple[int, int]
 # A call's addresses are its operands', its result's, and last its workspace's.
 WORKSPACE = -1
@@ -15,22 +15,25 @@ WORKSPACE = -1
 class LaunchRecord(NamedTuple):
     launch: Launch
     places: Sequence[Place]  # the inputs', then the outputs'
-    scratch_offset: int = 0  # of the launch's own workspace, within the call's
-    task: int = 0  # its place among the program's tasks
+    scratch_offset: int = 0  # where the launch's own workspace starts within the call's
+    task: int = 0  # the position of the task that this launch belongs to
 
     def addresses(self, bases: Sequence[int]) -> tuple[list[int], int]:
-        """The tensors' and the workspace's. A dataset stands in for its own address, and never has an offset."""
+        """Give the tensors' addresses and the workspace's. A base may be a dataset, to which no offset can be added."""
         tensors = [bases[base] + offset if offset else bases[base] for base, offset in self.places]
         return tensors, bases[WORKSPACE] + self.scratch_offset
 
 
 def whole_call(launch: Launch, operand_count: int) -> LaunchRecord:
-    """For a launch that takes a call's addresses as they come."""
+    """Make the record of a launch that takes all of a call's addresses, in the call's order."""
     return LaunchRecord(launch, [(position, 0) for position in range(operand_count + 1)])
 
 
 def records_of(program: Program, compiled: Sequence[Compiled]) -> tuple[list[LaunchRecord], int]:
-    """With the workspace that they need. What only compiling tells, such as cuTENSOR's, lies after the arena."""
+    """Give the records and the bytes of workspace that they need.
+
+    A workspace whose size is known only after compiling, such as cuTENSOR's, lies after the arena.
+    """
 
     def locate(reference: Reference) -> Place:
         buffer, offset = reference

@@ -6,8 +6,8 @@ from ..core.layout import Layout
 
 
 class Sliced(NamedTuple):
-    """An operand or the result. It has `slots` in the workspace if its slices must be moved there."""
+    """An operand or the result of a sliced program."""
 
     term: tuple[int, ...]
     layout: Layout
-    slots: tuple[int, ...]
+    slots: tuple[int, ...]  # the places in the workspace that its slices are moved to; empty if they stay

@@ -1,4 +1,4 @@
-"""A program as plain data."""
+"""The tasks of a program, and the buffers that they read and write."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,13 +20,15 @@ class Buffer:
 
 
 class Reference(NamedTuple):
+    """Where one of a task's tensors starts."""
+
     buffer: Buffer
     offset_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Task:
-    """One engine call."""
+    """One call of an engine: a problem, the offer that was chosen for it, and where its tensors lie."""
 
     problem: Problem
     candidate: Candidate
@@ -34,7 +36,7 @@ class Task:
     subscripts: str
     passed_over: tuple[tuple[str, str | float], ...] = ()  # each other engine's reason, or its estimate
     writes: int = 1  # how many outputs there are
-    runs: int = 1  # in one call of a sliced program
+    runs: int = 1  # how often one call runs the task, which is more than once only in a sliced program
 
     @property
     def reads(self) -> list[Buffer]:
@@ -58,8 +60,10 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """Tasks in the order in which they run, with a place in the arena for each temporary."""
+
     tasks: tuple[Task, ...]
-    offsets: dict[Buffer, int]  # of the temporaries, in the arena
+    offsets: dict[Buffer, int]  # each temporary's offset in the arena, in bytes
     scratch: Sequence[Buffer | None]  # each task's own workspace, if it lies in the arena
     arena_bytes: int
     result: Layout
@@ -75,6 +79,6 @@ class Program:
 
     @property
     def workspace_bytes(self) -> int:
-        """Without what cuTENSOR asks for once it is compiled."""
+        """The workspace as far as planning knows it. cuTENSOR only tells its own need once it is compiled."""
         outside = (task.candidate.workspace_bytes for task, own in zip(self.tasks, self.scratch) if own is None)
         return self.arena_bytes + max(outside, default=0)

@@ -18,7 +18,7 @@ def is_marking() -> bool:
 
 @dataclass(slots=True, eq=False)
 class MarkedLaunch(Launch):
-    """It never joins a graph, which would hide it."""
+    """A launch inside an NVTX range. It never joins a graph, because a profiler could not see the range there."""
 
     launch: Launch
     name: str

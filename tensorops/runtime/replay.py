@@ -15,7 +15,7 @@ from ..program.launches import WORKSPACE, LaunchRecord, whole_call
 from ..program.steps import Program
 
 _FEWEST_TASKS, _MOST_TASKS = 2, 512
-# Calls that are in flight together have different workspaces, and launches of one graph would take turns.
+# Each workspace gets a graph of its own, because launches of one graph take turns even on different streams.
 _MAX_GRAPHS = 8
 
 
@@ -50,7 +50,7 @@ def _edges(program: Program, records: Sequence[LaunchRecord]) -> list[tuple[int,
 
 
 class Replay(Launch):
-    """On other arrays than last time, only the nodes that read them are rewritten."""
+    """Launches its records as one graph. When a call's addresses change, only the nodes that use them are rewritten."""
 
     def __init__(self, records: Sequence[LaunchRecord], edges: Sequence[tuple[int, int]], device: Device) -> None:
         self.records, self.edges, self._device = records, edges, device
@@ -58,12 +58,13 @@ class Replay(Launch):
         for number, record in enumerate(records):
             for base in (WORKSPACE, *(base for base, _ in record.places)):
                 self._users[base].add(number)
-        self._graphs: dict[int, tuple[Graph, list[int]]] = {}  # by workspace, with the addresses that each holds
+        self._graphs: dict[int, tuple[Graph, list[int]]] = {}  # by workspace, each with its nodes' addresses
         self._lock, self._has_run = threading.Lock(), False
 
     def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         bases = [*addresses, workspace]
-        # One call does not repay a graph, and a user's graph takes the kernels themselves.
+        # Launch the kernels one by one on the first call, since building a graph would not repay a single call.
+        # Do the same during a user's capture, whose own graph must receive the kernels.
         if not self._has_run or (stream and streams.is_capturing(stream)):
             self._has_run = True
             for record in self.records:

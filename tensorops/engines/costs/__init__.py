@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from .weights import WEIGHTS
 
-# Seconds by "resource.cause". Causes add up within a resource; resources overlap, but for "serial".
+# Each term is some seconds, named "resource.cause". The causes of one resource add up.
+# The resources work at the same time, except for "serial", whose seconds are added to the rest.
 Terms = dict[str, float]
 SHARPNESS = 2.0
 
@@ -14,7 +15,7 @@ def combine(terms: Terms, weights: Mapping[str, float]) -> float:
     for name, seconds in terms.items():
         resource = name[: name.index(".")]
         busy[resource] = busy.get(resource, 0.0) + seconds * weights.get(name, 1.0)
-    # The overlap is not perfect: near a tie, the time exceeds each resource's.
+    # Take a norm and not the maximum, because resources that are about equally busy do not overlap perfectly.
     return busy.pop("serial", 0.0) + sum(seconds**SHARPNESS for seconds in busy.values()) ** (1 / SHARPNESS)
 
 

@@ -10,7 +10,7 @@ from ..base import matrix_type
 from ..matrices import Product
 from . import Terms
 
-# Tiles of rows, columns and terms that a library's kernels might round a product up to.
+# A library may round a product up to any of these tiles of rows, columns and terms. The fit finds which it does.
 _TILES = ((1, 1, 1), (32, 16, 8), (64, 32, 16), (128, 64, 16), (128, 128, 32))
 
 
@@ -46,7 +46,7 @@ def _product_terms(problem: Problem, target: Target, batch: int, m: int, n: int,
 
 
 def _is_aligned(problem: Problem) -> bool:
-    """Whether every row of every tensor is whole vectors."""
+    """Whether every row of every tensor is made of whole 16-byte vectors, which the quickest kernels need."""
     return all(
         tensor.alignment == 16 and (extent if stride == 1 else stride) * tensor.itemsize % 16 == 0
         for tensor in problem.tensors
@@ -55,6 +55,7 @@ def _is_aligned(problem: Problem) -> bool:
 
 
 def _arithmetic(terms: Terms) -> float:
+    """The seconds of the arithmetic without padding, by which other terms are scaled."""
     return sum(seconds for name, seconds in terms.items() if name.endswith(("_1x1", "pipe.vectors")))
 
 
@@ -83,13 +84,13 @@ def cutensor_terms(problem: Problem, target: Target) -> Terms:
         is_crossed = len(fastest) == 2 and fastest <= set(problem.summed)
         terms[f"pipe.many_modes_{size}"] = arithmetic * 0.1 * any(len(group) > 1 for group in problem.groups)
         terms["pipe.many_summed"] = arithmetic * 0.1 * (len(problem.summed) > 1)
-        # Each operand runs along a different summed mode, so one is read across its rows: from memory, if it is large.
+        # If the operands' fastest modes are two different summed modes, one operand must be read across its rows.
         terms["memory.crossed_sums"] = memory * 2 * is_crossed
         terms["pipe.crossed_sums"] = arithmetic * 0.5 * is_crossed
-        # The same on a smaller scale: the operands disagree on which summed mode is the fastest.
+        # A milder form of that cost arises when the operands only disagree on the order of the summed modes.
         firsts = [next((mode for mode in tensor.modes if mode in problem.summed), -1) for tensor in problem.inputs]
         terms[f"memory.reordered_sums_{problem.inputs[0].itemsize}"] = memory * (firsts[0] != firsts[1])
-        # Its tiles seem to be cut from single modes.
+        # cuTENSOR seems to cut its tiles from single modes, so an extent that 128 does not divide wastes arithmetic.
         firsts = [problem.extents[group[0]] for group in problem.groups[1:3] if len(group) > 1]
         terms["pipe.ragged_modes"] = arithmetic * 0.3 * sum(round_up(e, 128) / e - 1 for e in firsts if 32 < e < 512)
         terms["memory.many_modes"] = memory * 0.1 * max(0, len(problem.extents) - 3)

@@ -11,7 +11,7 @@ _BANKS, _BANK_BYTES = 32, 4
 
 
 def least_wavefronts(width_bytes: int) -> int:
-    """For a warp whose lanes all read different addresses."""
+    """The fewest clocks in which shared memory can serve a warp whose lanes all read different addresses."""
     return max(1, width_bytes // _BANK_BYTES)
 
 
@@ -20,7 +20,7 @@ def wavefronts(byte_offsets: Sequence[int], width_bytes: int) -> int:
     unit = max(width_bytes, _BANK_BYTES)
     slots = _BANKS * _BANK_BYTES // unit
     words = [offset // unit for offset in byte_offsets]
-    # Wide accesses are served some lanes at a time; twice as many, if neighbours share their addresses.
+    # The hardware serves a wide access in groups of lanes. A group doubles if neighbouring lanes share addresses.
     shares = unit > _BANK_BYTES and (words[::2] == words[1::2] or words[::4] + words[1::4] == words[2::4] + words[3::4])
     lanes = slots * 2 if shares else slots
     total = 0
@@ -57,16 +57,17 @@ class Skew(NamedTuple):
 
 
 def best_skew(starts: Sequence[int], spans: Sequence[int], vector: int, itemsize: int) -> tuple[Skew, float]:
-    """The skew that spares a warp reading `starts` the most conflicts, and how many times over it still uses the banks.
+    """Find the skew with the fewest conflicts for a warp that reads `starts`.
 
-    `spans` are the strides of the layout. No skew splits a `vector`.
+    Also gives its clocks as a multiple of the least. `spans` are the layout's strides. No skew splits a `vector`.
     """
     step, line = max(vector, _BANK_BYTES // itemsize), _BANKS * _BANK_BYTES // itemsize
     multiples = {span << shift for span in (*spans, line) for shift in range(6)}
     periods = sorted((period for period in multiples if period <= max(starts) and period % vector == 0), reverse=True)
     swizzles = [Skew(period, n * step, line) for period in periods for n in (1, 2) if period % line == 0]
     pads = [Skew(period, n * step) for period in periods for n in (1, 2) if period >= 6 * n * step]
-    # A skew moves whole steps, so what shares a place within its step can only spread over the steps of a line.
+    # The search stops at a lower bound. A skew shifts by whole steps, so words at the same place within their steps
+    # can spread over no more banks than a line has steps.
     word = max(1, _BANK_BYTES // itemsize)
     crowd = max(Counter(at % step for at in {at - at % word for at in starts}).values())
     least = max(1.0, ceil_div(crowd, line // step) / least_wavefronts(itemsize))

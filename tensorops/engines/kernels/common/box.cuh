@@ -1,15 +1,15 @@
 // Moving a box of a tensor between device memory and shared memory.
 //
 // A mover M shares the box among LANES threads, each moving VECTOR neighbours in each of PASSES passes:
-//   near_lane, near_pass   where that is in the tensor, from the box's origin
-//   far                    where it is on the other side
-//   in_box, in_tensor      whether it exists: lanes may outnumber the box, and the box overhang the tensor
-// Needs: Sum, Index, Box, TENSORS, SCALING, REDUCE, COMBINE, nothing().
+//   near_lane, near_pass   give a vector's offset in the tensor, from the box's origin
+//   far                    gives its offset on the other side of the copy, which is usually shared memory
+//   in_box, in_tensor      tell whether it exists, since lanes may outnumber the box and the box overhang the tensor
+// box_printing.py prints what this file needs: Sum, Index, Box, TENSORS, SCALING, REDUCE, COMBINE, nothing().
 struct Arguments { ScalarBlock<Sum> block; void* tensors[TENSORS]; };
 
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector { T at[N]; };
 
-// Whole words, since the compiler moves a struct of 8- or 16-bit members piece by piece.
+// Narrow vectors are moved as whole words, since the compiler moves a struct of 8- or 16-bit members piece by piece.
 template <int BYTES> struct Words { using Type = Vector<unsigned, BYTES / 4>; };
 template <> struct Words<2> { using Type = unsigned short; };
 template <> struct Words<1> { using Type = unsigned char; };
@@ -35,14 +35,15 @@ template <class M> INLINE typename M::T* lane_start(const Arguments& arguments, 
     return tensor_at<typename M::T>(arguments.tensors[M::TENSOR]) + box.origin[M::TENSOR] + M::near_lane(threadIdx.x);
 }
 
-// Starts the copy of a box to shared memory. If M::FILLS, what overhangs makes terms that are nothing().
+// Starts the copy of a box to shared memory. If M::FILLS, the overhang gets values that leave a sum unchanged.
 template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& box, typename M::T* shared) {
     using T = typename M::T;
     constexpr int BYTES = M::VECTOR * sizeof(T), GROUP = M::PASSES < 16 ? M::PASSES : 16;
     const unsigned lane = threadIdx.x;
     if (lane >= M::LANES) return;
     const T* const from = lane_start<M>(arguments, box);
-    // Infinity times infinity, or twice the least integer, would count; so the second input leaves the first alone.
+    // The second input is filled with COMBINE's identity. Combining two nothing()s, such as infinity times infinity
+    // or twice the least integer, could give a term that changes the result.
     const Sum overhang = M::IS_SECOND && REDUCE != ADD ? convert<Sum>(int(COMBINE == MUL)) : nothing();
     Vector<T, M::VECTOR> filler;
 #pragma unroll
@@ -56,7 +57,7 @@ template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& 
             if (M::FILLS && in_box && !in_tensor) write_vector(shared + M::far(lane, pass, 0), filler);
         }
     } else {
-        // Anything narrower must pass through registers, a group at a time so that the loads overlap.
+        // An asynchronous copy needs 4 bytes. Narrower vectors pass through registers, in groups whose loads overlap.
 #pragma unroll(M::PASSES <= 64 ? 4 : 1)
         for (unsigned first = 0; first < M::PASSES; first += GROUP) {
             Vector<T, M::VECTOR> held[GROUP];

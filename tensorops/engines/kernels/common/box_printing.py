@@ -12,7 +12,7 @@ _SCALINGS = ("UNSCALED", "ALPHA", "ALPHA_AND_BETA", "FROM_DEVICE")
 
 
 def preamble(problem: Problem, box: Box, kept: Sequence[Digit], summed: Sequence[Digit] = (), splits: int = 1) -> str:
-    """Boxes are numbered by digits along the kept modes, and apart from that along the summed ones."""
+    """Print the types, `locate` and box.cuh. A box has two numbers: one along the kept modes, one along the summed."""
     counts = box_counts(problem, box)
 
     def along(strides: Sequence[int], cast: str) -> str:
@@ -83,7 +83,7 @@ def mover_lines(
 
 
 def input_lines(problem: Problem, position: int, mover: Mover, fills: bool = False) -> list[str]:
-    """How an input's mover reads."""
+    """The members that tell an input's mover how to read: filling, prefetching, and the use of L1."""
     tensor = problem.inputs[position]
     low, high = reach(problem.extents, tensor.strides, 1)
     is_dense = high - low <= 1.1 * problem.size(tensor)
@@ -99,7 +99,7 @@ def input_lines(problem: Problem, position: int, mover: Mover, fills: bool = Fal
 
 
 def output_lines(problem: Problem, conj: bool = False, negated: bool = False) -> list[str]:
-    """What the output's mover does to each value."""
+    """The members that tell the output's mover what to do to each value before it is stored."""
     return [
         constants("static constexpr bool", KEEPS_BITS=not (problem.scaling or conj or negated)),
         f"static INLINE Sum prepared(Sum x) {{ return negated(conjugated(x, {int(conj)}), {int(negated)}); }}",

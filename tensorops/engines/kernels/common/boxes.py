@@ -9,7 +9,7 @@ from ....core.layout import FULL_ALIGNMENT
 from ....core.problem import Access, Problem
 from ....core.units import ceil_div, round_up
 
-# A size for every mode. It may exceed the extent.
+# A box has a size for every mode of the problem. A size may exceed the mode's extent.
 Box = tuple[int, ...]
 SECTOR_BYTES = 32
 
@@ -26,7 +26,7 @@ def fitted(extent: int, wanted: int, multiple: int) -> int:
 
 
 class Digit(NamedTuple):
-    """`extent` values of a mode, `unit` apart."""
+    """One digit of a mixed-radix index. It takes `extent` values, and each moves `unit` places along a mode."""
 
     mode: int
     extent: int
@@ -34,7 +34,7 @@ class Digit(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The neighbouring elements in a box of a tensor."""
+    """The longest stretch of a box that lies without gaps in a tensor's memory."""
 
     modes: tuple[int, ...]
     length: int
@@ -42,7 +42,7 @@ class Run(NamedTuple):
 
 
 def run_of(extents: Sequence[int], box: Box, tensor: Access, modes: Sequence[int]) -> Run:
-    """`modes` are the tensor's, fastest first."""
+    """Find the run of a box in a tensor. `modes` are the tensor's modes, fastest first."""
     length, count, divisor, strides = 1, 0, 0, tensor.strides
     for mode in modes:
         if strides[mode] != length:
@@ -54,7 +54,7 @@ def run_of(extents: Sequence[int], box: Box, tensor: Access, modes: Sequence[int
             break
         length *= box[mode]
     divisor = math.gcd(divisor, length, *[strides[mode] for mode in modes[count:]])
-    # A fully aligned tensor is all but always on a sector's boundary too.
+    # Alignment is only recorded up to 16 bytes, and a tensor that has that much nearly always starts on a sector.
     base = tensor.alignment if tensor.alignment < FULL_ALIGNMENT else SECTOR_BYTES
     return Run(tuple(modes[:count]), length, math.gcd(divisor * tensor.itemsize, base))
 
@@ -64,13 +64,13 @@ def vector_of(run: Run, itemsize: int) -> int:
 
 
 class Axis(NamedTuple):
-    """Modes of a box that follow one another in the tensor."""
+    """Modes of a box that follow one another in the tensor, so that threads can walk them as one."""
 
     length: int
     stride: int
     far: tuple[tuple[int, int], ...]  # its digits on the other side of the copy
-    last_mode: int  # the only one that can overhang the tensor
-    step: int = 1  # elements that one thread takes
+    last_mode: int  # the only one of the axis's modes that can overhang the tensor
+    step: int = 1  # how many elements one thread takes in a pass
     lanes: int = 1
 
     @property
@@ -79,6 +79,8 @@ class Axis(NamedTuple):
 
 
 class Mover(NamedTuple):
+    """How a block's threads share the copying of one tensor's box. box.cuh carries it out."""
+
     axes: tuple[Axis, ...]
     vector: int
 
@@ -92,7 +94,7 @@ class Mover(NamedTuple):
 
     @property
     def instructions(self) -> int:
-        """Of all warps together."""
+        """How many copy instructions all warps issue together."""
         return ceil_div(self.lanes, 32) * self.passes
 
     def splits_sectors(self, itemsize: int) -> bool:
@@ -101,7 +103,7 @@ class Mover(NamedTuple):
         return is_shifted and self.axes[0].length * itemsize <= 256
 
     def far_offsets(self, lanes: Sequence[int]) -> list[int]:
-        """Where these lanes start on the other side."""
+        """The offsets at which these lanes start, on the other side of the copy."""
         offsets = []
         for lane in lanes:
             offset = 0
@@ -116,7 +118,7 @@ class Mover(NamedTuple):
 
 
 def mover(problem: Problem, tensor: Access, box: Box, far: Mapping[int, int], vector: int, threads: int) -> Mover:
-    """Threads follow the tensor's memory order. `far` has the strides on the other side of the copy."""
+    """Share a box among threads in the tensor's memory order. `far` has the strides on the other side of the copy."""
     axes: list[Axis] = []
     for mode in tensor.modes:
         size, stride, far_stride = box[mode], tensor.strides[mode], far.get(mode, 0)
@@ -144,6 +146,7 @@ def box_counts(problem: Problem, box: Box) -> list[int]:
 
 
 def ragged_modes(problem: Problem, box: Box) -> list[int]:
+    """The modes along which the last box overhangs the problem."""
     return [mode for mode, (extent, size) in enumerate(zip(problem.extents, box)) if extent % size]
 
 

@@ -18,11 +18,11 @@ _LARGEST_PRODUCT, _LONGEST_SUM = 2**25, 2**13
 
 
 class Group(NamedTuple):
-    """The kernel takes the addresses of tables of a, b and c, and then of these two."""
+    """The kernel takes five tables: the addresses of every a, every b and every c, then `products` and `jobs`."""
 
     spec: KernelSpec
-    products: np.ndarray
-    jobs: np.ndarray
+    products: np.ndarray  # a row of sizes and strides for each product
+    jobs: np.ndarray  # a row for each block: its product, and its tile of that product
 
 
 def is_small(a: Layout, c: Layout) -> bool:
@@ -30,7 +30,7 @@ def is_small(a: Layout, c: Layout) -> bool:
 
 
 def group(matrices: Sequence[tuple[Layout, Layout, Layout]], dtype: str, scaling: Scaling) -> Group:
-    """For c = a times b, in arithmetic of type `dtype`. All a have one type, and so have all b and all c."""
+    """Describe one launch of every c = a @ b, in arithmetic of type `dtype`. All members have the same three types."""
     rows = [
         (*c.shape, a.shape[1], a.conj, b.conj, *a.byte_strides, *b.byte_strides, *c.byte_strides)
         for a, b, c in matrices

@@ -1,5 +1,5 @@
 // Many matrix products of different sizes in one launch. A block computes one tile of one product.
-// Needs: Sum, A, B, Out, SCALING, SIDE (rows and columns of a tile that one thread holds).
+// `group` prints what this file needs: Sum, A, B, Out, SCALING and SIDE. A thread holds SIDE x SIDE sums.
 constexpr int THREADS = 64, TILE = 8 * SIDE, DEPTH = 16, PITCH = TILE + 4;
 
 struct Matrix { long long row_stride, column_stride; };

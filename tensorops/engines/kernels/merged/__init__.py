@@ -15,11 +15,13 @@ from ..common.spec import KernelSpec
 NAME = "merged"
 LAUNCH_SECONDS = 2.5e-6
 _THREADS, _IS_ADDRESS = 512, 0x8000
-# Beyond these, one multiprocessor takes longer than a launch of the step's own.
+# A strand runs on one multiprocessor, so a step larger than this is quicker in a launch of its own.
 _MOST_OUTPUTS, _LONGEST_SUM, _MOST_TERMS = 2048, 64, 8192
 
 
 class Size(NamedTuple):
+    """What a launch needs or has room for. A row is 16 bytes of its table."""
+
     addresses: int
     rows: int
     shared_bytes: int
@@ -31,13 +33,15 @@ class Size(NamedTuple):
         return all(need <= most for need, most in zip(self, room))
 
 
-# The larger fills the 4 KiB that arguments may take; the smaller is quicker to launch.
+# The kernel comes in two sizes. ROOM fills the 4 KiB that arguments may take, and _SMALL is quicker to launch.
 _SMALL, ROOM = Size(8, 32, 8 * 1024), Size(64, 220, 48 * 1024)
 
 
 class Place(NamedTuple):
+    """Where a member's tensor lies: at one of the launch's addresses, or in shared memory."""
+
     is_address: bool
-    number: int  # of the address, or bytes into shared memory
+    number: int  # the address's position, or else the offset in bytes
 
 
 class Member(NamedTuple):
@@ -47,7 +51,10 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Strands(Problem):
-    """Steps in the types and operators of this problem. Strands run side by side, and each one's members in order."""
+    """The problem of a merged launch. Each strand is a list of steps that one block runs in order.
+
+    The inherited fields give only the type and the operators, which all the steps share.
+    """
 
     strands: tuple[tuple[Member, ...], ...] = ()
 
@@ -67,6 +74,8 @@ class Strands(Problem):
 
 
 class Table(NamedTuple):
+    """The recipe of a merged launch. The table itself is packed from the problem's strands."""
+
     size: Size
 
     def workspace_bytes(self, problem: Problem) -> int:
@@ -90,7 +99,11 @@ class Table(NamedTuple):
 
 
 def _axes(problem: Problem, modes: Sequence[int]) -> list[bytes]:
-    """A digit is its quotient less its extent times the next quotient, so each stride makes up for the last axis."""
+    """Pack a row for each mode, from which the kernel finds offsets without taking remainders.
+
+    A digit is its own quotient minus its extent times the next quotient. So each stride is stored minus the
+    previous mode's stride times that mode's extent, and an offset becomes a sum of quotients times strides.
+    """
     rows, divisor, passed = [], 1, [0, 0, 0]
     for mode in modes:
         strides = [tensor.strides[mode] for tensor in (problem.inputs[0], problem.inputs[-1], problem.output)]
@@ -116,7 +129,7 @@ def rows_of(problem: Problem) -> int:
 
 
 def offer(problem: Problem) -> Candidate | None:
-    """For one step, as a part of a run. planner/merging turns such offers into launches."""
+    """Offer to run one tiny step within a strand. planner/merging.py gathers such offers into launches."""
     outputs, terms = problem.volume(problem.kept), problem.volume(problem.summed)
     is_tiny = 0 < outputs * terms <= _MOST_TERMS and outputs <= _MOST_OUTPUTS and terms <= _LONGEST_SUM
     if not is_tiny or problem.scaling or problem.indirect or problem.dtype not in printing.C_TYPES:

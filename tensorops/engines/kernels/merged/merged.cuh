@@ -1,12 +1,14 @@
 // Many tiny steps in one launch. Each block works through one strand of the table, step after step,
 // and keeps what only that strand reads in shared memory.
-// Needs: Sum, ADDRESSES, ROWS, REDUCE, COMBINE, nothing().
+// Table.specs prints what this file needs: Sum, ADDRESSES, ROWS, REDUCE, COMBINE, nothing().
 constexpr unsigned THREADS = 512, IS_ADDRESS = 0x8000, BATCH = 4;
 
 struct Strand { unsigned first, end; };
-// A place is one of the addresses, or else counts 16 bytes of shared memory. The step's axes follow it.
+// A place names one of the addresses, or else an offset in shared memory in units of 16 bytes.
+// In the table, a step's row is followed by a row for each of its axes.
 struct Step { unsigned short outputs, places[3]; unsigned char terms, kept, summed, inputs, conjugate[2]; };
 // An offset is the sum, over the axes, of a stride times a quotient of the index.
+// `magic` is 2^31 over the divisor, rounded up, so that a multiplication gives the quotient.
 struct Axis { unsigned magic, strides[3]; };
 union alignas(16) Row { Strand strand; Step step; Axis axis; };
 

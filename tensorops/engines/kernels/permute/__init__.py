@@ -19,18 +19,20 @@ from ..common.spec import OUTPUT, KernelSpec
 COMPILE_SECONDS = 0.15
 _BOX_BYTES = range(5 * 1024, 40 * 1024)
 _FINALISTS = 4
-# Blocks that run together keep their writes this much longer than their reads: best on an H200, on HPTT's cases.
+# Neighbouring blocks write stretches this much longer than they read. It was best on an H200, on HPTT's cases.
 _WRITE_BIAS = 16
 _MAX_BLOCKS = 2**31 - 1
 
 
 class Permutation(NamedTuple):
+    """The recipe of a permutation, in which each block copies one box."""
+
     box: Box
     threads: int
     fetch: Mover | None  # None for a direct copy, which skips shared memory
     store: Mover
     skew: Skew = Skew()
-    conflicts: float = 1.0  # how many times over the gather uses the banks
+    conflicts: float = 1.0  # the clocks that reading shared memory takes, as a multiple of the least
 
     @property
     def name(self) -> str:
@@ -83,6 +85,7 @@ def _prefixes(problem: Problem, tensor: Access) -> list[dict[int, int]]:
 
 
 def _boxes(problem: Problem) -> list[Box]:
+    """Each pairing of a run of the input with a run of the output that makes a box of a useful size."""
     itemsize = max(tensor.itemsize for tensor in problem.tensors)
     # A small tensor is cut finer, so that every multiprocessor has a share.
     least = min(_BOX_BYTES.start, problem.volume(problem.kept) * itemsize // 256)
@@ -121,7 +124,7 @@ def _shared_run(problem: Problem, box: Box) -> tuple[int, int]:
 
 
 def _traffic_terms(problem: Problem, box: Box, target: Target) -> Terms:
-    """What the box alone decides."""
+    """The terms of the cost model that the box alone decides, which are enough to rank boxes."""
     count, size = math.prod(boxes.box_counts(problem, box)), math.prod(box)
     terms = {"memory.bytes": problem.bytes_moved / target.bytes_per_second, "serial.launch": 2.5e-6}
     for side, tensor, run in zip(("read", "write"), problem.tensors, _runs(problem, box)):
@@ -157,7 +160,7 @@ def terms_of(problem: Problem, recipe: Permutation, target: Target) -> Terms:
     terms["issue.conflicts"] = gathers * recipe.conflicts * least_wavefronts(source.itemsize) * 0.5 * clock
     # Past box.cuh's limit on unrolling, indices are worked out at run time.
     terms["issue.loops"] = count * store.instructions * store.vector * len(store.axes) * (store.passes > 32) * clock
-    if store.axes:  # A vector that spans modes has each element's place worked out, anew in each pass along it.
+    if store.axes:  # If a vector spans several modes, each pass must work out the offset of each of its elements.
         decodings = count * ceil_div(store.lanes, 32) * store.axes[0].passes * store.vector
         terms["issue.decoding"] = decodings * (len(store.axes[0].far) - 1) ** 2 * clock
     terms["issue.narrow_reads"] = terms["issue.reads"] * ((fetch or store).vector * source.itemsize < 4)
@@ -180,7 +183,7 @@ def terms_of(problem: Problem, recipe: Permutation, target: Target) -> Terms:
 
 
 def _walk(problem: Problem, box: Box) -> list[Digit]:
-    """An order of boxes in which neighbours continue one another's runs, in both tensors by turns."""
+    """Number the boxes so that neighbouring blocks continue each other's runs, in the two tensors by turns."""
     counts, done = boxes.box_counts(problem, box), [1] * len(box)
     digits: list[Digit] = []
     while done != counts:

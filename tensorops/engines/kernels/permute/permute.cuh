@@ -1,4 +1,5 @@
-// A permutation, one box to a block. Needs: In and Out (movers), locate, THREADS, IS_DIRECT.
+// A permutation, in which each block copies one box.
+// Permutation.specs prints what this file needs: In and Out (movers), locate, THREADS, IS_DIRECT.
 extern "C" __global__ void __launch_bounds__(THREADS) permute(const __grid_constant__ Arguments arguments) {
     using T = In::T;
     const Box box = locate(blockIdx.x, 0);

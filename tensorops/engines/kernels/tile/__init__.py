@@ -1,8 +1,11 @@
-"""Tiled contractions. One kernel template covers every family, by its choice of box and stages:
+"""Tiled contractions. One kernel template covers all of these, through its choice of box and stages.
 
-a long batch of tiny products (a box of the batch, each thread one product in registers), a small
-operand on a huge one (the small one resident), a long sum (parts and splits), outer and elementwise
-products (no sum), the middle ground (register tiles or matrix units), and fused steps (several stages).
+- In a long batch of tiny products, a box covers part of the batch and each thread does one product in registers.
+- A small operand that meets a huge one stays resident in shared memory.
+- A long sum is cut into parts within a block, and into splits across blocks.
+- Outer and elementwise products are stages with no sum.
+- Products of middling size use register tiles or the matrix units.
+- Fused steps are several stages of one kernel.
 """
 
 from ....core.problem import Problem
@@ -13,13 +16,13 @@ from .choosing import BoxPlan, Priced
 from .values import Structure
 
 COMPILE_SECONDS = 0.5
-# Boxes drafted, and drafts worked out in full. Each stage adds to what either costs.
+# How many boxes are drafted, and how many drafts are finished. Fused steps get fewer, since each stage costs time.
 _EFFORT, _FUSED_EFFORT = (10, 6), (7, 4)
 _OFFERS_PER_FINALIST = 2
 
 
 def _bound(structure: Structure) -> float:
-    """What a good tiling might reach."""
+    """The seconds that a good tiling might take. The planner uses this to decide whether a search is worth its time."""
     problem, target = structure.problem, structure.target
     factor, rate = structure.factor_type(structure.last), target.lanes(problem.dtype)
     if factor:  # Our loads of narrow factors keep up with about a third of what the matrix units can do.
@@ -29,7 +32,7 @@ def _bound(structure: Structure) -> float:
 
 
 def search(structure: Structure, boxes: int, finalists: int) -> list[list[Priced]]:
-    """For each finalist, its variants in depth and splits, best first."""
+    """Draft tilings without padding, and finish the best. Gives each finalist's variants, quickest first."""
     drafts = []
     for box in box_search.promising_boxes(structure)[:boxes]:
         plan = BoxPlan(structure, box)
@@ -37,7 +40,7 @@ def search(structure: Structure, boxes: int, finalists: int) -> list[list[Priced
             seconds = [priced.seconds for priced in plan.tilings(threads, stages, padded=False)]
             if seconds:
                 drafts.append((min(seconds), plan, threads, stages))
-    # Near twins of a better draft give way to other boxes.
+    # Add 5% to a draft's time for each better draft of the same box, so that the finalists cover several boxes.
     drafts.sort(key=lambda draft: draft[0])
     twins = [sum(earlier[1] is draft[1] for earlier in drafts[:n]) for n, draft in enumerate(drafts)]
     chosen = sorted(zip(drafts, twins), key=lambda pair: pair[0][0] * 1.05 ** pair[1])[:finalists]

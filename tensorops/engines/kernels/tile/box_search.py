@@ -1,4 +1,4 @@
-"""A beam search for boxes: long runs in memory and much reuse, for the shared memory that they take."""
+"""A beam search for boxes that give long runs in memory and much reuse for the shared memory that they take."""
 
 import heapq
 import math
@@ -14,14 +14,15 @@ from .values import Structure
 _BEAM = 5
 _LEVELS_PER_DOUBLING = 2
 _USUAL_FOOTPRINT = 120 * 1024
-# Sums that a block can hold in registers from round to round, in words.
+# A block can keep this many 32-bit words of sums in registers from one round to the next.
 _CARRIED_WORDS = 16 * 1024
-# Cutting a mode that an early stage lacks repeats that stage. This much more arithmetic is let pass.
+# Cutting a mode that an early stage lacks repeats that stage. A box may multiply the arithmetic by at most this.
 _MAX_REPETITION = 1.05
 
 
 @caches.bounded(4096)
 def _ladder(extent: int, must_divide: bool) -> tuple[int, ...]:
+    """The sizes that a box may take along one mode, each about twice the one before."""
     sizes, wanted = {extent}, 2
     while wanted * 1.4 < extent and wanted <= 2**14:
         if must_divide:
@@ -30,16 +31,17 @@ def _ladder(extent: int, must_divide: bool) -> tuple[int, ...]:
             sizes.add(fitted(extent, wanted, 8 if wanted > 8 else 4 if wanted == 8 else 1))
         wanted *= 2
     if not must_divide and extent > 8:
-        sizes.add(round_up(extent, 4))  # It then splits evenly among threads.
+        sizes.add(round_up(extent, 4))  # A size that overhangs to a multiple of 4 splits evenly among threads.
     return tuple(sorted(sizes - {1}))
 
 
 def least_box(structure: Structure) -> Box:
+    """The box that the search starts from: one element, except along the modes that must stay whole."""
     return tuple(extent if mode in structure.whole else 1 for mode, extent in enumerate(structure.problem.extents))
 
 
 def arithmetic_clocks(structure: Structure, box: Box) -> float:
-    """About what one box costs a multiprocessor, given the reuse that its sizes allow in registers."""
+    """Estimate a multiprocessor's clocks for one box, given the reuse in registers that the box's sizes allow."""
     total, target = 0.0, structure.target
     for stage in structure.stages:
         a, b = structure.values[stage.reads[0]], structure.values[stage.reads[-1]]
@@ -63,6 +65,7 @@ def arithmetic_clocks(structure: Structure, box: Box) -> float:
 
 
 def rough_seconds(structure: Structure, box: Box) -> float:
+    """An estimate from the box alone. It only ranks boxes, and must be much quicker than the cost model."""
     problem, target = structure.problem, structure.target
     counts = [ceil_div(extent, size) for extent, size in zip(problem.extents, box)]
     boxes, results = math.prod(counts), math.prod([counts[mode] for mode in problem.kept])
@@ -109,10 +112,10 @@ def _is_feasible(structure: Structure, box: Box) -> bool:
 
 
 def promising_boxes(structure: Structure) -> list[Box]:
-    """The best few of each size, best first."""
+    """Grow boxes a mode at a time, and keep the best few for each size of footprint. The best box comes first."""
     problem, values = structure.problem, structure.values
     is_fused = len(structure.stages) > 1
-    # A zero filled into an overhang could meet an infinity in an early stage, and become NaN.
+    # Fused sums get sizes that divide the extent, since a zero in an overhang could meet an infinity and become NaN.
     ladders = [_ladder(extent, is_fused and mode in problem.summed) for mode, extent in enumerate(problem.extents)]
     roles = [tuple(mode in value.modes for value in values) for mode in range(len(problem.extents))]
     start = least_box(structure)
@@ -126,7 +129,7 @@ def promising_boxes(structure: Structure) -> list[Box]:
             continue
         if _is_feasible(structure, box):
             found.append((seconds or rough_seconds(structure, box), level, box))
-        # In each tensor, grow the fastest unfinished mode of each role.
+        # Modes that occur in the same values share a role. In each tensor, grow each role's fastest unfinished mode.
         moves: set[int] = set()
         for value in values:
             unfinished = [mode for mode in value.modes if box[mode] < problem.extents[mode]]
@@ -145,7 +148,8 @@ def promising_boxes(structure: Structure) -> list[Box]:
     rank = Counter[int]()
     spread = []
     for seconds, level, box in sorted(found):
-        # Later boxes of one size give way to the first of another; large ones leave room for fewer blocks.
+        # Add 8% for each better box of the same size, so that the list covers several sizes.
+        # Add more for a large box, because fewer blocks then fit on a multiprocessor.
         crowding = 1 + 0.1 * structure.footprint(box) / _USUAL_FOOTPRINT
         spread.append((seconds * crowding * 1.08 ** rank[level], box))
         rank[level] += 1

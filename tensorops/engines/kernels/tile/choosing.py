@@ -34,6 +34,8 @@ class Priced(NamedTuple):
 
 
 class BoxPlan:
+    """The tilings of one box, and their costs. It holds what they all share."""
+
     def __init__(self, structure: Structure, box: Box) -> None:
         self.structure, self.box = structure, box
         self._problem, self._target = problem, _ = structure.problem, structure.target
@@ -45,7 +47,7 @@ class BoxPlan:
         self._vectors = [boxes.vector_of(run, tensor.itemsize) for run, tensor in zip(self._runs, problem.tensors)]
         self._resident = [structure.is_resident(n, box) for n in range(len(problem.inputs))]
         for n, tensor in enumerate(problem.inputs):
-            # Fetched once, so it may as well come singly, which allows any padding.
+            # A small resident input is fetched only once, so vectors gain nothing, and they would restrict its padding.
             if self._resident[n] and tensor.itemsize >= 4 and problem.size(tensor) <= 2048:
                 self._vectors[n] = 1
         if self._sum_boxes > 1:
@@ -53,11 +55,12 @@ class BoxPlan:
         self._finishes: dict[int, tuple[general.General, float]] = {}
 
     def _share_vector(self) -> int:
+        """The widest vector in which a split sum can write its shares to the workspace."""
         share = general.split_sum(self._problem, 2)[0].output
         return boxes.vector_of(boxes.run_of(self._problem.extents, self.box, share, share.modes), share.itemsize)
 
     def _walk(self, modes: Sequence[int], counts: Sequence[int]) -> tuple[int, ...]:
-        """Blocks that run together should share a large input's boxes, or else continue one another's runs."""
+        """Order the modes so that neighbouring blocks share a large input's boxes, or continue each other's runs."""
         problem = self._problem
         largest = max(problem.size(tensor) * tensor.itemsize for tensor in problem.tensors)
         large = [t for t in problem.tensors if 4 * problem.size(t) * t.itemsize >= largest]
@@ -89,7 +92,7 @@ class BoxPlan:
         )
 
     def _guessed_traffic(self, stage: Mapped, work: Work) -> list[Traffic]:
-        """Before the layouts are known: vectors along each value's fastest mode, and no conflicts."""
+        """A draft has no layouts yet, so assume vectors along each value's fastest mode, and no bank conflicts."""
         own = (
             {}
             if isinstance(stage, MatrixStage)
@@ -105,7 +108,7 @@ class BoxPlan:
         return traffic
 
     def stage_sets(self) -> list[tuple[int, tuple[Mapped, ...]]]:
-        """For each limit on threads, with and without matrix units: the best way to run each stage."""
+        """Pick the best way to run each stage, for each limit on threads, with and without the matrix units."""
         structure, box = self.structure, self.box
         rounds = min(self._sum_boxes, max(1.0, self._sum_boxes * self._results / (3 * self._target.processors)))
         footprint, sum_bytes = structure.footprint(box), volume(box, self._problem.kept) * structure.words * 4
@@ -150,7 +153,7 @@ class BoxPlan:
         return list(dict.fromkeys(found))
 
     def tilings(self, threads: int, stages: Sequence[Mapped], padded: bool) -> Iterator[Priced]:
-        """One for each depth and number of splits that fits. Working out the padding is the slow part."""
+        """Yield a tiling for each depth and number of splits that fits. Drafts skip the padding, which is slow."""
         structure, problem, box = self.structure, self._problem, self.box
         inputs = len(problem.inputs)
         works = [stage.work(structure) for stage in stages]
@@ -207,6 +210,7 @@ class BoxPlan:
                     yield Priced(predict("tile", self._terms(option, works, traffic)), option)
 
     def _finish(self, splits: int) -> tuple[general.General, float]:
+        """The second kernel of a split sum, which adds up the shares, and its time."""
         if splits not in self._finishes:
             total = general.split_sum(self._problem, splits)[1]
             recipe = general.choose(total, self._target, may_split=False)
@@ -256,7 +260,7 @@ class BoxPlan:
             unit_moves = unit_jobs if is_output else tiling.blocks / target.processors if is_once else unit_rounds
             block_moves = block_jobs if is_output else starts if is_once else block_rounds
             seconds = nbytes / target.bytes_per_second
-            # What fits the cache stays there from call to call.
+            # Tensors that fit the L2 cache stay there from call to call, so fewer bytes come from memory.
             uncached = seconds * min(1.0, 0.3 + problem.bytes_moved / (2 * target.cache_bytes))
             terms[f"memory.{side}s"] += uncached * (2 if is_output and problem.scaling.reads_out else 1)
             terms[f"memory.short_{side}s"] += uncached * 16 / max(run_bytes, 8)
@@ -283,7 +287,7 @@ class BoxPlan:
         digits = len(tiling.kept_order) + len(tiling.sum_order) + 6
         terms["issue.locating"] = (unit_rounds + unit_jobs) * tiling.threads / 32 * digits * clock
         terms["chain.locating"] = (block_rounds + block_jobs) * digits * 10 * clock
-        # With no round in flight a block waits out every fetch; with some, only if they are too few.
+        # At depth 1 a block waits for every fetch. A deeper one waits only if its rounds in flight are too few.
         terms["chain.waiting" if tiling.depth == 1 else "latency.waiting"] = (
             block_rounds * 7e-7 / max(1, tiling.depth - 1)
         )
@@ -291,7 +295,7 @@ class BoxPlan:
         terms["chain.queueing"] = (block_rounds if tiling.depth == 1 else starts) * queued * 0.2
         terms["chain.starting"] = starts * 5e-7
         terms["issue.starting"] = tiling.blocks / target.processors * tiling.threads / 32 * 25 * clock
-        # A block's phases take turns; only other blocks on its multiprocessor fill the gaps.
+        # A block reads, computes and writes by turns, so these overlap only if it shares its multiprocessor.
         alone = (target.processors / max(running, target.processors)) ** 1.5
         for phase, names in _PHASES.items():
             terms[f"serial.lone_{phase}"] = 0.3 * alone * sum(terms[name] for name in names)

@@ -1,4 +1,4 @@
-"""A finished tiling as plain data, and its source."""
+"""A finished tiling as plain data, and the printing of its CUDA source."""
 
 import math
 from collections.abc import Sequence
@@ -32,19 +32,21 @@ class Slot(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """The recipe of a tiled kernel. tile.cuh explains jobs, rounds, splits and parts."""
+
     box: Box
-    kept_order: tuple[int, ...]
-    sum_order: tuple[int, ...]
+    kept_order: tuple[int, ...]  # the modes along which jobs are numbered, fastest first
+    sum_order: tuple[int, ...]  # the same for the rounds of a job
     threads: int
     blocks_per_processor: int
     blocks: int
-    depth: int
+    depth: int  # how many rounds' inputs lie in shared memory at once
     stages: tuple[Mapped, ...]
     slots: tuple[Slot, ...]
     movers: tuple[Mover, ...]  # the inputs', then the output's
     splits: int = 1
-    finish: general.General | None = None
-    is_persistent: bool = True
+    finish: general.General | None = None  # the kernel that adds up the splits
+    is_persistent: bool = True  # whether a block does many jobs
 
     @property
     def name(self) -> str:
@@ -72,6 +74,7 @@ class Tiling(NamedTuple):
 
 
 def has_room_for_subtotals(problem: Problem, last: Mapped) -> bool:
+    """Whether a sum in single precision has the registers for a second set of sums, which lessens its rounding."""
     is_rounded = problem.dtype in ("float32", "complex64") and problem.reduce == "add"
     return is_rounded and isinstance(last, LaneStage) and count(last.sums) * dtypes.ITEMSIZE[problem.dtype] <= 32
 

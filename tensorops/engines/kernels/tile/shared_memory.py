@@ -18,7 +18,7 @@ class Placement(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """Of one warp, for one item: the accesses to one value."""
+    """What one warp's accesses to one value cost, for one item."""
 
     instructions: float
     wavefronts: float
@@ -54,7 +54,7 @@ class _Use(NamedTuple):
 
 
 def _padded(sizes: dict[int, int], uses: Sequence[_Use], itemsize: int, granule: int) -> tuple[float, Placement]:
-    """Pads come in multiples of `granule`, between multiples of it, so that no vector of a mover is split."""
+    """Pad greedily, and give the clocks with the layout. Pads respect `granule`, so no mover's vector is split."""
     _, plain_length = _place(sizes, {})
 
     def cost(pads: dict[int, int]) -> float:
@@ -84,7 +84,7 @@ def _padded(sizes: dict[int, int], uses: Sequence[_Use], itemsize: int, granule:
 def lay_out(
     structure: Structure, box: Box, stages: Sequence[Mapped], granules: Sequence[int], rounds: float
 ) -> tuple[list[Mapped], list[Placement]]:
-    """Stage by stage, the arrangement of lanes and the pads that together take the fewest clocks."""
+    """Choose, one stage at a time, the arrangement of lanes and the pads that together take the fewest clocks."""
     values = structure.values
     placements: dict[int, Placement] = {}
     writes: dict[int, list[_Use]] = {}
@@ -112,7 +112,7 @@ def lay_out(
 
 
 def traffic_of(structure: Structure, box: Box, stage: Mapped, placements: Sequence[Placement]) -> list[Traffic]:
-    """For each value that the stage reads, and then its result."""
+    """The traffic of each value that the stage reads, and then that of its result."""
     return [
         _traffic(touch, count, dict(placements[touch.value].strides), structure.values[touch.value].itemsize)
         for touch, count in zip(stage.touches(box), stage.work(structure).elements)

@@ -1,10 +1,11 @@
 // The arithmetic of one step on boxes in shared memory. A stage S reads values A and B and writes value C.
-// Its work is ITEMS items, one to a thread; each holds some of the sums in registers.
+// Its work is cut into ITEMS items. A thread does one item at a time, and holds that item's sums in registers.
 template <class V> INLINE typename V::T* place(int slot) {
     return reinterpret_cast<typename V::T*>(shared_memory + V::OFFSET_BYTES + slot * V::SLOT_BYTES);
 }
 
-// On the ordinary arithmetic units. The compiler drops repeated loads, and joins neighbouring ones.
+// Sums on the ordinary arithmetic units. The loops load naively, since the compiler drops repeated loads and
+// joins neighbouring ones.
 template <class S> struct LaneSums {
     Sum sums[S::SUMS];
 
@@ -46,8 +47,8 @@ template <class S> struct LaneSums {
     }
 };
 
-// On the matrix units: a warp holds ROW_TILES x COLUMN_TILES tiles of 16 x 8 sums. Rows and columns past
-// the end repeat the last one and are not written; terms past the end are zero.
+// Sums on the matrix units. A warp holds ROW_TILES x COLUMN_TILES tiles of 16 x 8 sums. Rows and columns past
+// the end repeat the last one and are not written. Terms past the end are zero.
 template <class S> struct MatrixSums {
     using Factor = typename S::Factor;
     using Total = typename S::Total;
@@ -76,7 +77,7 @@ template <class S> struct MatrixSums {
         const auto* const b = place<B>(slot) + S::b_warp(warp);
 #pragma unroll(S::UNROLL)
         for (unsigned step = 0; step < S::STEPS; step++) {
-            // The third plane of y is the second, negated.
+            // A complex y has a third plane, its negated imaginary part, since the matrix units cannot subtract.
             Factor x[S::ROW_TILES][PLANES][2][WIDTH], y[S::COLUMN_TILES][2 * PLANES - 1][WIDTH];
 #pragma unroll
             for (unsigned w = 0; w < WIDTH; w++) {

@@ -18,12 +18,12 @@ PART = -1
 
 
 class Work(NamedTuple):
-    """Of one warp, for one item."""
+    """What a stage costs one warp for one item. An item is the share of a stage that one thread does at a time."""
 
     instructions: float
-    pipe_clocks: float  # that the multiprocessor's arithmetic units are busy
+    pipe_clocks: float  # for how long the multiprocessor's arithmetic units are busy
     conversions: float
-    elements: tuple[float, ...]  # that each lane reads from each value, and then writes
+    elements: tuple[float, ...]  # how many each lane reads from each value, and then how many it writes
     registers: int
 
 
@@ -32,8 +32,8 @@ class Touch(NamedTuple):
 
     value: int
     lanes: tuple[tuple[int, tuple[int, ...]], ...]  # for each mode that varies: each lane's index
-    own: tuple[Digit, ...]  # that one thread steps through, and the compiler may join into vectors
-    others: tuple[Digit, ...]  # of the remaining steps, which limit the vectors' alignment
+    own: tuple[Digit, ...]  # the digits that one thread steps through, which the compiler may join into vectors
+    others: tuple[Digit, ...]  # the remaining digits, whose strides limit the vectors' alignment
 
 
 def _lane_indices(digits: Sequence[Digit], numbers: Sequence[int]) -> tuple[tuple[int, tuple[int, ...]], ...]:
@@ -46,13 +46,13 @@ def _lane_indices(digits: Sequence[Digit], numbers: Sequence[int]) -> tuple[tupl
 
 
 class LaneStage(NamedTuple):
-    """On the ordinary arithmetic units. The digits of an item, of a thread's sums, and of each sum's terms."""
+    """A stage on the ordinary arithmetic units."""
 
     stage: Stage
-    item: tuple[Digit, ...]
-    sums: tuple[Digit, ...]
-    inner: tuple[Digit, ...]  # unrolled
-    outer: tuple[Digit, ...]
+    item: tuple[Digit, ...]  # the digits that number the items
+    sums: tuple[Digit, ...]  # those of the sums that one thread holds
+    inner: tuple[Digit, ...]  # those of a sum's terms that are unrolled
+    outer: tuple[Digit, ...]  # those of a sum's terms that stay a loop
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -72,7 +72,7 @@ class LaneStage(NamedTuple):
 
     @property
     def result_item(self) -> list[Digit]:
-        """The item's digits as the result sees them."""
+        """The item's digits within the result, where a summed mode becomes PART."""
         digits, unit = [], 1
         for digit in self.item:
             digits.append(Digit(PART, digit.extent, unit) if digit.mode in self.stage.summed else digit)
@@ -94,7 +94,7 @@ class LaneStage(NamedTuple):
         return Work(products + widened + overhead, pipe, 0, (*(n * terms for n in loads), sums), registers)
 
     def arrangements(self, structure: Structure) -> list["LaneStage"]:
-        """With the lanes along each value's memory order."""
+        """Variants of the stage in which neighbouring lanes follow the memory order of one value or another."""
         values = [structure.values[v] for v in (*self.reads, self.stage.result)]
         orders = [[m for value in (first, *values) for m in value.modes] for first in values if first.is_ordered]
         items = [tuple(sorted(self.item, key=lambda digit: order.index(digit.mode))) for order in orders]
@@ -108,7 +108,7 @@ class LaneStage(NamedTuple):
 
 
 class MatrixStage(NamedTuple):
-    """On the matrix units. Each group of modes is taken as one index, fastest first."""
+    """A stage on the matrix units. Each group of modes acts as one index, with its fastest mode first."""
 
     stage: Stage
     reads: tuple[int, ...]  # the value with the rows, then the one with the columns
@@ -169,7 +169,7 @@ class MatrixStage(NamedTuple):
         return Work(2 * products + conversions + addressing, pipe, conversions, (*loads, 4 * tiles), registers)
 
     def arrangements(self, structure: Structure) -> list["MatrixStage"]:
-        """With the terms in either operand's order."""
+        """Variants of the stage that take the terms in the memory order of one operand or the other."""
         orders = [structure.values[value].modes for value in self.reads]
         terms = [tuple(sorted(self.terms, key=lambda digit: order.index(digit.mode))) for order in orders]
         return [self._replace(terms=order) for order in dict.fromkeys(terms)]
@@ -212,11 +212,11 @@ def _fastest(value: Value, box: Box) -> int | None:
 
 
 def _register_tiles(structure: Structure, stage: Stage, box: Box) -> Iterator[dict[int, int]]:
-    """Ever more sums for one thread, each time along the mode that spares the most reads of shared memory."""
+    """Yield ever larger tiles of sums for one thread, growing the mode that saves the most reads of shared memory."""
     values = [structure.values[v] for v in (*stage.reads, stage.result)]
     weights = [volume(box, stage.summed)] * len(stage.reads) + [1]
     fastest = [_fastest(value, box) for value in values]
-    # On a tie take a slow mode, which leaves the fast ones to the lanes.
+    # Slow modes come first and so win ties, because the lanes need the fast ones to read neighbouring addresses.
     place = packed(box, max(values, key=lambda value: volume(box, value.modes)).modes)
     held = {m: 1 for m in sorted(stage.modes - stage.summed, key=lambda m: -place.get(m, 2**30)) if box[m] > 1}
     sizes = [1] * len(values)

@@ -1,10 +1,9 @@
 // A contraction, or several fused, one box of the index space at a time.
 //
-// A job is a box of the result, or one of SPLITS shares of its sum; it takes a round for each box of summed
-// modes. A block does one job or, if persistent, many; it fetches DEPTH - 1 rounds ahead.
-// The last stage leaves PARTS partial results
-// in shared memory, which are reduced in order on their way out.
-// Needs: Inputs (movers), EarlyStages, Last, Out, locate, and the constants.
+// A job computes one box of the result, or one of SPLITS shares of that box's sum. It takes one round for each
+// box of the summed modes. A block does one job, or many if it is persistent, and fetches DEPTH - 1 rounds ahead.
+// The last stage leaves PARTS partial results in shared memory, which are reduced in order as they are stored.
+// recipe.py prints what this file needs: Inputs (the movers), EarlyStages, Last, Out, locate and the constants.
 struct Cursor {
     unsigned job = blockIdx.x, round = 0;
 
@@ -89,7 +88,7 @@ tile(const __grid_constant__ Arguments arguments) {
                 fetch_next(arguments, ahead, 0);
             }
             await_copies<(DEPTH > 1 ? DEPTH - 2 : 0)>();
-            __syncthreads();  // This round's data is here, and all have finished with the last round's.
+            __syncthreads();  // This round's data is here, and every thread has finished with the last round's.
             if constexpr (DEPTH > 1) fetch_next(arguments, ahead, slot ? slot - 1 : DEPTH - 1);
             run_stages(EarlyStages{}, slot);
             if constexpr (SUM_BOXES == 1) run_stage<Last>(slot);

@@ -13,7 +13,7 @@ from ..common.boxes import Box, volume
 class Value(NamedTuple):
     modes: tuple[int, ...]  # fastest first; an intermediate's order is settled with its stage
     dtype: str
-    is_ordered: bool
+    is_ordered: bool  # false for an intermediate, whose order is still open
 
     @property
     def itemsize(self) -> int:
@@ -21,6 +21,8 @@ class Value(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """One step within a kernel. `reads` and `result` are positions among the values."""
+
     reads: tuple[int, ...]
     result: int
     modes: frozenset[int]
@@ -39,11 +41,11 @@ class Structure:
             self.values.append(Value(tuple(sorted(result)), problem.held, False))
         self.values[-1] = Value(tuple(problem.kept), problem.dtype, True)
         self.last = self.stages[-1]
-        # An early stage must see all of its sum at once.
+        # A box never cuts these modes, because an early stage must finish its sum before the next one starts.
         self.whole = frozenset().union(*(stage.summed for stage in self.stages[:-1]))
         self.words = max(1, dtypes.ITEMSIZE[problem.dtype] // 4)
         self.real_products = 4 if dtypes.is_complex(problem.dtype) else 1
-        # The driver keeps a kibibyte for each block.
+        # The driver reserves 1 KiB of shared memory for each block.
         self.max_shared_bytes = target.shared_bytes - 1024
 
     @cached_property
@@ -51,7 +53,7 @@ class Structure:
         """Whether each summed mode is in everything that its stage reads, so that filling its overhang is harmless."""
         problem = self.problem
         if problem.reduce not in ("add", "mul") and problem.summed:
-            # The filler must survive in the inputs' own types, and it would not pass through an early stage.
+            # Overhangs hold the reduction's identity, which must fit the inputs' types and which a stage would alter.
             kinds = {dtypes.KIND[tensor.dtype] for tensor in problem.inputs}
             if problem.stages or (kinds != {"f"} and {tensor.dtype for tensor in problem.inputs} != {problem.dtype}):
                 return False
@@ -59,10 +61,11 @@ class Structure:
         return in_all and self.last.summed | self.whole == set(self.problem.summed)
 
     def is_resident(self, value: int, box: Box) -> bool:
+        """Whether the value fits one box, so that a block fetches it only once."""
         return all(box[mode] >= self.problem.extents[mode] for mode in self.values[value].modes)
 
     def footprint(self, box: Box, depth: int = 2) -> int:
-        """Bytes of shared memory, before padding."""
+        """The bytes of shared memory that a block needs for this box, before padding."""
         inputs = len(self.problem.inputs)
         return sum(
             volume(box, value.modes) * value.itemsize * (depth if n < inputs and not self.is_resident(n, box) else 1)
