@@ -15,6 +15,7 @@ from ..arrays import HOST, NUMPY, ArrayInfo, read_one, to_host
 from ..builder.compiler import Compiler
 from ..builder.definition import definition_of
 from ..builder.options import checked
+from ..builder.placement import can_take_host_arrays
 from ..core import dtypes, notation
 from ..core.errors import OptionError
 from ..core.layout import Layout
@@ -135,7 +136,8 @@ class _Job:
         if self._device not in ("auto", "cuda") or dtypes.part_size(self._dtype) > 8 or not device_count():
             return self._device
         address = get_worker().address
-        return f"cuda:{self._ranks.get(address, zlib.crc32(address.encode())) % device_count()}"
+        index = self._ranks.get(address, zlib.crc32(address.encode())) % device_count()
+        return f"cuda:{index}" if self._device == "cuda" or can_take_host_arrays(index) else "cpu"
 
     def run(self, *parts: Any) -> np.ndarray:
         """Partial results of 16-bit floats stay in float32."""

@@ -12,6 +12,7 @@ from ..cuda import memory, streams
 from ..cuda.device import get_device
 from . import dlpack
 from .adapter import ArrayAdapter, ArrayInfo, Key, Maker
+from .consumers import keeper_of
 
 
 class DeviceArray:
@@ -95,7 +96,8 @@ class DeviceArray:
             raise BufferError("a DeviceArray is only lent where it lies; to_numpy copies it to the host")
         with self._memory.device.current():
             if stream != -1:
-                self._memory.share_with(streams.handle_of(stream or streams.DEFAULT_STREAM))
+                handle = streams.handle_of(stream or streams.DEFAULT_STREAM)
+                self._memory.share_with(handle, keeper_of(handle, self._memory.device.index) if handle else None)
         return dlpack.lend(self._memory, self._memory.pointer, self._layout, self.__dlpack_device__(), max_version)
 
     def __repr__(self) -> str:

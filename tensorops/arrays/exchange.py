@@ -1,5 +1,7 @@
 """Arrays reached through DLPack or __cuda_array_interface__, JAX's among them."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -79,6 +81,7 @@ class JaxAdapter(ExchangeAdapter):
         import jax
 
         self._jax = jax
+        self._fences: dict[Any, Callable[[], None]] = {}
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         if isinstance(array, self._jax.core.Tracer):
@@ -97,7 +100,29 @@ class JaxAdapter(ExchangeAdapter):
     def finish(self, result: Any) -> Any:
         if isinstance(result, np.ndarray):
             return self._jax.device_put(result, self._jax.devices("cpu")[0])
-        return self._jax.dlpack.from_dlpack(result)
+        array = self._jax.dlpack.from_dlpack(result)
+        (device,) = array.devices()
+        if device not in self._fences:
+            self._fences[device] = self._fence(device)
+        result._memory.free_after(self._fences[device])
+        return array
+
+    def _fence(self, device: Any) -> Callable[[], None]:
+        """A function that returns once JAX has done all that it has queued on the device.
+
+        JAX may drop an array while its work on it is only queued, and does not tell the stream of that work.
+        It has one such stream for each device, so a tiny computation ends after all the earlier ones.
+        """
+        jax = self._jax
+        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+            flag = jax.device_put(np.zeros((), bool), device)
+            flip = jax.jit(jax.lax.bitwise_not).lower(flag).compile()
+
+        def wait() -> None:
+            with suppress(RuntimeError):  # JAX has failed or has shut down, so it reads nothing any more.
+                flip(flag).block_until_ready()
+
+        return wait
 
 
 EXCHANGE = ExchangeAdapter()

@@ -3,10 +3,8 @@
 import itertools
 import math
 import operator
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,14 +12,16 @@ import numpy as np
 
 from .. import caches
 from ..core.layout import Layout
+from ..core.process_limits import usable_cores
 from ..cuda import memory, streams
 from ..cuda.device import Device
+from ..threads import Team
 from .adapter import host_viewer
 
 Index = tuple[slice, ...]
-# One core copies a fifth of what the bus carries. On a 16-core Xeon, smaller parts or more threads queue for the
-# interpreter, and larger parts fall out of the cache.
-_PART_BYTES, _THREADS = 6 * 2**20, min(10, os.cpu_count() or 1)
+# Several threads copy, because one core reaches only a fifth of the bus's speed. On a 16-core Xeon, smaller parts or
+# more threads wait for the interpreter's lock, and larger parts do not fit the cache.
+_PART_BYTES, _THREADS = 6 * 2**20, min(10, usable_cores())
 
 
 class _Buffer(NamedTuple):
@@ -34,7 +34,7 @@ _spare_pairs: dict[Device, list[list[_Buffer]]] = defaultdict(list)
 
 
 class _Part(NamedTuple):
-    """A run of a slice as it lies compacted."""
+    """A piece of a slice that is contiguous in the slice's compact copy."""
 
     spans: tuple[tuple[int, int], ...]  # along each axis, from the slice's start
     view: Callable[[int], np.ndarray]
@@ -47,7 +47,7 @@ class _Part(NamedTuple):
 
 @caches.bounded(64)
 def _cut(layout: Layout, most_bytes: float) -> list[_Part]:
-    """Remembered, since the bus would stand idle meanwhile."""
+    """Cached, because no data moves to or from the GPU while Python splits a slice into parts."""
     whole, parts = layout.compacted(), []
     steps = [int(max(1, min(extent, most_bytes / stride))) for extent, stride in zip(whole.shape, whole.byte_strides)]
     for firsts in itertools.product(*map(range, [0] * len(steps), whole.shape, steps)):
@@ -80,10 +80,10 @@ def _pinned_run(source: Any, index: Index, like: Layout) -> tuple[int, int] | No
 
 
 class Pipe:
-    """For the CPU. In its slot a slice has the layout `like.compacted()`, for its own shape."""
+    """Moves slices to and from slots in the CPU's workspace. In its slot a slice is compact, in `like`'s order."""
 
     def mark(self) -> Any:
-        """The present moment in the program's stream."""
+        """A marker of the work queued so far, which `fill` and `drain` take as `after`. The CPU needs none."""
 
     def fill(self, slot: int, source: Any, index: Index, like: Layout, after: Any) -> None:
         for part in _parts(index, like, math.inf):
@@ -95,12 +95,12 @@ class Pipe:
 
 
 class _GpuPipe(Pipe):
-    """Threads copy parts to and from pinned buffers, and streams of its own carry those beside the arithmetic."""
+    """Threads copy parts to and from pinned buffers, and two side streams move those while the GPU computes."""
 
     def __init__(self, device: Device, stream: int) -> None:
         self._device, self._stream = device, stream
         self._inward, self._outward = (streams.side_stream(device.index, number) for number in range(2))
-        self._pool = ThreadPoolExecutor(_THREADS, initializer=device.enter)
+        self._team = Team(_THREADS, device.enter)
         self._pairs: list[list[_Buffer]] = []  # one for each thread
 
     def mark(self) -> streams.Event:
@@ -111,7 +111,11 @@ class _GpuPipe(Pipe):
             while part := parts.pop():
                 pair.reverse()
                 pair[0].idle.synchronize()
-                move(pair[0], part)
+                try:
+                    move(pair[0], part)
+                except BaseException:
+                    del parts[count:]  # The other threads then stop after the part that they hold.
+                    raise
 
         found = _parts(index, like, _PART_BYTES)
         count = min(len(found), _THREADS)
@@ -119,7 +123,7 @@ class _GpuPipe(Pipe):
         while len(self._pairs) < count:
             self._pairs.append(self._new_pair())
         try:
-            list((map if count == 1 else self._pool.map)(work, self._pairs[:count]))
+            self._team.map(work, self._pairs[:count])
         finally:
             del parts[count:]
 
@@ -153,7 +157,7 @@ class _GpuPipe(Pipe):
         self._each(download, index, like)
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._team.close()
         streams.synchronize(self._inward)
         streams.synchronize(self._outward)
         _spare_pairs[self._device] += self._pairs
@@ -161,7 +165,7 @@ class _GpuPipe(Pipe):
 
 @contextmanager
 def open_pipe(device: Device | None, stream: int) -> Iterator[Pipe]:
-    """On leaving, even by an interrupt, nothing is being moved any more."""
+    """Leaving the block, even by an interrupt, waits until no transfer touches the user's arrays any more."""
     if device is None:
         yield Pipe()
         return

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..arrays import HOST, STORED, ArrayAdapter, ArrayInfo
+from ..core.process_limits import free_host_bytes
 from ..cuda.device import get_device
 
 # Less than this is taken to be there, without asking.
@@ -15,9 +16,7 @@ _DATASET_BYTES = 2**30
 def room(device: int, allocator: ArrayAdapter) -> int:
     """Bytes that could be allocated now, less a tenth for fragmentation."""
     if device == HOST:
-        import psutil
-
-        return psutil.virtual_memory().available * 9 // 10
+        return free_host_bytes() * 9 // 10
     return (get_device(device).free_bytes() + allocator.cached_bytes(device)) * 9 // 10
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..arrays import DEVICE_ARRAY, HOST, NUMPY, ArrayAdapter, ArrayInfo
 from ..core import dtypes
 from ..core.descriptor import TensorDescriptor
-from ..core.errors import ArrayError
+from ..core.errors import ArrayError, DeviceError, LibraryError
 from ..core.options import Options
 from ..cuda import libraries
 from ..cuda.device import current_index, device_count, get_device, gpu_index, is_started
@@ -55,19 +55,37 @@ def gpu_that_wins(on_cpu: Program, arrays: Sequence[ArrayInfo], calls: int) -> i
         return HOST
     if any(dtypes.part_size(t.dtype) > 8 for task in on_cpu.tasks for t in task.problem.tensors):
         return HOST
-    if not device_count() or libraries.version("nvrtc") is None:
+    gpu = willing_gpu()
+    if gpu == HOST:
         return HOST
-    gpu = get_device(current_index())
-    return gpu.index if min(3 * (nbytes + on_cpu.arena_bytes), _ENOUGH_TO_STREAM_BYTES) < gpu.free_bytes() else HOST
+    try:
+        free_bytes = get_device(gpu).free_bytes()
+    except LibraryError:  # Earlier work has left the context in a failed state.
+        return HOST
+    return gpu if min(3 * (nbytes + on_cpu.arena_bytes), _ENOUGH_TO_STREAM_BYTES) < free_bytes else HOST
+
+
+def can_take_host_arrays(index: int) -> bool:
+    """Whether this GPU can run any problem on host arrays. Work that nobody sent to a GPU must not fail there."""
+    try:
+        target = get_device(index).target
+    except (DeviceError, LibraryError):  # It may be full, or be another process's alone.
+        return False
+    return not any(libraries.unmet(feature, target) for feature in ("own memory", "kernels"))
+
+
+def willing_gpu() -> int:
+    """The current GPU if it can take host arrays, else HOST."""
+    return current_index() if device_count() and can_take_host_arrays(current_index()) else HOST
 
 
 def described(tensors: Sequence[TensorDescriptor | ArrayInfo], options: Options) -> list[ArrayInfo]:
-    """Descriptors stand for arrays beside the real ones; with none of those, for arrays on the GPU if there is one."""
+    """Descriptors stand for arrays beside the real ones; with none of those, for arrays on a GPU if one serves."""
     real = [tensor for tensor in tensors if isinstance(tensor, ArrayInfo)]
     device = home_of(real)
     if not real:
         required = required_device(options, HOST)
-        device = required if required is not None else current_index() if device_count() else HOST
+        device = required if required is not None else willing_gpu()
     adapter = leading_adapter(real, device)
     return [
         tensor if isinstance(tensor, ArrayInfo) else ArrayInfo(adapter, tensor._layout(), device) for tensor in tensors

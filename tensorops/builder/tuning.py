@@ -21,6 +21,7 @@ from ..planner.planning import Pick, Planning
 from ..planner.request import Request
 from ..planner.tree import Node
 from ..program.steps import Choices, Path
+from ..progress import progress_bar
 from ..runtime.linking import Executable, Offer, compile_offers, link, offers_of
 from .building import build, known_refusals
 from .timer import ProgramTimer
@@ -79,12 +80,9 @@ class _Tuner:
         return self._timer.result(self._untuned)
 
     def search(self, paths: Sequence[Path]) -> Choices:
-        from tqdm import tqdm
-
         target = self._device.target if self._device else CPU
         best, untuned = self._untuned, self._untuned.program
-        # `disable=None` shows the bar only on a terminal.
-        with tqdm(desc="tuning", unit=" candidates", total=0, disable=None, leave=False, delay=0.5) as self._progress:
+        with progress_bar("tuning", "candidates", 0) as self._progress:
             for path in paths:
                 planning = Planning(self._request, target, self._options, known_refusals(self._device), path)
                 pins = untuned.choices.routes if path == untuned.choices.path else ()

@@ -1,28 +1,47 @@
 """What is installed, and what is missing."""
 
 import platform
-from importlib import metadata
 
 from .. import store
+from ..core import needs
+from ..core.errors import LibraryError
+from ..core.process_limits import free_host_bytes, usable_cores
+from ..core.target import Target
 from ..core.units import format_bytes
 from ..core.version import __version__
 from ..cuda import libraries
-from ..cuda.device import get_device, survey
+from ..cuda.device import driver_only, get_device, survey
 
 _FRAMEWORKS = ("numpy", "opt_einsum", "torch", "cupy-cuda13x", "cupy-cuda12x", "jax")
 
 
+def _lacks(target: Target) -> list[str]:
+    return list(dict.fromkeys(filter(None, (libraries.unmet(feature, target) for feature in needs.NEEDS))))
+
+
+def _gpu(index: int, known: list[str]) -> list[str]:
+    """The card, and what it lacks besides what is `known` of the whole machine."""
+    try:
+        gpu = get_device(index)
+    except LibraryError as error:
+        return [f"cuda:{index} cannot be used: {error}"]
+    card = f"cuda:{index}: {gpu.target.name}, sm_{gpu.target.architecture}, {format_bytes(gpu.total_bytes)}"
+    return [card, *(f"  {reason}" for reason in _lacks(gpu.target) if reason not in known)]
+
+
 def info() -> list[str]:
+    from importlib import metadata
+
     installed = [f"{name} {found.version}" for name in _FRAMEWORKS for found in metadata.distributions(name=name)]
     lines = [f"tensorops {__version__} on Python {platform.python_version()}", ", ".join(installed)]
-    count, reason = survey()
+    lines.append(f"CPU: {usable_cores()} core(s) and {format_bytes(free_host_bytes())} of free memory may be used")
+    (count, reason), machine = survey(), driver_only()
+    if machine.driver:
+        lines.append(f"driver for CUDA {needs.show(machine.driver)}")
     if not count:
         lines.append(f"no GPU: {reason}. Everything runs on the CPU.")
-    for gpu in map(get_device, range(count)):
-        lines.append(
-            f"cuda:{gpu.index}: {gpu.target.name}, sm_{gpu.target.architecture}, {format_bytes(gpu.total_bytes)}"
-        )
-    for library, name in libraries.NAMES.items():
-        version = libraries.version(library)
-        lines.append(f"{name} {version}" if version else libraries.missing(library))
-    return [*lines, f"cache: {store.directory()}"]
+    lacking = _lacks(machine)
+    for index in range(count):
+        lines += _gpu(index, lacking)
+    lines += [f"{name} {version}" for key, name in libraries.NAMES.items() if (version := libraries.version(key))]
+    return [*lines, *(lack for lack in lacking if lack != reason), f"cache: {store.directory()}"]

@@ -82,6 +82,14 @@ class Problem:
         return len(self.inputs) == 1 and not self.summed
 
     @property
+    def is_plain_copy(self) -> bool:
+        """Whether the step only moves elements, and changes none."""
+        if not self.is_copy or self.scaling:
+            return False
+        source = self.inputs[0]
+        return source.dtype == self.output.dtype and not (source.conj or source.negated)
+
+    @property
     def is_sum_product(self) -> bool:
         return self.reduce == "add" and self.combine == "mul"
 

@@ -1,9 +1,21 @@
 """What planning knows about the processor that will run the plan."""
 
-import os
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from . import dtypes
+from .process_limits import usable_cores
+
+Version = tuple[int, ...]
+
+
+class Library(NamedTuple):
+    """One of NVIDIA's libraries, as it was found."""
+
+    name: str
+    version: Version = ()  # empty if it is not installed
+    cuda: int = 0  # the major version of CUDA that it was built for
+    architectures: tuple[int, ...] = ()  # the cards that it knows, if it tells
 
 
 @dataclass(frozen=True)
@@ -16,6 +28,10 @@ class Target:
     cache_bytes: int
     shared_bytes: int = 0  # of one multiprocessor
     fast_float64: bool = True
+    # core/needs.py decides from these which features the target has.
+    driver: Version = ()  # the CUDA version that the driver supports; empty if unknown
+    has_memory_pools: bool = True
+    libraries: tuple[Library, ...] = ()  # only those that have been looked for, since loading one is slow
 
     @property
     def is_gpu(self) -> bool:
@@ -56,4 +72,4 @@ class Target:
         return self.processors * self.clock_hz
 
 
-CPU = Target("CPU", 0, os.cpu_count() or 1, 2.5e9, 12e9, 2**20)
+CPU = Target("CPU", 0, usable_cores(), 2.5e9, 12e9, 2**20)

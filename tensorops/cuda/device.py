@@ -4,15 +4,15 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from ..core import needs
 from ..core.errors import DeviceError, LibraryError, OptionError, OutOfMemoryError
-from ..core.target import Target
+from ..core.target import Library, Target, Version
 from ..core.units import format_bytes
 
-INSTALL_HINT = "install tensorops with its cu13 extra (cu12 for a CUDA 12 driver)"
 _AFTER_FORK = "CUDA cannot be used in a process forked after CUDA started; start processes with the 'spawn' method"
 # A large copy reaches this share of the data sheet's bandwidth on an H100 and an H200.
 _COPY_EFFICIENCY = 0.89
@@ -37,19 +37,35 @@ def check(reply: tuple[Any, ...]) -> Any:
 
 
 @cache
+def driver_only() -> Target:
+    """A target with no card, which tells the versions of the driver and its bindings as far as they are installed."""
+    version, bindings = 0, Library("bindings")
+    with suppress(ImportError, RuntimeError):
+        built_for = driver().CUDA_VERSION
+        bindings = Library("bindings", _version(built_for), built_for // 1000)
+        version = check(driver().cuDriverGetVersion())
+    return Target("", 0, 0, 0, 0, 0, driver=_version(version) if version else (), libraries=(bindings,))
+
+
+def _version(number: int) -> Version:
+    return number // 1000, number % 1000 // 10
+
+
+@cache
 def survey() -> tuple[int, str]:
     """The number of GPUs, and why there are none if so."""
     if _forked:
         return 0, _AFTER_FORK
+    if reason := needs.unmet("gpu", driver_only()):
+        return 0, reason
     try:
         (status,) = driver().cuInit(0)
-    except ImportError:
-        return 0, f"cuda-bindings is not installed; {INSTALL_HINT}"
     except RuntimeError:
         return 0, "no NVIDIA driver was found"
     if status:
         return 0, _AFTER_FORK if status.name == "CUDA_ERROR_NOT_INITIALIZED" else f"the driver reports {status.name}"
-    return check(driver().cuDeviceGetCount()), "the driver lists no device"
+    status, count = driver().cuDeviceGetCount()
+    return (0, f"the driver reports {status.name}") if status else (count, "the driver lists no device")
 
 
 def device_count() -> int:
@@ -137,6 +153,8 @@ class Device:
             cache_bytes=attribute("L2_CACHE_SIZE"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
             fast_float64=attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") <= 4,
+            driver=driver_only().driver,
+            has_memory_pools=bool(attribute("MEMORY_POOLS_SUPPORTED")),
         )
 
     def enter(self) -> bool:
@@ -162,7 +180,8 @@ class Device:
 
     def free_bytes(self) -> int:
         with self.current():
-            return driver().cuMemGetInfo()[1]
+            status, free, _total = driver().cuMemGetInfo()
+        return check((status, free))
 
     def out_of_memory(self, needed_bytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(

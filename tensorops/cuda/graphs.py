@@ -7,6 +7,7 @@ being captured, another thread's torch.cuda.synchronize() fails, and a library m
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..core import needs
 from .device import Device, check, driver
 from .kernels import Kernel, parameters_at
 from .lifetimes import free_with
@@ -29,6 +30,20 @@ def _described(node: Node) -> Any:
     return described
 
 
+def _connect(graph: Any, earlier: list[Any], later: list[Any], overlaps: bool) -> None:
+    api, count = driver(), len(earlier)
+    # CUDA 12 has two functions, and drivers before 12.3 lack the one whose edges have data. CUDA 13 has only that one.
+    with_data = getattr(api, "cuGraphAddDependencies_v2", None)
+    if with_data and not overlaps:
+        check(api.cuGraphAddDependencies(graph, earlier, later, count))
+        return
+    kind = api.CUgraphEdgeData()
+    if overlaps:
+        kind.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        kind.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    check((with_data or api.cuGraphAddDependencies)(graph, earlier, later, [kind] * count, count))
+
+
 class Graph:
     """Use with the device current, from one thread at a time."""
 
@@ -38,13 +53,9 @@ class Graph:
         free_with(self, device, api.cuGraphDestroy, graph)
         self._nodes = [check(api.cuGraphAddKernelNode(graph, None, 0, _described(node))) for node in nodes]
         if edges:
-            kind = api.CUgraphEdgeData()
-            if nodes[0].kernel.overlaps_predecessor:
-                kind.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-                kind.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-            add = getattr(api, "cuGraphAddDependencies_v2", api.cuGraphAddDependencies)  # Its name in CUDA 12.
             earlier, later = ([self._nodes[n] for n in ends] for ends in zip(*edges))
-            check(add(graph, earlier, later, [kind] * len(edges), len(edges)))
+            overlaps = nodes[0].kernel.overlaps_predecessor and not needs.unmet("overlap in graphs", device.target)
+            _connect(graph, earlier, later, overlaps)
         self._executable = check(api.cuGraphInstantiate(graph, 0))
         # The driver lets a launch that is still queued finish.
         free_with(self, device, api.cuGraphExecDestroy, self._executable)

@@ -6,21 +6,26 @@
 import atexit
 import ctypes
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from ..core.errors import LibraryError
+from ..threads import try_to_start
 from . import streams
 from .device import Device, check, driver
 
-_GRAPH_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 # Finalisers add to this, and they can run inside any lock. That rules out concurrent.futures,
 # whose submit holds a lock of the whole process; a SimpleQueue may be entered again.
 _jobs: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+_postponed: list[Callable[[], Any]] = []
+_thread: threading.Thread | None = None
+_starting, _releasing = threading.Lock(), threading.Lock()
 
 # The driver tells of a graph's end by calling a C function on a thread of its own, perhaps after Python has shut
 # down. Releasing one of Python's plain locks is safe there, where a callback into Python would not be.
@@ -49,11 +54,15 @@ def hold_if_captured(objects: object, stream: int) -> None:
 
 
 def free(device: Device, action: Callable[..., Any], *arguments: Any) -> None:
-    """Call `action` in the background, with the device current. Safe in a finaliser, once `start` has run."""
+    """Call `action` in the background, with the device current. Safe in a finaliser, once `start` has run.
+
+    An action that answers False is called again a little later.
+    """
 
     def act() -> None:
         with device.current():
-            action(*arguments)
+            if action(*arguments) is False:
+                _postponed.append(act)
 
     if device.usable:
         _jobs.put(act)
@@ -80,36 +89,64 @@ def _hold_for_graph(objects: object, stream: int) -> None:
 
 
 def _release_finished_graphs() -> None:
-    for number, (lock, _) in list(_held_by_graphs.items()):
-        if _try_lock(lock, 0):
-            del _held_by_graphs[number]
-            _free_lock(lock)
+    with _releasing:
+        for number, (lock, _) in list(_held_by_graphs.items()):
+            if _try_lock(lock, 0):
+                del _held_by_graphs[number]
+                _free_lock(lock)
+
+
+def _poll() -> None:
+    _release_finished_graphs()
+    with suppress(IndexError):
+        while True:
+            _jobs.put(_postponed.pop())
+
+
+def _run(job: Callable[[], Any]) -> None:
+    with suppress(LibraryError):  # The context has failed, which the next call reports.
+        job()
 
 
 def _work() -> None:
-    # Otherwise waiting here would spoil a graph that another thread is capturing.
-    driver().cuThreadExchangeStreamCaptureMode(driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    while True:
-        try:
-            job = _jobs.get(timeout=_GRAPH_POLL_SECONDS if _held_by_graphs else None)
-        except Empty:
-            job = _release_finished_graphs
-        if job is None:
-            return
-        with suppress(LibraryError):  # The context has failed, which the next call reports.
-            job()
-        del job  # It holds what it was to free.
+    polled = time.monotonic()
+    with streams.beside_captures():
+        while True:
+            with suppress(Empty):
+                job = _jobs.get(timeout=_POLL_SECONDS if _held_by_graphs or _postponed else None)
+                if job is None:
+                    return
+                _run(job)
+                del job  # The job holds what it was to free.
+            if time.monotonic() - polled >= _POLL_SECONDS:
+                polled = time.monotonic()
+                _poll()
 
 
-@cache
-def start() -> None:
-    def stop() -> None:
+def _work_in_caller() -> None:
+    _poll()
+    with streams.beside_captures(), suppress(Empty):
+        while job := _jobs.get_nowait():
+            _run(job)
+
+
+def _stop() -> None:
+    assert _thread is not None
+    if _thread.is_alive():
         _jobs.put(None)
-        thread.join()
+        _thread.join()
 
-    thread = threading.Thread(target=_work, name="tensorops lifetimes", daemon=True)
-    thread.start()
-    atexit.register(stop)
+
+def start() -> None:
+    """See that the jobs get done. Where there can be no thread, as at shutdown, the caller does those that are due."""
+    global _thread
+    if _thread is None:
+        with _starting:
+            if _thread is None and (thread := try_to_start(_work, "tensorops lifetimes")):
+                _thread = thread
+                atexit.register(_stop)
+    if _thread is None or not _thread.is_alive():
+        _work_in_caller()
 
 
 def free_with(owner: object, device: Device, action: Callable[..., Any], *arguments: Any) -> None:

@@ -1,15 +1,20 @@
 """Device memory from a stream-ordered pool, and copies to and from it."""
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from ..core import needs
+from ..core.errors import DeviceError
 from . import lifetimes, streams
 from .device import Device, check, driver
 
 
 @cache
 def _pool(device: Device) -> Any:
+    if reason := needs.unmet("own memory", device.target):
+        raise DeviceError(f"cuda:{device.index} cannot be used so: {reason}")
     api = driver()
     properties = api.CUmemPoolProps()
     properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -25,11 +30,12 @@ def _pool(device: Device) -> Any:
 class Allocation:
     """Memory that may be used on `stream` at once, and is freed in that stream's order."""
 
-    __slots__ = ("__weakref__", "device", "nbytes", "pointer", "shared", "stream")
+    __slots__ = ("__weakref__", "_fence", "_readers", "device", "nbytes", "pointer", "stream")
 
     def __init__(self, nbytes: int, device: Device, stream: int) -> None:
         self.pointer, self.nbytes, self.device, self.stream = 0, max(nbytes, 1), device, stream
-        self.shared = False
+        self._readers: dict[int, object] = {}
+        self._fence: Callable[[], None] | None = None
         if nbytes > device.total_bytes:
             raise device.out_of_memory(nbytes)
         entered = device.enter()
@@ -50,27 +56,59 @@ class Allocation:
             streams.wait_for(stream, streams.DEFAULT_STREAM)
             self.stream = streams.DEFAULT_STREAM
 
-    def share_with(self, stream: int) -> None:
-        """Let a consumer use the memory on its own stream."""
+    def share_with(self, stream: int, keeper: object = None) -> None:
+        """Let a consumer use the memory on its own stream, which `keeper` keeps from being destroyed.
+
+        A consumer may let go while its stream still reads, so freeing waits for that stream. It cannot wait for
+        a non-blocking stream that has no keeper, whose owner must hold on until it is done, as DLPack asks.
+        """
         streams.wait_for(self.stream, stream)
         lifetimes.start()
-        self.shared = self.shared or stream != self.stream
+        if stream == self.stream:
+            return
+        if streams.is_permanent(stream):
+            self._readers[stream] = None
+        elif streams.follows_default(stream):
+            self._readers[streams.DEFAULT_STREAM] = None
+        elif keeper is not None:
+            self._readers[stream] = keeper
+
+    def free_after(self, fence: Callable[[], None]) -> None:
+        """For a consumer that does not tell its stream: `fence` returns once all that it has queued is done."""
+        lifetimes.start()
+        self._fence = fence
 
     def __del__(self, exiting: Any = sys.is_finalizing) -> None:
         if not self.pointer or not self.device.usable or exiting():
             return
-        if self.shared:  # A consumer may let go while its own stream still reads.
-            lifetimes.free(self.device, _free_when_idle, self.pointer, self.stream)
-        else:
-            entered = self.device.enter()
+        if self._readers or self._fence:
+            lifetimes.free(self.device, _free_when_read, self.pointer, self.stream, self._readers, self._fence)
+            return
+        entered = self.device.enter()
+        with streams.beside_captures():
             driver().cuMemFreeAsync(self.pointer, self.stream)
-            if entered:
-                self.device.leave()
+        if entered:
+            self.device.leave()
 
 
-def _free_when_idle(pointer: int, stream: int) -> None:
-    driver().cuCtxSynchronize()
+def _free_when_read(pointer: int, stream: int, readers: dict[int, object], fence: Callable[[], None] | None) -> bool:
+    """Waits for single streams, because synchronising the context would spoil any graph that is being captured.
+
+    It answers False while one of those streams is itself being captured, since an event there would join the graph.
+    """
+    if fence:
+        fence()
+    for reader in readers:
+        if streams.is_capturing(reader):
+            return False
+        event = streams.Event(reader, sleeps=True)
+        if streams.is_capturing(reader):  # Another thread has begun to capture since the last look.
+            return False
+        event.synchronize()
+    if streams.is_capturing(stream):
+        return False
     driver().cuMemFreeAsync(pointer, stream)
+    return True
 
 
 def upload(device_pointer: int, host_pointer: int, nbytes: int, stream: int) -> None:
@@ -118,6 +156,8 @@ def release_unused(device: Device) -> None:
 
 def cached_bytes(device: Device) -> int:
     """What the pool holds and does not use."""
+    if needs.unmet("own memory", device.target):
+        return 0
     names = driver().CUmemPool_attribute
     held, used = (
         int(check(driver().cuMemPoolGetAttribute(_pool(device), name)))

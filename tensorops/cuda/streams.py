@@ -2,6 +2,8 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..core.errors import OptionError
@@ -10,6 +12,7 @@ from .device import check, driver, get_gpu
 DEFAULT_STREAM = 0
 # The exchange protocols, and the driver, also know the default stream by this number.
 LEGACY_STREAM = 1
+_PER_THREAD_STREAM = 2
 
 # Handles are reused and never destroyed, because arrays remember the stream that made them.
 _idle: dict[int, list[int]] = defaultdict(list)
@@ -121,6 +124,24 @@ def synchronize(stream: int) -> None:
 def is_capturing(stream: int) -> bool:
     status, capture = driver().cuStreamIsCapturing(stream)
     return bool(status or capture)
+
+
+def follows_default(stream: int) -> bool:
+    """Whether work on the default stream waits for this one, as it does for all but non-blocking streams."""
+    if is_permanent(stream) or stream in (LEGACY_STREAM, _PER_THREAD_STREAM):
+        return True
+    return not check(driver().cuStreamGetFlags(stream)) & int(driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Inside, this thread may wait and free on other streams without spoiling a graph that any thread is capturing."""
+    exchange = driver().cuThreadExchangeStreamCaptureMode
+    before = check(exchange(driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        exchange(before)
 
 
 class Event:

@@ -23,6 +23,7 @@ class Candidate:
     setup_seconds: float = 0.0  # paid once, when compiling
     tuning_only: bool = False
     is_fallback: bool = False  # the same code as another offer, in less memory; not worth timing
+    keeps_bits: bool = True  # if it is a plain copy; arithmetic on the way would rewrite the payload of a NaN
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from ..core import dtypes
 from ..core.errors import LibraryError
 from ..core.layout import FULL_ALIGNMENT
-from ..core.problem import Access, Problem, Scaling
+from ..core.problem import Access, Problem, Scaling, normalised
 from ..core.target import Target
 from ..cuda import libraries
 from ..cuda.device import Device
@@ -66,6 +66,8 @@ def lower(problem: Problem) -> Call | Declined:
         return Declined("a stride is negative, or an operand is negated")
     if 0 in problem.extents:
         return Declined("the sum is empty")
+    if problem.is_copy and not problem.scaling and problem.inputs[0].conj:
+        return Declined("cuTENSOR multiplies by 1 as it conjugates, which turns a complex infinity into NaN")
     if problem.summed and not all(any(column) for column in zip(*(tensor.strides for tensor in problem.inputs))):
         return Declined("a mode is broadcast in every operand")
     # cuTENSOR 2.9's reductions load vectors whatever alignment they are told, and fault.
@@ -82,12 +84,26 @@ def lower(problem: Problem) -> Call | Declined:
     return Call(function, tuple(_tensor(problem, tensor) for tensor in problem.tensors), compute)
 
 
+def as_moved(problem: Problem) -> Problem:
+    """A plain copy of complex numbers as a copy of their parts; any other problem as it is.
+
+    cuTENSOR multiplies by alpha even if that is 1, and the complex product of 1 and inf+1j is inf+nanj.
+    """
+    if not problem.is_plain_copy or not dtypes.is_complex(problem.dtype):
+        return problem
+    part = f"float{8 * dtypes.part_size(problem.dtype)}"
+    source, target = (
+        t._replace(strides=(*(2 * stride for stride in t.strides), 1), dtype=part) for t in problem.tensors
+    )
+    return normalised((*problem.extents, 2), [source], target, part)
+
+
 def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
     call = lower(problem)
     if isinstance(call, Declined):
         return call
-    seconds = predict("cutensor", cutensor_terms(problem, target))
-    candidates = [Candidate("cutensor", call.function, seconds, call, setup_seconds=_PLAN_SECONDS)]
+    seconds = predict("cutensor", cutensor_terms(as_moved(problem), target))
+    candidates = [Candidate("cutensor", call.function, seconds, call, setup_seconds=_PLAN_SECONDS, keeps_bits=False)]
     if search and call.function == "contraction":
         others = {name: call._replace(algorithm=name) for name in ("DEFAULT_PATIENT", "TTGT", "TGETT")}
         others |= {f"GETT rank {rank}": call._replace(algorithm="GETT", kernel_rank=rank) for rank in range(4)}
@@ -210,10 +226,12 @@ class CutensorLaunch(Launch):
 
 
 def compile(problem: Problem, recipe: Call, device: Device, workspace_limit: int | None) -> Compiled | Declined:
-    if libraries.version("cutensor") is None:
-        return Declined(libraries.missing("cutensor"), always=True)
+    if reason := libraries.unmet("cutensor", device.target):
+        return Declined(reason, always=True)
     from nvmath.bindings import cutensor as ct
 
+    if (moved := as_moved(problem)) is not problem:
+        problem, recipe = moved, recipe._replace(tensors=tuple(_tensor(moved, tensor) for tensor in moved.tensors))
     try:
         with _planning:
             plan = _Plan(problem, recipe, device, workspace_limit)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .. import caches
-from ..core import dtypes
+from ..core import dtypes, needs
 from ..core.errors import UnsupportedError
 from ..core.notation import show_subscripts
 from ..core.options import Options
@@ -57,6 +57,8 @@ class Route(NamedTuple):
 
 @caches.bounded(4096)
 def _propose(engine: str, problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
+    if reason := needs.declined(engine, {tensor.dtype for tensor in problem.tensors}, target):
+        return Declined(reason)
     return ENGINES[engine].propose(problem, target, search)
 
 
@@ -72,6 +74,8 @@ class Router:
         self._all_engines = [e for e in engines_on(target.is_gpu) if e.takes_tables or not request.repeats]
         self._engines = [ENGINES[options.engine]] if options.engine else self._all_engines
         self.can_fuse = any(engine.fuses_steps for engine in self._engines)
+        usable = (e for e in self._engines if e.name not in refusals and not needs.declined(e.name, (), target))
+        self._merge = next((engine.offer_to_merge for engine in usable if engine.offer_to_merge), None)
 
     def cost(self, tasks: Sequence[Task]) -> float:
         offers, calls = [task.candidate for task in tasks], self.request.calls
@@ -179,13 +183,10 @@ class Router:
         return self._cheapest([t for t in (*self.searched(task), *others) if t.candidate.recipe is not None], reasons)
 
     def merged(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
-        merge = next(
-            (e.offer_to_merge for e in self._engines if e.offer_to_merge and e.name not in self._refusals), None
-        )
-        if len(self.request.inputs) < 3 or merge is None:
+        if len(self.request.inputs) < 3 or self._merge is None:
             return []
         problem = self.problem(inputs, output)
-        if not (offer := merge(problem)):
+        if not (offer := self._merge(problem)):
             return []
         references = tuple(Reference(tensor.buffer) for tensor in (*inputs, output))
         return [Route("direct", (Task(problem, offer, references, self._subscripts(inputs, output)),))]
@@ -196,8 +197,10 @@ class Router:
 
     def routes(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
         tasks, reasons = self._tasks_on(inputs, output, self._engines)
-        routes = [Route("direct", (task,)) for task in tasks]
         accepted = {task.candidate.engine for task in tasks}
+        if tasks and tasks[0].problem.is_plain_copy:
+            tasks = [task for task in tasks if task.candidate.keeps_bits] or tasks
+        routes = [Route("direct", (task,)) for task in tasks]
         # Copies help BLAS, which needs matrices. They help the others only past a refusal.
         engines = [e for e in self._engines if e.wants_matrices or e.name not in accepted]
         if tasks:

@@ -1,18 +1,20 @@
 """A program compiled for a device, ready to run on pointers."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.needs import NEEDS
 from ..core.problem import Problem
+from ..core.process_limits import usable_cores
+from ..cuda import libraries
 from ..cuda.device import Device
 from ..engines import ENGINES
 from ..engines.base import Candidate, Compiled, Declined
 from ..program.launches import LaunchRecord, records_of
 from ..program.steps import Program
+from ..threads import Team
 from .marks import is_marking, marked
 from .replay import with_replays
 
@@ -47,14 +49,16 @@ def compile_offers(
 ) -> dict[Offer, Compiled | Declined]:
     def compile_one(offer: Offer) -> Compiled | Declined:
         problem, candidate = offer
+        if device and candidate.engine in NEEDS and (reason := libraries.unmet(candidate.engine, device.target)):
+            return Declined(reason, always=True)
         with device.current() if device else nullcontext():
             return ENGINES[candidate.engine].compile(problem, candidate.recipe, device, workspace_limit)
 
     distinct = list(dict.fromkeys(offers))
     if sum(candidate.setup_seconds > _WORTH_A_THREAD_SECONDS for _, candidate in distinct) < 2:
         return {offer: compile_one(offer) for offer in distinct}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC releases the interpreter's lock.
-        return dict(zip(distinct, pool.map(compile_one, distinct)))
+    with Team(usable_cores()) as team:  # NVRTC releases the interpreter's lock.
+        return dict(zip(distinct, team.map(compile_one, distinct)))
 
 
 def link(

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from ..arrays.adapter import host_viewer
 from ..arrays.pipes import Index, Pipe, open_pipe
+from ..core.cascade import Cascade
 from ..core.units import ceil_div
 from ..cuda import streams
 from ..cuda.device import Device
 from ..engines.base import Launch
 from ..program.slices import Sliced
+from ..progress import progress_bar
 from .linking import Executable
 
 _WATCHED_SECONDS = 0.5
@@ -25,6 +27,25 @@ class Piece(NamedTuple):
     compute: Executable
     add: Executable | None = None
     finish: Executable | None = None
+
+
+class _Total:
+    """The partial results of one slice of the result. They are added as a tree, in a few buffers that take turns."""
+
+    def __init__(self, piece: Piece, buffers: list[int], scratch: int, stream: int) -> None:
+        def add(earlier: int, later: int) -> int:
+            assert piece.add is not None
+            piece.add.run([earlier, later, earlier], scratch, stream, 1, 0)
+            buffers.append(later)
+            return earlier
+
+        self._piece, self._scratch, self._stream = piece, scratch, stream
+        self._cascade = Cascade(add)
+        self.vacant, self.push = buffers.pop, self._cascade.push
+
+    def finish(self, destination: int, alpha: Any, beta: Any) -> None:
+        assert self._piece.finish is not None
+        self._piece.finish.run([self._cascade.total(), destination], self._scratch, self._stream, alpha, beta)
 
 
 class _Cursor:
@@ -93,7 +114,7 @@ class SliceLoop(Launch):
     sizes: Sequence[int]
     tensors: Sequence[Sliced]
     pieces: Mapping[tuple[int, ...], Piece]
-    sums: Sequence[int]  # where the total and the latest partial result lie, if there are sums over slices
+    sums: Sequence[int]  # where partial results may lie, if there are sums over slices
     scratch_offset: int
     device: Device | None
     seconds: float
@@ -122,7 +143,6 @@ class SliceLoop(Launch):
     def start(self, addresses: Sequence[Any], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         """An array that has no address, such as an HDF5 dataset, stands in `addresses` itself."""
         kept, summed, scratch = self._counts(True), self._counts(False), workspace + self.scratch_offset
-        total, partial = (workspace + offset for offset in self.sums or (0, 0))
         with ExitStack() as stack:
             pipe = stack.enter_context(open_pipe(self.device, stream)) if any(t.slots for t in self.tensors) else None
             *inputs, result = (
@@ -134,17 +154,17 @@ class SliceLoop(Launch):
             progress = stack.enter_context(closing(self._watch(math.prod([*kept.values(), *summed.values()]), stream)))
             for outer in self._starts(kept):
                 destination = result.claim(outer, is_read=beta != 0)
-                for number, inner in enumerate(self._starts(summed)):
+                total = _Total(self._piece(outer), [workspace + offset for offset in self.sums], scratch, stream)
+                for inner in self._starts(summed):
                     starts = outer | inner
-                    compute, add, finish = self._piece(starts)
                     operands = [cursor.read(starts) for cursor in inputs]
-                    target = destination if add is None else partial if number else total
-                    compute.run([*operands, target], scratch, stream, alpha, beta)
-                    if add and number:
-                        add.run([total, partial, total], scratch, stream, 1, 0)
+                    target = total.vacant() if self.sums else destination
+                    self._piece(starts).compute.run([*operands, target], scratch, stream, alpha, beta)
+                    if self.sums:
+                        total.push(target)
                     next(progress, None)
-                if finish:
-                    finish.run([total, destination], scratch, stream, alpha, beta)
+                if self.sums:
+                    total.finish(destination, alpha, beta)
                 result.written(outer)
             result.flush()
 
@@ -156,11 +176,8 @@ def _progress(count: int, stream: int | None) -> Iterator[None]:
     """Advanced after each slice. It keeps a GPU at most two slices behind, so that Ctrl-C leaves little to finish."""
     if not count or (stream is not None and streams.is_capturing(stream)):
         return
-    from tqdm import tqdm
-
     earlier = None
-    # `disable=None` shows the bar only on a terminal.
-    with tqdm(desc="contracting", unit=" slices", total=count, disable=None, leave=False, delay=0.5) as bar:
+    with progress_bar("contracting", "slices", count) as bar:
         while True:
             latest = None if stream is None else streams.Event(stream)
             if earlier:

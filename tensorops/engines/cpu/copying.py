@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +10,10 @@ import numpy as np
 
 from ...core import dtypes
 from ...core.problem import Problem, Scaling
+from ...core.process_limits import usable_cores
 from ...core.target import Target
 from ...core.units import ceil_div
+from ...threads import Team
 from ..base import Candidate, Launch
 from .views import viewer
 
@@ -93,11 +94,8 @@ class CopyLaunch(Launch):
                 for block in blocks[first : first + share]:
                     self._copy(values[block], target[block], alpha, beta)
 
-        # A pool of the call's own survives a fork, and leaves no thread writing after an interrupt.
-        with ThreadPoolExecutor(threads) as pool:
-            others = pool.map(copy_share, range(share, len(blocks), share))
-            copy_share(0)
-            list(others)
+        with Team(min(threads, usable_cores())) as team:
+            team.map(copy_share, range(0, len(blocks), share))
 
 
 def prepare(problem: Problem, recipe: Blocks, room: int) -> Launch:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...core import needs
 from ...core.problem import Problem
 from ...core.target import Target
 from ...cuda import libraries
@@ -12,19 +13,17 @@ from .common.launch import KernelLaunch
 from .common.printing import C_TYPES
 from .common.spec import KernelSpec
 
-_OLDEST_ARCHITECTURE = 80
-
 
 def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
     for dtype in (problem.dtype, *(tensor.dtype for tensor in problem.tensors)):
         if dtype not in C_TYPES:
             return Declined(f"GPUs have no {dtype}")
     candidates = [] if problem.stages else general.propose(problem, target)
-    if target.architecture >= _OLDEST_ARCHITECTURE and 0 not in problem.extents:
+    if not needs.unmet("tiled kernels", target) and 0 not in problem.extents:
         candidates += (permute if problem.is_copy else tile).propose(problem, target, search)
     if problem.indirect:  # The repeats would share the workspace.
         candidates = [candidate for candidate in candidates if not candidate.workspace_bytes]
-    return candidates or Declined("the fused steps do not fit shared memory")
+    return candidates or Declined(needs.unmet("tiled kernels", target) or "the fused steps do not fit shared memory")
 
 
 def specs(problem: Problem, recipe: Any) -> list[KernelSpec]:
@@ -32,8 +31,8 @@ def specs(problem: Problem, recipe: Any) -> list[KernelSpec]:
 
 
 def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
-    if libraries.version("nvrtc") is None:
-        return Declined(libraries.missing("nvrtc"), always=True)
+    if reason := libraries.unmet("kernels", device.target):
+        return Declined(reason, always=True)
     scalar_type = problem.dtype if problem.scaling else None
     launches = (KernelLaunch.of(spec, device, scalar_type, problem.indirect) for spec in specs(problem, recipe))
     return Compiled(tuple(launches), recipe.workspace_bytes(problem))

@@ -20,7 +20,7 @@ from .. import paths
 from ..planning import modes_of, plan_program
 from ..request import Request
 from ..routes import Refusals
-from .sizes import HOPELESS_SECONDS, Sizes, Slicer, sliced_layout
+from .sizes import HOPELESS_SECONDS, Sizes, Slicer, partial_buffers, sliced_layout
 
 # A call that is predicted to take longer is cut into slices of about a second.
 LONG_SECONDS = 4.0
@@ -51,7 +51,8 @@ class Parts:
         for position, ((term, layout), there) in enumerate(zip(self._tensors, self._layouts(sizes))):
             count = (position in request.moved) * (1 + (is_gpu and there.shape != layout.shape))
             self.tensors.append(Sliced(term, layout, tuple(self._reserve(there.nbytes) for _ in range(count))))
-        self.sums = tuple(self._reserve(self._partial(sizes).nbytes) for _ in range(2 * accumulates))
+        buffers = partial_buffers(request, sizes) * accumulates
+        self.sums = tuple(self._reserve(self._partial(sizes).nbytes) for _ in range(buffers))
 
     def _reserve(self, nbytes: int) -> int:
         start, self.nbytes = self.nbytes, self.nbytes + round_up(nbytes, ARENA_ALIGNMENT)

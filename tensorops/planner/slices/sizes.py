@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ...core import dtypes
+from ...core.cascade import most_held
 from ...core.layout import Layout
 from ...core.target import Target
 from ...core.units import ceil_div, round_up
@@ -27,6 +28,12 @@ _FULL_RUN_BYTES, _FULL_MOVED_RUN_BYTES = 128, 4096
 
 def slice_count(extents: Sequence[int], sizes: Sizes, modes: Iterable[int]) -> int:
     return math.prod(ceil_div(extents[mode], sizes[mode]) for mode in modes if sizes[mode] < extents[mode])
+
+
+def partial_buffers(request: Request, sizes: Sizes) -> int:
+    """How many partial results a sum over these slices holds at once."""
+    summed = set(range(len(sizes))).difference(request.output)
+    return 1 + most_held(slice_count(request.extents, sizes, summed))
 
 
 class _Volumes:
@@ -75,7 +82,7 @@ class Slicer:
         factors = np.full(len(given), float(copies * self._itemsize))
         for position in self._request.moved:
             factors[position] += self._given_itemsizes[position] * (1 + self._target.is_gpu)
-        factors[-1] += 2 * self._itemsize * self.accumulates(sizes)
+        factors[-1] += partial_buffers(self._request, sizes) * self._itemsize * self.accumulates(sizes)
         lasting = given * factors
         changes = np.append(inner, [0, 0]) - np.bincount(self._deaths, inner, len(inner) + 2)
         live = np.cumsum(changes)

@@ -12,7 +12,15 @@ INLINE float widen(Half x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(
 INLINE float widen(BFloat x) { return __uint_as_float((unsigned)x.bits << 16); }
 INLINE Half to_half(float x) { Half y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
 INLINE Half to_half(double x) { Half y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bits) : "d"(x)); return y; }
+#if __CUDA_ARCH__ >= 800
 INLINE BFloat to_bfloat(float x) { BFloat y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
+#else
+// Older cards have no instruction for it. This rounds to the nearest, and a tie to the even neighbour.
+INLINE BFloat to_bfloat(float x) {
+    const unsigned bits = __float_as_uint(x);
+    return {(unsigned short)(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+#endif
 INLINE Tf32 to_tf32(float x) { Tf32 y; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y.bits) : "f"(x)); return y; }
 
 // These pass NaN on, in one instruction where there is one.

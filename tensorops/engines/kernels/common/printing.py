@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache
-from importlib import resources
 
 from ....core import dtypes
 from ....core.layout import reach
@@ -33,6 +32,8 @@ Digits = Sequence[tuple[int, int]]
 @cache
 def header(name: str) -> str:
     """The text of a .cuh file, named by its folder and stem, such as "tile/stages"."""
+    from importlib import resources
+
     return (resources.files(__package__.rpartition(".")[0]) / f"{name}.cuh").read_text(encoding="utf-8")
 
 

@@ -1,6 +1,9 @@
 // Any problem of one or two inputs. The shape arrives at run time, so one compilation serves them all.
 // Needs: Sum, A, B, Out, Index, INPUTS, RANK, REDUCE, COMBINE, nothing().
 constexpr int THREADS = 256, BATCH = 4;
+// A long running total loses digits, so one that rounds is set aside after this many batches.
+constexpr unsigned BATCHES_PER_SUBTOTAL = 256;
+constexpr bool HAS_SUBTOTALS = (is_float<Sum> || is_complex<Sum>) && (REDUCE == ADD || REDUCE == LOGADDEXP);
 
 struct Axis { long long extent; unsigned magic, shift; long long strides[3]; };
 
@@ -30,7 +33,8 @@ INLINE Sum term(const Arguments& p, A a, B b) {
 
 // Reduces terms first, first + step, ..., a few at a time so that their loads overlap.
 INLINE Sum reduce_terms(const Arguments& p, const A* a, const B* b, Index first, Index step) {
-    Sum sum = nothing();
+    Sum sum = nothing(), earlier = nothing();
+    unsigned batches = 0;
     for (; first < (Index)p.terms; first += BATCH * step) {
         Index rest[BATCH], at_a[BATCH] = {}, at_b[BATCH] = {};
 #pragma unroll
@@ -51,8 +55,12 @@ INLINE Sum reduce_terms(const Arguments& p, const A* a, const B* b, Index first,
         for (int i = 1; i < BATCH; i++)  // A subtotal first, which halves the rounding.
             if (first + i * step < (Index)p.terms) terms[0] = apply<REDUCE>(terms[0], terms[i]);
         sum = apply<REDUCE>(sum, terms[0]);
+        if (HAS_SUBTOTALS && ++batches % BATCHES_PER_SUBTOTAL == 0) {
+            earlier = apply<REDUCE>(earlier, sum);
+            sum = nothing();
+        }
     }
-    return sum;
+    return batches < BATCHES_PER_SUBTOTAL ? sum : apply<REDUCE>(earlier, sum);
 }
 
 // Each result has 2^lane_bits threads in each of `splits` blocks. All sums run in a fixed order.
