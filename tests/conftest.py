@@ -1,6 +1,8 @@
 import os
+import re
 import shutil
 import zlib
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,6 +11,35 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.pop("TENSOROPS_DEVICE", None)
 
 from support.backends import ON_CPU, ON_GPU, make_backend, needs_gpu
+
+
+def pytest_unconfigure(config):
+    """End the run with one line on what was skipped, and why."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None or hasattr(config, "workerinput") or not reporter.stats.get("skipped"):
+        return
+    reasons = [report.longrepr[2].removeprefix("Skipped: ") for report in reporter.stats["skipped"]]
+    imports = {reason: re.match(r"could not import '(\w+)", reason) for reason in reasons}
+    libraries = "needs " + ", ".join(sorted({match[1] for match in imports.values() if match}))
+    counts = Counter(libraries if imports[reason] else reason for reason in reasons)
+    reporter.write_line("Skipped: " + "; ".join(f"{reason} ({count})" for reason, count in counts.most_common()))
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """`spy(owner, name)` gives a list that collects the positional arguments of every later call of that function."""
+
+    def spy(owner, name):
+        calls, function = [], getattr(owner, name)
+
+        def recording(*arguments, **options):
+            calls.append(arguments)
+            return function(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, recording)
+        return calls
+
+    return spy
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -8,17 +8,57 @@ from importlib.util import find_spec
 import pytest
 from support.problems import ROOT
 
-PAGES = ("guide", "reference", "coming-from", "precision", "adding-an-engine")
+PAGES = ("guide", "reference", "coming-from", "precision")
+
+
+def run_page(page, folder, more_code=""):
+    """Runs a page's code as one program, apart from this process, whose engines it may change. Gives its output."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert blocks
+    code = "".join(block for block in blocks if find_spec("torch") or "import torch" not in block)
+    run = subprocess.run([sys.executable, "-c", code + more_code], cwd=folder, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_code_on_a_page_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    # As one program, and apart from this process, whose engines it may change.
-    code = "".join(block for block in blocks if find_spec("torch") or "import torch" not in block)
-    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    run_page(page, tmp_path)
+
+
+def test_the_planner_chooses_the_example_engine_where_it_is_cheapest(tmp_path):
+    more_code = """
+for a in edges, edges[::-1, :200].T, edges[:2, :2], edges * 1.0:
+    plan = to.plan("ik,jk->ji", a, a[::-1], device="cpu")
+    assert (plan(a, a[::-1]) == a[::-1] @ a.T).all()
+    print("counting" in [step.engine for step in plan.steps], end=" ")
+"""
+    assert run_page("docs/adding-an-engine.md", tmp_path, more_code).split()[-4:] == ["True", "True", "False", "False"]
+
+
+def test_the_scripts_and_cases_that_the_manual_names_exist():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    named = {name for page in pages for name in re.findall(r"benchmarks/[\w/]+\.\w+", page.read_text(encoding="utf-8"))}
+    assert named and not [name for name in named if not (ROOT / name).exists()]
+
+
+def test_a_run_of_the_tests_ends_with_one_line_on_what_was_skipped(tmp_path):
+    (tmp_path / "test_some.py").write_text("""
+import pytest
+
+@pytest.mark.parametrize("n", range(3))
+def test_gpu(n):
+    pytest.skip("needs a GPU")
+
+@pytest.mark.parametrize("name", ["absent_b", "absent_a.part"])
+def test_library(name):
+    pytest.importorskip(name)
+""")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "conftest", "-o", f"pythonpath='{ROOT / 'tests'}'"]
+    run = subprocess.run(command + ["-n", "1"] * bool(find_spec("xdist")), cwd=tmp_path, capture_output=True, text=True)
+    assert run.stdout.splitlines()[-1] == "Skipped: needs a GPU (3); needs absent_a, absent_b (2)", (
+        run.stdout + run.stderr
+    )
 
 
 def test_links_lead_somewhere():
