@@ -13,8 +13,11 @@ from support.problems import FLOATS, scattered, whole_numbers
 import tensorops as to
 from tensorops import blas
 from tensorops.arrays import describe, read_all, to_host
+from tensorops.calls.batches.launches import Grouped, OverStreams, ThroughTables
 from tensorops.core.problem import Scaling
+from tensorops.cuda.kernels import Kernel
 from tensorops.engines.kernels import grouped
+from tensorops.runtime.linking import Executable
 
 OPERATIONS = {"N": lambda x: x, "T": lambda x: x.T, "C": lambda x: x.conj().T}
 
@@ -156,14 +159,29 @@ def test_shape_errors_show_both_shapes():
         blas.gemm(b, b, trans_b="H")
 
 
+@pytest.fixture
+def ways(spy):
+    """Gives the way in which each batch so far was started. One that ran as a loop of calls has no entry."""
+    starts = {way: spy(way, "start") for way in (ThroughTables, Grouped, OverStreams)}
+    return lambda: [way for way, calls in starts.items() for _ in calls]
+
+
+@pytest.fixture
+def is_resident(request, backend):
+    """Whether the backend's arrays may share launches. Those on the host, and JAX's, run as a loop."""
+    return request.node.callspec.params["backend"] in ("torch-cuda", "cupy-cuda", "devicearray-cuda")
+
+
 def draw_batch(rng, dtype, mixed, count=12):
     sizes = [rng.integers(0 if n == 3 else 1, 70, 3) if mixed else (33, 40, 17) for n in range(count)]
     return [[whole_numbers(rng, shape, dtype) for shape in ((k, m), (k, n), (m, n))] for m, n, k in sizes]
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "int32"])
-@pytest.mark.parametrize(("mixed", "streams"), [(False, None), (True, None), (True, 3)])
-def test_batches(dtype, mixed, streams, backend, put, rng):
+@pytest.mark.parametrize(
+    ("mixed", "streams", "way"), [(False, None, ThroughTables), (True, None, Grouped), (True, 3, OverStreams)]
+)
+def test_batches(dtype, mixed, streams, way, backend, put, ways, is_resident, rng):
     members = draw_batch(rng, dtype, mixed)
     a_list, b_list, outs = ([put(member[n].copy()) for member in members] for n in range(3))
     products = [a.astype(complex).conj().T @ b.astype(complex) for a, b, _ in members]
@@ -175,14 +193,16 @@ def test_batches(dtype, mixed, streams, backend, put, rng):
         blas.gemm_batched(a_list, b_list, outs, trans_a="C", alpha=put(np.array(2, dtype)), beta=-1, streams=streams)
         for out, product, (_, _, c) in zip(outs, products, members):
             same(out, 2 * product - c.astype(complex))
+    assert ways() == [way] * 2 * is_resident
 
 
-def test_a_batch_may_add_into_one_out_or_feed_itself(mutable, rng):
+def test_a_batch_may_add_into_one_out_or_feed_itself(mutable, ways, rng):
     a, b, c = (whole_numbers(rng, (9, 9), "float64") for _ in range(3))
     x, y, out = mutable(a), mutable(b), mutable(c.copy())
     blas.gemm_batched([x, y, out], [y, x, x], [out] * 3, beta=1)
     total = c + a @ b + b @ a
     same(out, total + total @ a)
+    assert ways() == []  # Its members depend on each other, so they cannot share a launch.
 
 
 def test_a_refused_batch_writes_nothing(mutable):
@@ -195,31 +215,43 @@ def test_a_refused_batch_writes_nothing(mutable):
 
 @pytest.mark.parametrize("subscripts", ["abk,kc->cba", "ak,kb,bc,cd->da", "abk->kab"])
 @pytest.mark.parametrize("streams", [None, 2])
-def test_a_plan_maps_over_tuples(subscripts, streams, put, rng):
+def test_a_plan_maps_over_tuples(subscripts, streams, put, ways, is_resident, spy, rng):
     extents = {"a": 20, "b": 130, "c": 9, "d": 150, "k": 140}
     terms = subscripts.split("->")[0].split(",")
     members = [[whole_numbers(rng, [extents[m] for m in term], "float64") for term in terms] for _ in range(9)]
     tuples = [tuple(map(put, member)) for member in members]
-    for result, member in zip(
-        to.plan(subscripts, *tuples[0]).map(tuples, alpha=3, streams=streams), members, strict=True
-    ):
+    plan = to.plan(subscripts, *tuples[0])
+    runs = spy(Executable, "run")
+    for result, member in zip(plan.map(tuples, alpha=3, streams=streams), members, strict=True):
         same(result, 3 * np.einsum(subscripts, *member, optimize=True))
+    assert ways() == [OverStreams if streams else ThroughTables] * is_resident
+    if is_resident:
+        assert len({stream for _, _, _, stream, _, _ in runs}) == (streams or 0)
 
 
 @needs_gpu
-@pytest.mark.parametrize("engine", ["cublas", "kernels", "cutensor"])
-def test_every_engine_maps(engine, rng):
+@pytest.mark.parametrize(("engine", "takes_tables"), [("cublas", True), ("kernels", True), ("cutensor", False)])
+def test_every_engine_maps(engine, takes_tables, spy, rng):
     members = whole_numbers(rng, (70, 2, 48, 48), "float32")
     tuples = [tuple(map(to.to_device, member)) for member in members]
-    for result, (a, b) in zip(to.plan("ik,jk->ij", *tuples[0], engine=engine).map(tuples), members):
+    plan = to.plan("ik,jk->ij", *tuples[0], engine=engine)
+    starts, runs = spy(ThroughTables, "start"), spy(Executable, "run")
+    for result, (a, b) in zip(plan.map(tuples), members, strict=True):
         same(result, a @ b.T)
+    assert (len(starts), len(runs)) == ((1, 0) if takes_tables else (0, len(members)))
+    executable = starts[0][0].executable if takes_tables else runs[0][0]
+    assert engine in [task.candidate.engine for task in executable.program.tasks]
 
 
 @needs_gpu
-def test_a_batch_longer_than_a_grid():
+def test_a_batch_longer_than_a_grid(ways, spy):
     torch = pytest.importorskip("torch")
     a = torch.randint(-3, 3, (70_000, 2, 2), device="cuda").float()
     assert torch.equal(torch.stack(blas.gemm_batched(a, a)), a @ a)
+    plan = to.plan("ik,kj->ij", a[0], a[1], engine="kernels")
+    launches = spy(Kernel, "launch")
+    assert torch.equal(torch.stack(plan.map([(x, x) for x in a])), a @ a)
+    assert ways() == [ThroughTables] * 2 and {rows for _, _, rows, *_ in launches} == {65_535, 70_000 - 65_535}
 
 
 @needs_compiler
