@@ -53,7 +53,7 @@ def permutation_plans() -> None:
     shapes = [(300, 7, 501), (64, 224, 224, 3), (20, 21, 22, 23, 24), (2,) * 22, (5001, 4003)]
     arrays = [torch.empty(shape, dtype=torch.float16, device="cuda") for shape in shapes]
     plans = [partial(to.plan, a, range(a.ndim), np.random.default_rng(3).permutation(a.ndim)) for a in arrays]
-    for state in ("cold", "from the caches of compiled code"):
+    for state in ("cold", "compiled before"):
         to.cache_clear()
         print(f"permutation plans, {state}, ms:", *(f"{1e3 * seconds(plan, 'cuda'):.1f}" for plan in plans))
 

@@ -1,4 +1,4 @@
-"""Files of cases in several libraries, side by side. On a GPU it needs PyTorch, and CuPy for the reference.
+"""Files of cases in several libraries, side by side. Needs PyTorch, and on a GPU CuPy for the reference.
 
     python benchmarks/scoreboard.py benchmarks/cases/apps.json --who torch,cutensor,tensorops --out rows.jsonl
 
