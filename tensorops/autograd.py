@@ -1,3 +1,3 @@
 """Importing this registers the operator that exported PyTorch programs call."""
 
-from .api import autograd  # noqa: F401
+from .api.autograd import operator  # noqa: F401

@@ -15,7 +15,7 @@ from ..builder.compiler import Compiler
 from ..builder.definition import PlanDefinition
 from ..builder.placement import home_of, leading_adapter, required_device
 from ..builder.specification import Specification
-from ..calls.binding import Binding
+from ..calls.binding import planned_binding
 from ..calls.dispatcher import PlanDispatcher
 from ..core import dtypes, notation
 from ..core.descriptor import TensorDescriptor
@@ -75,7 +75,9 @@ class PlanWithConstants(Plan):
         compiler = Compiler(self._rest(definition, [part.output for part in parts], path))
         if restored:
             compiler.restore(*restored)
-        super().__init__(compiler, Binding(compiler, [*variables, *map(describe, read_all(self._held)[2])], out))
+        super().__init__(
+            compiler, planned_binding(compiler, [*variables, *map(describe, read_all(self._held)[2])], out)
+        )
 
     def _rest(self, definition: PlanDefinition, folded: Sequence[TensorDescriptor], path: Path) -> PlanDefinition:
         whole = self._whole

@@ -5,11 +5,12 @@ from typing import Any
 
 from ..arrays import aliases_of, outline
 from ..arrays.torch_adapter import TracedTensorError
-from ..arrays.torch_private import is_watched
+from ..arrays.torch_private import is_dynamo_reading, is_watched, wants_gradient
 from ..builder.definition import definition_of
 from ..builder.options import checked, checked_once, positions_of
 from ..builder.placement import described
 from ..calls.cache import cached
+from ..calls.compiled import run_known
 from ..calls.dispatcher import FEWEST_TO_SHARE, dispatcher_for
 from ..core import notation
 from ..core.descriptor import TensorDescriptor
@@ -21,6 +22,8 @@ from ..planner import paths
 from .constants import PlanWithConstants
 from .plans import Plan, make_plan
 from .tracing import is_zero, through_torch
+
+_ONE, _ZERO, _SAFE, _C, _AUTO, _FULL, _NOTHING = 1, 0, "safe", "C", "auto", "full", ()
 
 
 def contract(
@@ -48,17 +51,41 @@ def contract(
     Takes both of numpy.einsum's forms. Plans are cached, so it is safe in a loop. The options are
     described in docs/reference.md.
     """
+    front = None
     if type(subscripts) is not str:
         subscripts, operands = notation.split_arguments(subscripts, operands)
+    elif (
+        not is_dynamo_reading()
+        # Tests of identity are the quickest, and call no method of whatever was passed.
+        and (alpha is _ONE and beta is _ZERO and stream is None and dtype is None and casting is _SAFE)
+        and (order is _C and optimize is _AUTO and memory_limit is None and precision is _FULL and device is None)
+        and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY)
+        and (result := run_known(front := subscripts, operands, out)) is not None
+    ):
+        return result
     notation.check_operand_count(len(operands))
     if type(optimize) is not str:
         optimize = paths.frozen(optimize)
     if type(conj) is not tuple or conj:
         conj = positions_of(conj, "conj", len(operands))
     options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
-    if not is_watched():
+    return contract_behind(front, subscripts, operands, options, out, alpha, beta, stream)
+
+
+def contract_behind(
+    front: Any,
+    subscripts: Subscripts,
+    operands: Sequence[Any],
+    options: tuple[Any, ...],
+    out: Any = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    stream: Any = None,
+) -> Any:
+    """`contract`, for a function that has tried the compiled path under `front`, if that is not None."""
+    if not is_watched() and not wants_gradient(operands):
         try:
-            return _call(subscripts, operands, out, alpha, beta, options, stream)
+            return _call(subscripts, operands, out, alpha, beta, options, stream, front)
         except TracedTensorError:
             pass
     form = (subscripts, options, (), ()) if out is None and stream is None and is_zero(beta) else None
@@ -73,8 +100,10 @@ def _call(
     beta: Any,
     given: tuple[Any, ...],
     stream: Any,
+    front: Any = None,
 ) -> Any:
-    return dispatcher_for(subscripts, checked_once(given, len(operands))).call(operands, out, alpha, beta, stream)
+    dispatcher = dispatcher_for(subscripts, checked_once(given, len(operands)))
+    return dispatcher.call(operands, out, alpha, beta, stream, None, front)
 
 
 def plan(

@@ -11,7 +11,7 @@ from ..builder import saved
 from ..builder.compiler import Compiler
 from ..builder.options import checked, engine_fits, wanted_device
 from ..builder.placement import described
-from ..calls.binding import Binding
+from ..calls.binding import planned_binding
 from ..core.errors import OptionError, PlanFileError, ShapeError
 from ..cuda.device import device_count, gpu_index
 from .constants import PlanWithConstants
@@ -58,7 +58,7 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         else:
             compiler = Compiler(definition)
             compiler.restore(choices, environment)
-            plan = Plan(compiler, Binding(compiler, inputs, example_out))
+            plan = Plan(compiler, planned_binding(compiler, inputs, example_out))
     except (OptionError, ShapeError) as error:
         raise PlanFileError(f"{path} is damaged: {error}") from None
 

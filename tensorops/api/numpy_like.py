@@ -1,16 +1,28 @@
 """Functions that take NumPy's arguments and follow `contract`'s rules for results."""
 
 import operator
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
-from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
 
+from .. import caches
 from ..arrays import read_one, shape_of
-from ..core import dtypes
+from ..arrays.torch_private import is_dynamo_reading
+from ..calls.compiled import run_known
+from ..core import dtypes, notation
 from ..core.errors import DTypeError, ShapeError, SubscriptError
-from .contraction import contract
+from ..core.options import Options
+from ..planner import paths
+from . import handing_over
+from .contraction import contract_behind
+
+_K, _SAFE, _SAME_KIND = "K", "safe", "same_kind"
+_DEFAULTS = tuple(Options())
+
+
+def _options(dtype: Any, casting: str, order: str, optimize: Any = "auto") -> tuple[Any, ...]:
+    return dtype, casting, order, optimize, *_DEFAULTS[4:]
 
 
 def einsum(
@@ -19,22 +31,28 @@ def einsum(
     """numpy.einsum. A good path is sought even with `optimize=False`, since every path gives the same value."""
     if not operands:
         raise SubscriptError("pass subscripts and operands, or each operand followed by the list of its modes")
-    arrays = [x for x in operands if isinstance(x, np.ndarray)]
-    if any(x.dtype == object for x in arrays) or (dtype is not None and dtype in (object, "O", "object")):
-        # Only NumPy can multiply Python objects.
-        options: dict[str, Any] = {"out": out, "order": order, "casting": casting, "optimize": optimize}
-        return numpy_einsum(*operands, **options, **({} if dtype is None else {"dtype": dtype}))
+    front, first, arrays, is_traced = None, operands[0], operands[1:], is_dynamo_reading()
+    if type(first) is str:
+        subscripts: notation.Subscripts = first
+        is_default = not is_traced and dtype is None and order is _K and casting is _SAFE and type(optimize) is bool
+        if is_default and (result := run_known(front := (first, "einsum"), arrays, out)) is not None:
+            return result
+    else:
+        subscripts, arrays = notation.split_arguments(first, arrays)
+    notation.check_operand_count(len(arrays))
+    if not is_traced and (handing_over.is_for_numpy(arrays, out) or handing_over.is_object(dtype)):
+        return handing_over.einsum(subscripts, arrays, out, dtype, order, casting, optimize)
     order = order.upper() if isinstance(order, str) else order or "K"
     if order in ("K", "A"):
-        is_fortran = all(x.flags.f_contiguous for x in arrays) and any(
-            order == "A" or not x.flags.c_contiguous for x in arrays
+        flags = [x.flags for x in arrays if isinstance(x, np.ndarray)]
+        is_fortran = (
+            flags and all(f.f_contiguous for f in flags) and any(order == "A" or not f.c_contiguous for f in flags)
         )
         order = "F" if is_fortran else "C"
     # NumPy's own searches are slow or poor on large networks; a path is taken as it is.
     is_search = optimize is False or (isinstance(optimize, str) and optimize in ("greedy", "optimal"))
-    return contract(
-        *operands, out=out, dtype=dtype, order=order, casting=casting, optimize="auto" if is_search else optimize
-    )
+    options = _options(dtype, casting, order, "auto" if is_search else paths.frozen(optimize))
+    return contract_behind(front, subscripts, arrays, options, out)
 
 
 def _axes(axes: Any, rank: int, role: str) -> list[int]:
@@ -47,51 +65,104 @@ def _axes(axes: Any, rank: int, role: str) -> list[int]:
     return [axis % rank for axis in given]
 
 
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    """numpy.tensordot: sums over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
-    first, second = shape_of(a), shape_of(b)
+def _tensordot_front(axes: Any) -> Any:
+    """None unless `axes` has one of its usual forms."""
+    if type(axes) is int:
+        return "tensordot", axes
+    if type(axes) in (tuple, list) and len(axes) == 2:
+        left, right = axes
+        if type(left) is type(right) is int:
+            return "tensordot", (left, right)
+        if (
+            type(left) in (tuple, list)
+            and type(right) in (tuple, list)
+            and {int}.issuperset(map(type, (*left, *right)))
+        ):
+            return "tensordot", (tuple(left), tuple(right))
+    return None
+
+
+def _tensordot_modes(axes: Any, first: int, second: int) -> tuple[list[int], list[int], notation.Subscripts]:
+    """For operands of these ranks: the axes of each that are summed, and the subscripts."""
     if hasattr(axes, "__index__") and not getattr(axes, "ndim", 0):
         axes = range(-axes, 0), range(axes)
     if not isinstance(axes, Sized) or not isinstance(axes, Iterable) or len(axes) != 2:
         raise ShapeError(f"axes must be a count, or the axes of a and those of b, not {axes!r:.80}")
-    left, right = (_axes(own, len(shape), f"{name}'s axes") for own, shape, name in zip(axes, (first, second), "ab"))
+    left, right = (_axes(own, rank, f"{name}'s axes") for own, rank, name in zip(axes, (first, second), "ab"))
+    partners = dict(zip(right, left))
+    modes = tuple(partners.get(axis, first + axis) for axis in range(second))
+    return left, right, ((tuple(range(first)), modes), tuple(m for m in (*range(first), *modes) if m not in left))
+
+
+_usual_tensordot_modes = caches.bounded(1024)(_tensordot_modes)
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    """numpy.tensordot: sums over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
+    front = None
+    if not is_dynamo_reading():
+        if (front := _tensordot_front(axes)) and (result := run_known(front, (a, b))) is not None:
+            return result
+        if handing_over.is_for_numpy((a, b)):
+            return handing_over.numpy_tensordot(a, b, axes)
+    first, second = shape_of(a), shape_of(b)
+    ranks = len(first), len(second)
+    left, right, subscripts = _usual_tensordot_modes(front[1], *ranks) if front else _tensordot_modes(axes, *ranks)
     if [first[axis] for axis in left] != [second[axis] for axis in right]:
         raise ShapeError(
             f"tensordot cannot sum axes {tuple(left)} of shape {first} with axes {tuple(right)} of shape {second}"
         )
-    modes = [left[right.index(axis)] if axis in right else len(first) + axis for axis in range(len(second))]
-    output = [mode for mode in (*range(len(first)), *modes) if mode not in left]
-    return contract(a, list(range(len(first))), b, modes, output)
+    return contract_behind(front, subscripts, (a, b), _DEFAULTS)
 
 
 def transpose(a: Any, axes: Any = None) -> Any:
     """numpy.transpose, as a fresh array in C order and never a view."""
+    front = None
+    if not is_dynamo_reading():
+        if axes is None or (type(axes) in (tuple, list) and {int}.issuperset(map(type, axes))):
+            front = "transpose", None if axes is None else tuple(axes)
+            if (result := run_known(front, (a,))) is not None:
+                return result
+        if handing_over.is_for_numpy((a,)):
+            return handing_over.transpose(a, axes)
     rank = len(shape_of(a))
     order = list(range(rank))[::-1] if axes is None else _axes(axes, rank, "axes")
     if len(order) != rank:
         raise ShapeError(f"axes {tuple(order)} must name each of the array's {rank} axes")
-    return contract(a, list(range(rank)), order)
+    return contract_behind(front, ((tuple(range(rank)),), tuple(order)), (a,), _DEFAULTS)
+
+
+def _check_matmul(a: Sequence[int], b: Sequence[int]) -> None:
+    if not a or not b or a[-1] != b[-min(2, len(b))]:
+        raise ShapeError(
+            f"matmul cannot multiply shapes {a} and {b}: the first's last axis must match the second's rows"
+        )
+    if any(m != n and m != 1 and n != 1 for m, n in zip(reversed(a[:-2]), reversed(b[:-2]))):
+        raise ShapeError(f"matmul cannot multiply shapes {a} and {b}: their stacks do not broadcast")
 
 
 def matmul(
     x1: Any, x2: Any, /, out: Any = None, *, casting: str = "same_kind", order: str = "K", dtype: Any = None
 ) -> Any:
     """numpy.matmul: vectors, matrices, and stacks of matrices that broadcast against each other."""
-    a, b = shape_of(x1), shape_of(x2)
-    if not a or not b or a[-1] != b[-min(2, len(b))]:
-        raise ShapeError(
-            f"matmul cannot multiply shapes {a} and {b}: the first's last axis must match the second's rows"
-        )
-    try:
-        np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ShapeError(f"matmul cannot multiply shapes {a} and {b}: their stacks do not broadcast") from None
     if isinstance(out, tuple) and len(out) == 1:
         (out,) = out
+    front = None
+    if not is_dynamo_reading():
+        is_default = dtype is None and casting is _SAME_KIND and order is _K
+        if is_default and (result := run_known(front := ("matmul",), (x1, x2), out)) is not None:
+            return result
+        if handing_over.is_for_numpy((x1, x2), out, "__array_ufunc__") or handing_over.is_object(dtype):
+            given = handing_over.changed(
+                out=(out, None), casting=(casting, _SAME_KIND), order=(order, _K), dtype=(dtype, None)
+            )
+            return handing_over.numpy_matmul(x1, x2, **given)
+    a, b = shape_of(x1), shape_of(x2)
+    _check_matmul(a, b)
     if out is not None and dtype is None:  # Unlike einsum, matmul leaves out's type out of the promotion.
         dtype = dtypes.promote(read_one(x)[2].layout.dtype for x in (x1, x2))
     rows, columns = "i" * (len(a) > 1), "j" * (len(b) > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
-    return contract(
-        subscripts, x1, x2, out=out, casting=casting, order="C" if order in ("K", "A") else order, dtype=dtype
+    return contract_behind(
+        front, subscripts, (x1, x2), _options(dtype, casting, "C" if order in ("K", "A") else order), out
     )

@@ -15,7 +15,7 @@ from ..builder.compiler import Compiler
 from ..builder.definition import PlanDefinition
 from ..builder.tuning import environment
 from ..calls.batches import as_list, run_batch
-from ..calls.binding import Binding
+from ..calls.binding import Binding, planned_binding
 from ..calls.dispatcher import PlanDispatcher
 from ..calls.workspace import borrow_workspace
 from ..core.errors import OptionError, SubscriptError
@@ -47,7 +47,7 @@ class Plan:
 
     def __init__(self, compiler: Compiler, primary: Binding) -> None:
         self._compiler, self._primary = compiler, primary
-        self._dispatcher, self._note = PlanDispatcher(compiler, primary.aliases), ""
+        self._dispatcher, self._note = PlanDispatcher(compiler, primary.request.aliases), ""
         compiler.keep(primary.request, primary.runner.device, self._program.choices)
         self._form = form_of(compiler.definition, self._program.choices.path)
 
@@ -107,7 +107,7 @@ class Plan:
 
     def _least_workspace(self) -> int:
         device = self._primary.runner.device
-        return self._compiler.draft(self._primary.request_for(device), device, frugal=True).workspace_bytes
+        return self._compiler.draft(self._primary.fitting.request(device), device, frugal=True).workspace_bytes
 
     @property
     def subscripts(self) -> str:
@@ -191,7 +191,7 @@ class Plan:
         saved.write(path, self._saved())
 
     def _saved(self) -> saved.Saved:
-        definition, primary = self._compiler.definition, self._primary
+        definition, primary = self._compiler.definition, self._primary.fitting
         specification = definition.specification
         laid_out = replace(
             specification,
@@ -217,4 +217,4 @@ def make_plan(
     definition: PlanDefinition, inputs: tuple[ArrayInfo, ...], out: ArrayInfo | None, aliases: Aliases = ()
 ) -> Plan:
     compiler = Compiler(definition)
-    return Plan(compiler, Binding(compiler, inputs, out, aliases=aliases))
+    return Plan(compiler, planned_binding(compiler, inputs, out, aliases=aliases))

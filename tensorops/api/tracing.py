@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
+from ..arrays.torch_private import is_dynamo_reading, refuse_recording
 from ..builder.definition import PlanDefinition
 from ..program.steps import Path
 
@@ -12,12 +14,26 @@ def through_torch(
     form: tuple[Any, ...] | None, operands: Sequence[Any], alpha: Any, plainly: Callable[..., Any], *arguments: Any
 ) -> Any:
     """`form` has the leading arguments of autograd.contract, or is None if only `plainly` will do."""
-    from . import autograd
-
     torch = sys.modules["torch"]
-    if form is not None and any(isinstance(operand, torch.Tensor) for operand in (*operands, alpha)):
-        return autograd.contract(*form, alpha, *operands)
-    return autograd.outside_the_graph(plainly, *arguments)
+    has_tensors = any(isinstance(operand, torch.Tensor) for operand in (*operands, alpha))
+    if is_dynamo_reading():
+        from .autograd import for_dynamo
+
+        if form is not None and has_tensors:
+            return for_dynamo.contract(*form, alpha, *operands)
+        return for_dynamo.outside_the_graph(plainly, *arguments)
+    if form is not None and has_tensors:
+        return _eager_contract()(*form, alpha, *operands)
+    if has_tensors:
+        refuse_recording()
+    return plainly(*arguments)
+
+
+@cache
+def _eager_contract() -> Callable[..., Any]:
+    from .autograd import contract
+
+    return contract
 
 
 def is_zero(beta: Any) -> bool:

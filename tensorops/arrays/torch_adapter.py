@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from itertools import accumulate, chain
 from operator import attrgetter
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..core import dtypes
 from ..core.errors import ArrayError, DTypeError
-from ..core.layout import FULL_ALIGNMENT, Layout
+from ..core.layout import FULL_ALIGNMENT, Layout, dense_strides
 from ..core.units import round_up
 from ..cuda.device import get_device
 from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Column, Key, Maker
@@ -23,6 +24,7 @@ class TracedTensorError(ArrayError):
     """PyTorch is following this tensor, so a call that can must go through `autograd`."""
 
 
+_name_of = cache(dtypes.name_of)
 _UNTRACED_USES = "out=, beta, stream=, workspace=, constants, batches, or an Operation that is no contraction"
 
 
@@ -64,6 +66,8 @@ class TorchAdapter(ArrayAdapter):
             error_type = TracedTensorError if self._internals.is_transformed(array) else ArrayError
             raise error_type(f"only dense tensors with memory of their own can be read: {error}") from None
         if not pointer and array.numel():
+            if self._internals.is_all_zeros(array):  # Autograd's stand-in for a gradient of zeros.
+                return self.read(self._torch.zeros(array.shape, dtype=dtype, device=array.device))
             raise ArrayError(f"a {type(array).__name__} on device '{array.device}' has no memory to read")
         if self._internals.may_have_tangents() and self._internals.is_forward_mode_enabled():
             self._refuse_tangent(array)
@@ -86,22 +90,31 @@ class TorchAdapter(ArrayAdapter):
         _, shape, strides, dtype, device, low_bits, conj, negated = key
         if not isinstance(device, int) and device.type != "cpu":
             raise ArrayError(f"a tensor is on device '{device}'; tensorops reads 'cpu' and 'cuda'")
-        name = dtypes.name_of(dtype)
-        strides = Layout.dense(shape, name).strides if strides is True else strides
-        byte_strides = tuple(stride * dtypes.ITEMSIZE[name] for stride in strides)
+        name = _name_of(dtype)
+        itemsize = dtypes.ITEMSIZE[name]
+        if strides is True:
+            byte_strides = dense_strides(shape, range(len(shape) - 1, -1, -1), itemsize)
+        else:
+            byte_strides = tuple([stride * itemsize for stride in strides])
         layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
         return ArrayInfo(self, layout, device if isinstance(device, int) else HOST)
+
+    def _empty_on_host(self, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
+        return self._torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
     def maker(self, layout: Layout, device: int) -> Maker:
         torch, shape, strides = self._torch, layout.shape, layout.strides
         if not hasattr(torch, layout.dtype):
             raise DTypeError(f"the result is {layout.dtype}, which PyTorch does not have; pass dtype")
-        empty, dtype = torch.empty_strided, getattr(torch, layout.dtype)
-        place = torch.device("cpu") if device == HOST else torch.device("cuda", device)
+        # Whoever calls a maker has made its GPU the current one.
+        empty, dtype = (
+            self._empty_on_host if device == HOST else self._internals.empty_on_gpu,
+            getattr(torch, layout.dtype),
+        )
 
         def make(stream: int) -> tuple[Any, int]:
             try:
-                array = empty(shape, strides, dtype=dtype, device=place)
+                array = empty(shape, strides, dtype)
             except torch.cuda.OutOfMemoryError:
                 raise get_device(device).out_of_memory(layout.nbytes) from None
             except RuntimeError as error:  # All that PyTorch raises when the host has too little.

@@ -31,6 +31,15 @@ def is_watched() -> bool:
     )
 
 
+def wants_gradient(values: Iterable[Any]) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, torch.Tensor) and value.requires_grad:
+                return True
+    return False
+
+
 def refuse_recording() -> None:
     """A trace would leave out a call that PyTorch cannot see, and give garbage when it is run."""
     if internals().is_tracing() or internals().is_making_fx():
@@ -64,6 +73,8 @@ class Internals:
         self.is_transforming = find("_are_functorch_transforms_active", _assume_so)
         self.is_transformed = find("_functorch.is_functorch_wrapped_tensor", _assume_so)
         self.is_vectorised = find("_functorch.is_legacy_batchedtensor", _assume_not)
+        self.is_all_zeros = find("TensorBase._is_zerotensor", _assume_not)
+        self.is_deterministic = find("_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
         self.is_forward_mode_enabled = find("_is_fwd_grad_enabled", _assume_so)
         self.mark_written: Callable[[Iterable[Any]], None] = find(
             "_increment_version", torch.autograd.graph.increment_version
@@ -71,6 +82,11 @@ class Internals:
         # The private one is forty times quicker.
         self.current_stream: Callable[[int], int] = find(
             "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+        )
+        # Takes a shape, strides and a type, for the current GPU. The private one takes half as long.
+        self.empty_on_gpu = find(
+            "_dynamo.guards._empty_strided_cuda",
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
         )
 
     def is_making_fx(self) -> bool:

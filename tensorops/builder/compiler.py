@@ -23,7 +23,7 @@ from .tuning import environment, tune
 
 
 class Compiler:
-    """Builds the executables of one definition. Variants that differ only in the kind of array share them."""
+    """Builds the executables of one definition. Bindings that differ only in the kind of array share them."""
 
     def __init__(self, definition: PlanDefinition) -> None:
         self.definition, self.specification, self.options = definition, definition.specification, definition.options
@@ -63,7 +63,7 @@ class Compiler:
             result, any_order = Layout.dense(result.shape, result.dtype), False
         return self.specification.request(list(map(there, inputs)), result, any_order, scaling, overlaps)
 
-    def _paths_for(self, request: Request) -> list[Path]:
+    def paths_for(self, request: Request) -> list[Path]:
         # A user's optimiser is asked once; our own search goes further as `contract`'s calls add up.
         if not self._paths or (self.options.optimize == "auto" and horizon(request.calls) > self._horizon):
             self._paths, self._horizon = find_paths(request, self.options.optimize), horizon(request.calls)
@@ -73,15 +73,13 @@ class Compiler:
         """Untuned, unsliced and with no limit on memory."""
         if frugal or self.options.tune:
             gpu = None if device == HOST else get_device(device)
-            return build(
-                request, gpu, self.options._replace(memory_limit=None), self._paths_for(request), frugal=frugal
-            )
+            return build(request, gpu, self.options._replace(memory_limit=None), self.paths_for(request), frugal=frugal)
         return self.whole(request, device)
 
     def within(self, request: Request, device: int, limit: int | None, limit_name: str) -> Executable:
         """In slices, if it would not fit whole or would run for long."""
         options = self.options._replace(memory_limit=limit)
-        paths, gpu = self._paths_for(request), None if device == HOST else get_device(device)
+        paths, gpu = self.paths_for(request), None if device == HOST else get_device(device)
         key = request, device, limit, "fitted"
         if fitted := self._built.get(key):
             return fitted
@@ -89,7 +87,7 @@ class Compiler:
 
     def whole(self, request: Request, device: int) -> Executable:
         """Unsliced, and with no limit on memory."""
-        return self._whole(device, request, self.options._replace(memory_limit=None), self._paths_for(request))
+        return self._whole(device, request, self.options._replace(memory_limit=None), self.paths_for(request))
 
     def _whole(self, device: int, request: Request, options: Options, paths: Sequence[Path]) -> Executable:
         key = request, device, options.memory_limit

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Hashable
 from typing import Any, cast
 
@@ -15,7 +16,13 @@ from ..engines import ENGINES
 from ..planner import paths
 
 PRECISIONS = ("full", "tf32", "bf16", "fp16")
-DEVICE_VARIABLE = "TENSOROPS_DEVICE"
+DEVICE_VARIABLE, DETERMINISTIC_VARIABLE = "TENSOROPS_DEVICE", "TENSOROPS_DETERMINISTIC"
+
+
+def is_deterministic() -> bool:
+    torch = sys.modules.get("torch")
+    is_implied = torch is not None and torch.are_deterministic_algorithms_enabled()
+    return is_implied or os.environ.get(DETERMINISTIC_VARIABLE, "0") not in ("", "0")
 
 
 def checked(given: Options, operand_count: int) -> Options:
@@ -26,7 +33,10 @@ def checked(given: Options, operand_count: int) -> Options:
     check_choice("engine", given.engine, (None, *ENGINES))
     check_choice("tune", given.tune, (False, True))
     semirings.named(given.semiring)
+    deterministic = given.deterministic or is_deterministic()
     return given._replace(
+        deterministic=deterministic,
+        tune=given.tune and not deterministic,
         dtype=None if given.dtype is None else dtypes.name_of(given.dtype),
         optimize=paths.frozen(given.optimize),
         memory_limit=None if given.memory_limit is None else parse_bytes(given.memory_limit, "memory_limit"),
@@ -38,7 +48,7 @@ def checked(given: Options, operand_count: int) -> Options:
 def checked_once(given: tuple[Any, ...], operand_count: int) -> Options:
     """`checked`, for every call of `contract`. Its path and its positions must already be tuples of integers."""
     try:
-        return _remembered(os.environ.get(DEVICE_VARIABLE), operand_count, *given)
+        return _remembered(os.environ.get(DEVICE_VARIABLE), is_deterministic(), operand_count, *given)
     except TypeError:
         for option, value in zip(Options._fields, given):
             if not isinstance(value, Hashable):
@@ -47,7 +57,7 @@ def checked_once(given: tuple[Any, ...], operand_count: int) -> Options:
 
 
 @caches.bounded(256, typed=True)  # Typed, since True is refused where 1 is not.
-def _remembered(default_device: str | None, operand_count: int, *given: Any) -> Options:
+def _remembered(default_device: str | None, deterministic: bool, operand_count: int, *given: Any) -> Options:
     return checked(Options(*given), operand_count)
 
 

@@ -1,26 +1,21 @@
 """A binding is an operation prepared for particular strides, alignments, devices and kinds of array."""
 
-import math
-import threading
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..arrays import HOST, NUMPY, ArrayInfo, Key
+from .. import native
+from ..arrays import HOST, ArrayInfo, Key
 from ..builder import budget
 from ..builder.compiler import Compiler
-from ..builder.placement import gpu_that_wins, home_of, leading_adapter, required_device
+from ..builder.fitting import Fitting
+from ..builder.placement import home_of, required_device
 from ..core.errors import OutOfMemoryError
 from ..core.problem import Scaling
-from ..planner.request import MANY_CALLS, Aliases, Request, scalar_type
-from ..planner.slices.cuts import LONG_SECONDS
+from ..planner.request import MANY_CALLS, Aliases, scalar_type
 from ..runtime.linking import Executable
-from .runners import CpuRunner, GpuRunner
+from .compiled import Published, launch_entry
+from .runners import CpuRunner, GpuRunner, Runner
 from .scalars import BorrowedArray, for_engine, lies_within
-
-# `contract` thinks again once a binding has run for this long, and then each time its calls have grown by this factor.
-_FIRST_REVIEW_SECONDS = 0.05
-_REVIEW_GROWTH = 4
 
 
 class CallForm(NamedTuple):
@@ -33,101 +28,72 @@ class CallForm(NamedTuple):
     overlaps: bool = False  # out may share memory with an operand
 
 
-class Binding:
-    def __init__(
-        self,
-        compiler: Compiler,
-        inputs: Sequence[ArrayInfo],
-        out: ArrayInfo | None,
-        scaling: Scaling = Scaling.NONE,
-        calls: int = MANY_CALLS,
-        overlaps: bool = False,
-        aliases: Aliases = (),
-    ) -> None:
-        """`aliases` are the operands that are expected to repeat earlier ones."""
-        compiler.check(inputs, out)
-        self._compiler, self.inputs, self.out, self._scaling, self._overlaps = compiler, inputs, out, scaling, overlaps
-        self._arrays = [*inputs, out] if out else inputs
-        self._home = home_of(self._arrays)
-        self.aliases = tuple((n, earlier) for n, earlier in aliases if inputs[n] == inputs[earlier])
-        self._calls, self._review_lock = 0, threading.Lock()
-        specification = compiler.specification
-        self.scalar_type = scalar_type(specification.dtype, specification.output._dtype)
-        self._hazards = self._overlap_tests() if out and not overlaps else []
-        # Only a call that is sure to run on the GPU can leave its scalars there.
-        is_on_gpu = HOST not in (self._home, required_device(compiler.options, self._home))
-        self._fetches_scalars = scaling == Scaling.DEVICE and not is_on_gpu
-        if not self._fetches_scalars:
-            self._prepare(MANY_CALLS if compiler.options.tune else calls)
+class SmallBinding(Published):
+    """For small NumPy arrays of any extents. `function` gives None for a call that it cannot take."""
 
-    def _overlap_tests(self) -> list[tuple[int, int, int]]:
+    def __init__(self, function: Callable[..., Any] | None) -> None:
+        self.function = function
+
+    def _new_entry(self) -> Any:
+        return native.call_path.function_entry(self.function)
+
+
+class Binding(Published):
+    """It runs one executable for good, unless memory runs short."""
+
+    runner: Runner
+    fetches_scalars = False  # alpha and beta lie on a GPU, and the call may not run there
+
+    def __init__(self, fitting: Fitting, scalars: str) -> None:
+        self.fitting, self.scalar_type = fitting, scalars
+        self._hazards = self._overlap_tests(fitting.out) if fitting.out and not fitting.overlaps else ()
+
+    def _overlap_tests(self, out: ArrayInfo) -> list[tuple[int, int, int]]:
         """For each input: the open range of out's address minus its own within which the two meet."""
-        assert self.out is not None
-        low, high = self.out.layout.reach
-        reaches = [(n, array.layout.reach) for n, array in enumerate(self.inputs) if array.device == self.out.device]
+        low, high = out.layout.reach
+        reaches = [(n, array.layout.reach) for n, array in enumerate(self.fitting.inputs) if array.device == out.device]
         return [(position, first - high, last - low) for position, (first, last) in reaches]
 
-    def request_for(self, device: int, calls: int = MANY_CALLS) -> Request:
-        request = self._compiler.request(self.inputs, self.out, device, self._scaling, self._overlaps)
-        return replace(request, aliases=self.aliases, calls=calls)
-
-    def _fitted(self, device: int, calls: int) -> tuple[Request, Executable]:
-        compiler, request, allocator = (
-            self._compiler,
-            self.request_for(device, calls),
-            leading_adapter(self._arrays, device),
+    def runner_of(self, executable: Executable, device: int) -> Runner:
+        fitting = self.fitting
+        return (CpuRunner if device == HOST else GpuRunner)(
+            executable, fitting.inputs, fitting.out, fitting.scaling, device
         )
-        arrays = [*self.inputs, self.out or ArrayInfo(NUMPY, request.result, self._home)]
-        moved, limit = budget.apportion(arrays, device, compiler.options.memory_limit, allocator)
-        name = "the free memory" if compiler.options.memory_limit is None else "memory_limit"
-        if moved:
-            request = replace(self.request_for(HOST, calls), moved=moved)
-        elif limit is None:
-            draft = compiler.draft(request, device)
-            if draft.workspace_bytes > budget.SURELY_FREE_BYTES:
-                # Copies of host arrays, and a fresh result, are still to be allocated.
-                taken = (a.layout.nbytes for n, a in enumerate(arrays) if a.device != device or n == len(self._arrays))
-                free = budget.room(device, allocator) - sum(taken)
-                # If even those do not fit, slices would not help.
-                limit = max(free, budget.SURELY_FREE_BYTES) if 0 < free < draft.workspace_bytes else None
-            if limit is None and draft.program.seconds < LONG_SECONDS:
-                return request, compiler.whole(request, device)
-        return request, compiler.within(request, device, limit, name)
 
-    def _prepare(self, calls: int) -> None:
-        device = required_device(self._compiler.options, self._home)
-        if device is None:
-            on_cpu = self._compiler.draft(self.request_for(HOST, calls), HOST)
-            device = gpu_that_wins(on_cpu.program, self.inputs, calls)
-        self.request, executable = self._fitted(device, calls)
-        self._horizon = calls
-        self.runner = (CpuRunner if device == HOST else GpuRunner)(
-            executable, self.inputs, self.out, self._scaling, device
-        )
-        patience = math.ceil(_FIRST_REVIEW_SECONDS / max(executable.program.seconds, 1e-6))
-        self._review_at = math.inf if calls >= MANY_CALLS else max(calls * _REVIEW_GROWTH, patience)
+    def plan(self, calls: int) -> None:
+        """On the caller's thread, expecting so many calls."""
+        fitting, home = self.fitting, home_of(self.fitting.arrays)
+        fitting.compiler.check(fitting.inputs, fitting.out)
+        # Only a call that is sure to run on the GPU can leave its scalars there.
+        if fitting.scaling == Scaling.DEVICE and HOST in (home, required_device(fitting.options, home)):
+            self.fetches_scalars = True
+            return
+        device = fitting.device(calls)
+        self.request, executable = fitting.fitted(device, calls)
+        self.withdraw()
+        self.runner = self.runner_of(executable, device)
 
-    def _review(self, stream: Any) -> None:
-        """Plan again, expecting as many calls to come as there have been, so that compiling may now repay itself."""
-        if self._review_lock.acquire(blocking=False):
-            try:
-                if not self.runner.is_capturing(stream):
-                    self._prepare(self._calls)
-            finally:
-                self._review_lock.release()
+    def _new_entry(self) -> Any:
+        runner = self.runner
+        surroundings = runner.surroundings if isinstance(runner, GpuRunner) else None
+        return surroundings and launch_entry(runner.executable, surroundings, self._hazards)
 
     def out_overlaps(self, pointers: Sequence[int]) -> bool:
         return any(low < pointers[-1] - pointers[position] < high for position, low, high in self._hazards)
 
     def can_read_on_device(self, pointers: Sequence[int], *scalars: Any) -> bool:
         """Whether kernels may read alpha and beta where they lie. They must not lie within out."""
-        low, high = self.out.layout.reach if self.out else (0, 0)
+        low, high = self.fitting.out.layout.reach if self.fitting.out else (0, 0)
         is_overwritten = high > low and any(lies_within(s, pointers[-1] + low, pointers[-1] + high) for s in scalars)
-        return not self._fetches_scalars and not is_overwritten
+        return not self.fetches_scalars and not is_overwritten
 
     def checked_scalars(self, alpha: Any, beta: Any) -> tuple[Any, Any]:
         """As the engines take them."""
         return for_engine(alpha, self.scalar_type, "alpha"), for_engine(beta, self.scalar_type, "beta")
+
+    def executable_for(self, stream: Any) -> Executable:
+        """For a caller that launches it by itself."""
+        return self.runner.executable
 
     def run(
         self,
@@ -139,25 +105,45 @@ class Binding:
         stream: Any,
         workspace: BorrowedArray | None,
     ) -> Any:
-        self._calls += 1
-        if self._calls >= self._review_at:
-            self._review(stream)
+        self.python_calls += 1
         borrowed: Sequence[BorrowedArray] = ()
-        if self._scaling:
+        if self.fitting.scaling:
             if borrowed := [scalar for scalar in (alpha, beta) if isinstance(scalar, BorrowedArray)]:
-                home_of([*self._arrays, *(scalar.info for scalar in borrowed)])
+                home_of([*self.fitting.arrays, *(scalar.info for scalar in borrowed)])
             alpha, beta = self.checked_scalars(alpha, beta)
         try:
-            return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace, borrowed)
+            return self._launch(stream, (owners, pointers, out, alpha, beta, stream, workspace, borrowed))
         except OutOfMemoryError:
             if not self._shrink(stream):
                 raise
         return self.runner.run(owners, pointers, out, alpha, beta, stream, workspace, borrowed)
 
-    def _shrink(self, stream: Any) -> bool:
+    def _launch(self, stream: Any, arguments: tuple[Any, ...]) -> Any:
+        return self.runner.run(*arguments)
+
+    def _shrink(self, stream: Any, calls: int = MANY_CALLS) -> bool:
         """Plan for the memory that is free now, which may be less than there was. Tells whether that needs less."""
-        before = self.runner.executable.workspace_bytes
-        is_open = self._compiler.options.memory_limit is None and before > budget.SURELY_FREE_BYTES
+        before, options = self.runner.executable.workspace_bytes, self.fitting.options
+        is_open = options.memory_limit is None and not options.deterministic and before > budget.SURELY_FREE_BYTES
         if is_open and not self.runner.is_capturing(stream):
-            self._prepare(self._horizon)
+            self.plan(calls)
         return self.runner.executable.workspace_bytes < before
+
+
+def scalar_type_of(compiler: Compiler) -> str:
+    return scalar_type(compiler.specification.dtype, compiler.specification.output._dtype)
+
+
+def planned_binding(
+    compiler: Compiler,
+    inputs: Sequence[ArrayInfo],
+    out: ArrayInfo | None,
+    scaling: Scaling = Scaling.NONE,
+    overlaps: bool = False,
+    aliases: Aliases = (),
+) -> Binding:
+    binding = Binding(
+        Fitting(compiler.options, compiler, inputs, out, scaling, overlaps, aliases), scalar_type_of(compiler)
+    )
+    binding.plan(MANY_CALLS)
+    return binding

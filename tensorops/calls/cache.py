@@ -1,9 +1,15 @@
-"""The plan cache: bounded, thread-safe, least recently used first out."""
+"""The plan cache, which holds plans and the bindings of `contract`. It is bounded, and safe across threads."""
 
+import random
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import caches
+from .compiled import Published
+
+_MOST_PLANS, _MOST_BINDINGS = 512, 8192
+_SAMPLE = 4
 
 
 class CacheInfo(NamedTuple):
@@ -13,15 +19,68 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-@caches.bounded(512)
+@caches.bounded(_MOST_PLANS)
 def cached(make: Callable[..., Any], *arguments: Any) -> Any:
     return make(*arguments)
 
 
+class _Bindings:
+    """When it is full, the least used of a few random members goes.
+
+    Evicting the least recently used would miss at every call of a sweep that is longer than the cache.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._held: dict[Any, Any] = {}
+        self.clear()
+
+    def get(self, key: Any, make: Callable[..., Published], *arguments: Any) -> Any:
+        if (found := self._held.get(key)) is not None:
+            self._hits += 1
+            return found
+        made = make(*arguments)
+        with self._lock:
+            self._misses += 1
+            if key not in self._held:
+                if len(self._keys) >= _MOST_BINDINGS:
+                    self._evict()
+                self._keys.append(key)
+            return self._held.setdefault(key, made)
+
+    def _evict(self) -> None:
+        sample = {
+            place: self._held[self._keys[place]] for place in self._random.sample(range(len(self._keys)), _SAMPLE)
+        }
+        place = min(sample, key=lambda place: sample[place].calls - sample[place].forgotten_calls)
+        for member in sample.values():  # What is no longer called loses its standing.
+            member.forgotten_calls += (member.calls - member.forgotten_calls) // 2
+        self._keys[place], self._keys[-1] = self._keys[-1], self._keys[place]
+        evicted = self._held.pop(self._keys.pop())
+        evicted.retire()
+        self._hits += evicted.compiled_calls
+
+    def clear(self) -> None:
+        with self._lock:
+            held, self._held = self._held, {}
+            self._keys: list[Any] = []
+            self._hits, self._misses, self._random = 0, 0, random.Random(0)
+            for member in held.values():
+                member.retire()
+
+    def info(self) -> CacheInfo:
+        with self._lock:
+            hits = self._hits + sum(member.compiled_calls for member in self._held.values())
+            return CacheInfo(hits, self._misses, _MOST_BINDINGS, len(self._keys))
+
+
+bindings = _Bindings()
+caches.register(bindings.clear)
+
+
 def cache_info() -> CacheInfo:
     """How the plan cache has fared since it was last cleared."""
-    hits, misses, maxsize, currsize = cached.cache_info()  # type: ignore[attr-defined]
-    return CacheInfo(hits, misses, maxsize or 0, currsize)
+    return CacheInfo(*map(sum, zip(cached.cache_info(), bindings.info())))  # type: ignore[attr-defined]
 
 
 def cache_clear() -> None:

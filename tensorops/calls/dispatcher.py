@@ -1,30 +1,41 @@
 """The one road from a call to its launches: read the arrays, find their Binding, and run it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from .. import caches
 from ..arrays import ArrayInfo, Key, aliases_of, describe, read_all
 from ..builder.compiler import Compiler
 from ..builder.definition import definition_of
+from ..builder.fitting import Fitting
+from ..builder.recipes.book import RecipeBook
+from ..builder.recipes.small import MOST_ELEMENTS, small_recipe
+from ..builder.recipes.structure import takes
 from ..core.notation import Subscripts
 from ..core.options import Options
 from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases
-from .binding import Binding, CallForm
-from .cache import cached
+from .binding import Binding, CallForm, SmallBinding, planned_binding, scalar_type_of
+from .cache import bindings
+from .compiled import SHARED, Table, run_known
 from .scalars import BorrowedArray, fetched, scaling_of
+from .tiers import TieredBinding
 
 # With fewer operands than this, no two steps can be the same.
 FEWEST_TO_SHARE = 4
 _MAX_PLAN_BINDINGS = 64
-# Takes the operands' shapes, and raises if a function is stricter about them than einsum is.
-ShapeCheck = Any
+# Takes two operands' shapes, and raises if a function is stricter about them than einsum is.
+ShapeCheck = Callable[[tuple[int, ...], tuple[int, ...]], None]
+_describe = caches.bounded(1024)(describe)
 
 
 class Dispatcher:
     calls = MANY_CALLS  # that a new binding expects
+    table: Table = SHARED
 
     def call(
         self,
@@ -34,31 +45,46 @@ class Dispatcher:
         beta: Any = 0,
         stream: Any = None,
         workspace: BorrowedArray | None = None,
+        front: Any = None,
     ) -> Any:
+        """A caller that gives a `front` has already tried the compiled path under it."""
         has_out = out is not None
-        owners, pointers, keys = read_all((*operands, out) if has_out else operands)
         scaling, alpha, beta = scaling_of(alpha, beta, has_out)
+        is_plain = not scaling and stream is None and workspace is None
+        if is_plain:
+            if front is None and (result := run_known(front := self, operands, out, True, self.table)) is not None:
+                return result
+            if not has_out and (result := self._call_on_small_arrays(operands, front)) is not None:
+                return result
+        owners, pointers, keys = read_all((*operands, out) if has_out else operands)
         aliases = self._aliases(pointers, keys[: len(operands)]) if len(operands) >= FEWEST_TO_SHARE else ()
         form = CallForm(keys, has_out, scaling, aliases)
         binding = self.binding(form)
         if has_out and binding.out_overlaps(pointers):
-            binding = self.binding(form._replace(overlaps=True))
+            binding, is_plain = self.binding(form._replace(overlaps=True)), False
         if scaling == Scaling.DEVICE and not binding.can_read_on_device(pointers, alpha, beta):
             return self.call(operands, out, fetched(alpha), fetched(beta), stream, workspace)
-        return binding.run(owners, pointers, out, alpha, beta, stream, workspace)
+        result = binding.run(owners, pointers, out, alpha, beta, stream, workspace)
+        if is_plain and binding.python_calls > 1:  # Shapes that come only once are not worth an entry.
+            binding.publish(self.table, front, operands, out)
+        return result
+
+    def _call_on_small_arrays(self, operands: Sequence[Any], front: Any) -> Any:
+        return None
 
     def binding(self, form: CallForm) -> Binding:
-        """From a cache, or else made by `bind`."""
+        """From a cache, or else made now."""
         raise NotImplementedError
-
-    def bind(self, form: CallForm) -> Binding:
-        arrays = [describe(key) for key in form.keys]
-        inputs, out = (arrays[:-1], arrays[-1]) if form.has_out else (arrays, None)
-        compiler = self.compiler(arrays, form.has_out)
-        return Binding(compiler, inputs, out, form.scaling, self.calls, form.overlaps, form.aliases)
 
     def compiler(self, arrays: Sequence[ArrayInfo], has_out: bool) -> Compiler:
         raise NotImplementedError
+
+    def _planned(self, form: CallForm) -> Binding:
+        arrays = list(map(_describe, form.keys))
+        inputs, out = (arrays[:-1], arrays[-1]) if form.has_out else (arrays, None)
+        return planned_binding(
+            self.compiler(arrays, form.has_out), inputs, out, form.scaling, form.overlaps, form.aliases
+        )
 
     def _aliases(self, pointers: Sequence[int], keys: Sequence[Key]) -> Aliases:
         """The operands that repeat earlier ones, as far as the binding should count on that."""
@@ -71,15 +97,15 @@ class PlanDispatcher(Dispatcher):
     def __init__(self, compiler: Compiler, aliases: Aliases = ()) -> None:
         self._compiler, self._planned_aliases = compiler, aliases
         self._bindings: dict[CallForm, Binding] = {}
-        self._lock = threading.Lock()
+        self._lock, self.table = threading.Lock(), {}
 
     def binding(self, form: CallForm) -> Binding:
         if (binding := self._bindings.get(form)) is None:
-            binding = self.bind(form)
+            binding = self._planned(form)
             with self._lock:
-                self._bindings[form] = binding
+                binding = self._bindings.setdefault(form, binding)
                 if len(self._bindings) > _MAX_PLAN_BINDINGS:
-                    del self._bindings[next(iter(self._bindings))]
+                    self._bindings.pop(next(iter(self._bindings))).retire()
         return binding
 
     def compiler(self, arrays: Sequence[ArrayInfo], has_out: bool) -> Compiler:
@@ -95,9 +121,40 @@ class EinsumDispatcher(Dispatcher):
 
     def __init__(self, subscripts: Subscripts, options: Options, calls: int, check: ShapeCheck | None) -> None:
         self.subscripts, self.options, self.calls, self.check = subscripts, options, calls, check
+        self._book = RecipeBook(subscripts, options)
+
+    def _call_on_small_arrays(self, operands: Sequence[Any], front: Any) -> Any:
+        for operand in operands:
+            if type(operand) is not np.ndarray or operand.size > MOST_ELEMENTS:
+                return None
+        key = self, *[(operand.ndim, operand.dtype) for operand in operands]
+        binding = bindings.get(key, self._bind_small, operands)
+        if binding.function is None or (result := binding.function(*operands)) is None:
+            return None
+        binding.python_calls += 1
+        binding.publish(self.table, front, operands, None)
+        return result
+
+    def _bind_small(self, operands: Sequence[np.ndarray]) -> SmallBinding:
+        if self.check:
+            self.check(*(operand.shape for operand in operands))
+        return SmallBinding(small_recipe(self.subscripts, self.options, operands) if self.calls == 1 else None)
 
     def binding(self, form: CallForm) -> Binding:
-        return cached(Dispatcher.bind, self, form)
+        return bindings.get((self, form), self._planned if self.calls > 1 or self.options.tune else self._tiered, form)
+
+    def _tiered(self, form: CallForm) -> Binding:
+        arrays = list(map(_describe, form.keys))
+        inputs, out = (arrays[:-1], arrays[-1]) if form.has_out else (arrays, None)
+        if self.check:
+            self.check(*(array.layout.shape for array in inputs))
+        source = partial(self.compiler, arrays, form.has_out)
+        fitting = Fitting(self.options, source, inputs, out, form.scaling, form.overlaps, form.aliases)
+        has_recipe = takes(self.options, len(inputs)) and not form.overlaps
+        recipe = self._book.find(arrays, form.has_out, form.scaling) if has_recipe else None
+        if recipe and (bound := recipe.bind([array.layout for array in arrays])):
+            return TieredBinding(fitting, recipe.scalar_type, recipe, bound)
+        return TieredBinding(fitting, scalar_type_of(fitting.compiler), None, None)
 
     def compiler(self, arrays: Sequence[ArrayInfo], has_out: bool) -> Compiler:
         if self.check:

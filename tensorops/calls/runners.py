@@ -138,6 +138,17 @@ class GpuRunner(Runner):
             array.adapter is self._lead and array.device == device for array in self._arrays
         )
 
+    def current_stream(self) -> int:
+        return self._lead.current_stream(self.device)
+
+    @property
+    def surroundings(self) -> tuple[Any, ...] | None:
+        """What the compiled path needs besides the launches, as native/entries.c reads it. It takes the common case."""
+        if not self._all_follow:
+            return None
+        place = len(self._arrays) - (self._out is not None), self.device, self._gpu.context_address
+        return *place, self._lead.current_stream, self._make_scratch, self._make_result, self._adapter.note_written
+
     def is_capturing(self, stream: Any) -> bool:
         with self._gpu.current():
             return streams.is_capturing(

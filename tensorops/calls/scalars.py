@@ -59,7 +59,7 @@ def for_engine(scalar: Any, dtype: str, role: str) -> Any:
     if not isinstance(scalar, BorrowedArray):
         return dtypes.scalar_for(scalar, dtype, role)
     given = scalar.info.layout.dtype
-    if not dtypes.can_cast(given, dtype, "same_adapter"):
+    if not dtypes.can_cast(given, dtype, "same_kind"):
         raise DTypeError(f"{role} is {given}, which does not fit a result of type {dtype}")
     return DeviceScalar(scalar.pointer, given)
 

@@ -20,6 +20,7 @@ class Options(NamedTuple):
     conj: Any = ()  # a tuple of positions
     tune: bool = False
     semiring: str = ORDINARY
+    deterministic: bool = False  # no argument sets this: the environment does, or PyTorch's own setting
 
 
 def check_choice(option: str, value: Any, allowed: tuple[Any, ...]) -> None:

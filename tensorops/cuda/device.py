@@ -134,7 +134,7 @@ class Device:
         self.index, self.usable = index, True
         self.handle = check(api.cuDeviceGet(index))
         self._context = check(api.cuDevicePrimaryCtxRetain(self.handle))
-        self._context_address, self._current_context = int(self._context), api.cuCtxGetCurrent
+        self.context_address, self._current_context = int(self._context), api.cuCtxGetCurrent
         self.total_bytes: int = check(api.cuDeviceTotalMem(self.handle))
         self.target = self._describe()
 
@@ -161,7 +161,7 @@ class Device:
         """Make this GPU current. If the answer is true, `leave` must follow."""
         if not self.usable:
             raise DeviceError(_AFTER_FORK)
-        if int(self._current_context()[1]) == self._context_address:
+        if int(self._current_context()[1]) == self.context_address:
             return False
         check(driver().cuCtxPushCurrent(self._context))
         return True

@@ -67,8 +67,17 @@ def _configuration(blocks: int, rows: int, threads: int, shared_bytes: int, over
 _loaded: dict[tuple[bytes, int, Device], Kernel] = {}
 
 
-def load_kernel(source: str, name: str, shared_bytes: int, device: Device) -> Kernel:
-    key = hashlib.sha256(source.encode()).digest(), shared_bytes, device
+def _key(source: str, shared_bytes: int, device: Device) -> tuple[bytes, int, Device]:
+    return hashlib.sha256(source.encode()).digest(), shared_bytes, device
+
+
+def is_loaded(source: str, shared_bytes: int, device: Device) -> bool:
+    return _key(source, shared_bytes, device) in _loaded
+
+
+def load_kernel(source: str, name: str, shared_bytes: int, device: Device, cubin: bytes | None = None) -> Kernel:
+    """It is compiled now, unless it is loaded or its `cubin` is given."""
+    key = _key(source, shared_bytes, device)
     if key not in _loaded:
-        _loaded[key] = Kernel(compile_cubin(source, device.target.architecture), name, shared_bytes, device)
+        _loaded[key] = Kernel(cubin or compile_cubin(source, device.target.architecture), name, shared_bytes, device)
     return _loaded[key]

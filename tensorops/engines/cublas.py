@@ -63,9 +63,18 @@ def _compute_type(problem: Problem, product: Product) -> str | Declined:
         return _int8_compute_type(problem, product)
     if a != b or a not in CUDA_TYPES or dtypes.arithmetic(a) != problem.dtype or c not in (a, problem.dtype):
         return Declined(f"cuBLAS has no product of {a} and {b} into {c}")
-    if dtypes.part_size(a) == 8:
+    return compute_type(a, problem.precision)
+
+
+def compute_type(input_type: str, precision: str) -> str:
+    if dtypes.part_size(input_type) == 8:
         return "64F"
-    return "32F" if a in dtypes.HALVES else _CHEAPER.get(problem.precision, "32F")
+    return "32F" if input_type in dtypes.HALVES else _CHEAPER.get(precision, "32F")
+
+
+def lean_workspace(multiply_adds: int) -> int:
+    """For a product that no planner has priced. A small one has no use for the ample workspace."""
+    return _AMPLE_WORKSPACE if multiply_adds > 2**32 else _AMPLE_WORKSPACE // 8
 
 
 def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:

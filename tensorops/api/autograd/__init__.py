@@ -3,16 +3,16 @@
 It is imported only once a call needs it, since it imports PyTorch.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ... import caches
 from ...arrays import to_host
-from ...arrays.torch_private import refuse_recording
-from ...builder.options import checked
+from ...builder.options import checked_once
+from ...builder.recipes.order import likeness
 from ...core import dtypes
 from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.notation import Subscripts
@@ -22,12 +22,7 @@ from .function import apply, are_plain, check_differentiable, hint
 from .steps import Described, Steps, steps_of
 
 _NARROW = (*dtypes.HALVES, "float32")
-
-
-@torch.compiler.disable
-def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
-    refuse_recording()
-    return function(*arguments)
+_MOST_REMEMBERED = 4096
 
 
 def _check(given: Described, planned: Described, any_type: bool) -> None:
@@ -40,15 +35,25 @@ def _check(given: Described, planned: Described, any_type: bool) -> None:
             raise DTypeError(f"operand {position} is {dtype} but the plan is for {planned_dtype}")
 
 
-@caches.bounded(512)
-def _prepared(
-    form: tuple[Subscripts, tuple[Any, ...], Described],
-    looks: tuple[tuple[Any, torch.dtype], ...],
+class _Prepared(NamedTuple):
+    casts: dict[int, torch.dtype]  # by the operand's position
+    conjugated: frozenset[int]
+    steps: Steps
+    result_type: torch.dtype
+
+
+_remembered: dict[Any, _Prepared] = {}
+caches.register(_remembered.clear)
+
+
+def _prepare(
+    form: tuple[Subscripts, Options, Described],
+    looks: Sequence[tuple[Any, torch.dtype]],
     autocast: torch.dtype | None,
     has_gradient: bool,
-) -> tuple[dict[int, torch.dtype], tuple[int, ...], Steps, torch.dtype]:
-    """The operands to cast first, those to conjugate, the steps, and the result's type."""
-    subscripts, options, planned = form[0], checked(Options(*form[1]), len(looks)), form[2]
+    is_scaled: bool,
+) -> _Prepared:
+    subscripts, options, planned = form
     given = tuple((tuple(shape), dtypes.name_of(dtype)) for shape, dtype in looks)
     # As torch.einsum: products of single precision or less, unless another type was asked for.
     natural = dtypes.promote(name for _, name in planned[:-1] or given)
@@ -64,8 +69,12 @@ def _prepared(
         check_differentiable(options.semiring)
     steps = steps_of(subscripts, given, options, has_gradient, is_planned=bool(planned))
     dtype = steps[-1][1].options.dtype
+    result_type = planned[-1][1] if planned and cheaper is None else dtype
+    # As in a plain call, a sum is rounded last. In float16 it could overflow before alpha brought it down.
+    if (dtype in dtypes.HALVES and result_type != dtype) or (dtype == "float16" and is_scaled):
+        steps[-1] = steps[-1][0], steps[-1][1].changed(dtype="float32")
     casts = {n: getattr(torch, dtype) for n, (_, name) in enumerate(given) if not dtypes.can_cast(name, dtype)}
-    return casts, options.conj, steps, getattr(torch, planned[-1][1] if planned and cheaper is None else dtype)
+    return _Prepared(casts, frozenset(options.conj), steps, getattr(torch, result_type))
 
 
 def _as_tensor(array: Any) -> torch.Tensor:
@@ -81,7 +90,6 @@ def _concrete(value: Any) -> Any:
     return int(value) if isinstance(value, torch.SymInt) else value
 
 
-@torch.compiler.allow_in_graph
 def contract(
     subscripts: Subscripts,
     options: tuple[Any, ...],
@@ -92,26 +100,39 @@ def contract(
 ) -> Any:
     """`planned` is empty, or else describes a plan's operands and then its result. `axes`, if any, permute it."""
     values = [x if isinstance(x, torch.Tensor) else _as_tensor(x) for x in operands]
-    form, looks = (subscripts, options, planned), tuple([(tensor.shape, tensor.dtype) for tensor in values])
-    if not are_plain(values):
-        form, looks = _concrete(form), tuple((tuple(map(hint, shape)), dtype) for shape, dtype in looks)
-    kind = "cuda" if any(tensor.is_cuda for tensor in values) else "cpu"
+    looks, is_plain = [(tensor.shape, tensor.dtype) for tensor in values], are_plain(values)
+    if not is_plain:
+        subscripts, options, planned = _concrete((subscripts, options, planned))
+        looks = [(tuple(map(hint, shape)), dtype) for shape, dtype in looks]
+    form = subscripts, checked_once(options, len(values)), planned
+    kind, has_gradient = "cpu", False
+    for tensor in values:
+        kind, has_gradient = "cuda" if tensor.is_cuda else kind, has_gradient or tensor.requires_grad
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in values)
-    casts, conjugated, steps, result_type = _prepared(form, looks, autocast, has_gradient)
-    for position, dtype in casts.items():
+    is_scaled = not isinstance(alpha, int | float) or alpha != 1
+    manner = autocast, has_gradient and torch.is_grad_enabled(), is_scaled
+    # The steps for like extents serve, where running them will check the extents.
+    is_exact = bool(planned) or not is_plain or form[1].deterministic
+    key = form, manner, is_exact, *[(likeness(shape, is_exact), dtype) for shape, dtype in looks]
+    if (prepared := _remembered.get(key)) is None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        prepared = _remembered[key] = _prepare(form, looks, *manner)
+    for position, dtype in prepared.casts.items():
         values[position] = values[position].to(dtype)
-    for position in set(conjugated):
+    for position in prepared.conjugated:
         values[position] = values[position].conj()
-    for reads, step in steps:
-        values.append(apply(step, *map(values.__getitem__, reads)))
-    result = (
-        values[-1]
-        if isinstance(alpha, int | float) and alpha == 1
-        else _scaled(values[-1], alpha, step.options.semiring)
-    )
+    try:
+        for reads, step in prepared.steps:
+            values.append(apply(step, *[values[n] for n in reads]))
+    except ShapeError:
+        _prepare(form, looks, *manner)  # It raises the same error in the user's own labels.
+        raise
+    result = values[-1]
+    if is_scaled:
+        result = _scaled(result.to(torch.promote_types(result.dtype, prepared.result_type)), alpha, form[1].semiring)
     result = result.permute(_concrete(axes)) if axes else result
-    return result if result.dtype == result_type else result.to(result_type)
+    return result if result.dtype == prepared.result_type else result.to(prepared.result_type)
 
 
 def _scaled(result: torch.Tensor, alpha: Any, semiring: str) -> torch.Tensor:

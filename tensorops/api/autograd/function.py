@@ -1,5 +1,6 @@
 """One step as a PyTorch function. Each of its derivatives is another step, so they can be taken again."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, cast
@@ -9,15 +10,18 @@ from torch.autograd import forward_ad
 
 from ... import caches
 from ...arrays.torch_adapter import TracedTensorError
-from ...arrays.torch_private import internals, is_recorded
+from ...arrays.torch_private import internals, is_recorded, wants_gradient
+from ...builder.options import checked_once
+from ...calls.compiled import run_known
 from ...calls.dispatcher import dispatcher_for
+from ...core import dtypes
 from ...core.errors import ArrayError
 from ...core.semirings import ORDINARY
 from ...planner.request import MANY_CALLS
 from ...program.steps import Path
 from .steps import OperatorStep, gradient_path
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 # Stands in for a size that depends on data, in choosing a path.
 _UNKNOWN_SIZE = 1024
 _FEW_OPERANDS = 6
@@ -30,67 +34,60 @@ def hint(size: Any) -> int:
     return _UNKNOWN_SIZE if size.node.hint is None else size.node.hint
 
 
-def _run(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return dispatcher_for((step.terms, step.output), step.options, MANY_CALLS if step.is_planned else 1).call(tensors)
-
-
-@torch.library.custom_op("tensorops::contract", mutates_args=())
-def _operator(step: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    return _run(OperatorStep.parse(step), tensors)
-
-
-@_operator.register_fake
-def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    step = OperatorStep.parse(text)
-    extents: dict[int, Any] = {}
-    for term, tensor in zip(step.terms, tensors):
-        extents.update({mode: extent for mode, extent in zip(term, tensor.shape) if hint(extents.get(mode, 1)) == 1})
-    like = max(tensors, key=lambda tensor: tensor.device.type != "cpu")
-    shape, dtype = [extents[mode] for mode in step.output], getattr(torch, step.options.dtype)
-    if step.options.order == "F":
-        return like.new_empty(shape[::-1], dtype=dtype).permute(list(reversed(range(len(shape)))))
-    return like.new_empty(shape, dtype=dtype)
+def run(step: OperatorStep, tensors: Sequence[torch.Tensor], front: Any = None) -> torch.Tensor:
+    options, calls = checked_once(step.options, len(tensors)), MANY_CALLS if step.is_planned else 1
+    return dispatcher_for((step.terms, step.output), options, calls).call(tensors, front=front)
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    return all(type(tensor) in _PLAIN for tensor in tensors) and not is_recorded()
+    return _PLAIN.issuperset(map(type, tensors)) and not is_recorded()
 
 
 def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
-    if internals().is_transforming():
+    private = internals()
+    if private.is_transforming():
         return _Transformable.apply(step, *tensors)
-    has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if has_gradient or internals().may_have_tangents():
+    if wants_gradient(tensors) or private.may_have_tangents():
         return _Contraction.apply(step, *tensors)
     return _compute(step, tensors)
 
 
 def _compute(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    front = step.text, "step"
+    if (result := run_known(front, tensors, None, True)) is not None:
+        return result
     if are_plain(tensors):
         try:
-            return _run(step, tensors)
+            return run(step, tensors, front)
         except TracedTensorError:  # A wrapper that has outlived its transform, which an operator unwraps.
             pass
-    return _operator(step.changed(order="F" if step.options.order == "F" else "C").text, list(tensors))
+    from .operator import operator
+
+    return operator(step.changed(order="F" if step.options.order == "F" else "C").text, list(tensors))
 
 
-def _remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
-    ctx.step, ctx.wanted, ctx.looks = step, wanted, [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-    count = sum(wanted)
+def remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
+    """An operand is saved only if another one wants a gradient."""
+    ctx.step, count = step, sum(wanted)
+    ctx.looks = [(t.shape, t.stride(), t.dtype, t.device) if own else None for t, own in zip(tensors, wanted)]
     ctx.save_for_backward(*[tensor if count > own else None for tensor, own in zip(tensors, wanted)])
     ctx.save_for_forward(*tensors)
     ctx.set_materialize_grads(False)
 
 
 @caches.bounded(1024)
-def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> OperatorStep:
+def _long_axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted([axis for axis, extent in enumerate(shape) if extent != 1], key=lambda axis: -strides[axis]))
+
+
+@caches.bounded(4096)
+def _gradient_step(text: str, position: int, axes: tuple[int, ...]) -> OperatorStep:
     """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
     step = OperatorStep.parse(text)
     check_differentiable(step.options.semiring)
     terms = (step.output, *step.terms[:position], *step.terms[position + 1 :])
     present, term = {mode for term in terms for mode in term}, step.terms[position]
-    # Laid out like the operand, or autograd would copy it. Where the operand broadcasts, it is summed.
-    axes = sorted((axis for axis in range(len(term)) if shape[axis] != 1), key=lambda axis: -strides[axis])
+    # Laid out like the operand, whose long `axes` come slowest first. Where the operand broadcasts, it is summed.
     output = tuple(mode for mode in dict.fromkeys(term[axis] for axis in axes) if mode in present)
     # A search for each operand of a large network would take far longer than the backward pass.
     is_large = len(terms) > _FEW_OPERANDS and isinstance(step.options.optimize, tuple)
@@ -100,6 +97,9 @@ def _gradient_step(text: str, position: int, shape: tuple[int, ...], strides: tu
 
 def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
     """To an operand's shape: repeated along the modes that it alone has, and zero off its diagonals."""
+    if len(set(term)) == len(term) and type(values) in _PLAIN and 0 < values.numel() == math.prod(shape):
+        values = values.permute([modes.index(mode) for mode in term if mode in modes])
+        return values if len(modes) == len(term) else values.view(shape)
     extents, axes = dict(zip(term, shape)), list(modes)
     if missing := [mode for mode in extents if mode not in modes]:
         values, axes = values[(None,) * len(missing)], missing + axes
@@ -115,18 +115,28 @@ def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], sha
     return values.permute([order[ranks.index(axis)] for axis in range(len(term))])
 
 
-def _gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | None]:
-    step, saved = ctx.step, [t.conj() if t is not None and t.is_complex() else t for t in ctx.saved_tensors]
-    gradients: list[torch.Tensor | None] = [None] * len(saved)
-    for position, (term, (shape, strides, dtype, device)) in enumerate(zip(step.terms, ctx.looks)):
-        if gradient is not None and ctx.wanted[position]:
-            own = _gradient_step(step.text, position, tuple(map(hint, shape)), tuple(map(hint, strides)))
-            values = apply(own, gradient, *saved[:position], *saved[position + 1 :])
-            if values.dtype != dtype or values.device != device:
-                values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
-            is_whole = own.output == term and values.shape == shape
-            gradients[position] = values if is_whole else _spread(values, own.output, term, shape)
-    return gradients
+def gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | None]:
+    found: list[torch.Tensor | None] = [None] * len(ctx.looks)
+    if gradient is None:
+        return found
+    step, saved = ctx.step, ctx.saved_tensors
+    if dtypes.is_complex(step.options.dtype):
+        saved = [tensor if tensor is None else tensor.conj() for tensor in saved]
+    for position, look in enumerate(ctx.looks):
+        if look is None:
+            continue
+        (shape, strides, dtype, device), term = look, step.terms[position]
+        is_symbolic = type(gradient) not in _PLAIN
+        axes = (
+            _long_axes(*(tuple(map(hint, sizes)) for sizes in look[:2])) if is_symbolic else _long_axes(shape, strides)
+        )
+        own = _gradient_step(step.text, position, axes)
+        values = apply(own, gradient, *saved[:position], *saved[position + 1 :])
+        if values.dtype != dtype or values.device != device:
+            values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
+        is_whole = own.output == term and values.shape == shape
+        found[position] = values if is_whole else _spread(values, own.output, term, shape)
+    return found
 
 
 def _tangent(
@@ -137,24 +147,15 @@ def _tangent(
     return reduce(torch.add, (apply(step, *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
 
 
-# An exported program holds the operator alone.
-_operator.register_autograd(
-    lambda ctx, gradient: (None, _gradients(ctx, gradient)),
-    setup_context=lambda ctx, inputs, output: _remember(
-        ctx, OperatorStep.parse(inputs[0]), inputs[1], [t.requires_grad for t in inputs[1]]
-    ),
-)
-
-
 class _Contraction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
-        _remember(ctx, step, tensors, ctx.needs_input_grad[1:])
+        remember(ctx, step, tensors, ctx.needs_input_grad[1:])
         return _compute(step, tensors)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *_gradients(ctx, gradient)
+        return None, *gradients(ctx, gradient)
 
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
@@ -170,7 +171,7 @@ class _Transformable(_Contraction):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-        _remember(ctx, inputs[0], inputs[1:], ctx.needs_input_grad[1:])
+        remember(ctx, inputs[0], inputs[1:], ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:

@@ -51,7 +51,7 @@ class OperatorStep:
     def parse(text: str) -> "OperatorStep":
         terms, output, *values, is_planned = ast.literal_eval(text)
         options = Options(**dict(zip(_IN_TEXT, values, strict=True)))
-        return OperatorStep(terms, output, checked(options, len(terms)), is_planned)
+        return OperatorStep(terms, output, checked(options, len(terms))._replace(deterministic=False), is_planned)
 
 
 # Each tensor's shape and type.

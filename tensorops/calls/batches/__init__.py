@@ -132,6 +132,9 @@ def run_batch(
         return []
     if is_watched():
         refuse_recording()
+    if outs is None and all(type(array) is np.ndarray for column in operands for array in column):
+        # There is no launch to share, and no out that a later refusal would leave half written.
+        return [dispatcher.call(member, None, alpha, beta, stream) for member in zip(*operands)]
     arrays = operands if outs is None else [*operands, outs]
     columns = [read_column(column) for column in arrays]
     pointers = np.array([column.pointers for column in columns], np.int64)
@@ -155,7 +158,7 @@ def run_batch(
         if not is_free or streams is None or len({binding.scalar_type for binding in bindings}) > 1:
             members = zip(zip(*operands), outs or [None] * count)
             return [dispatcher.call(member, own_out, alpha, beta, stream) for member, own_out in members]
-        executables = [binding.runner.executable for binding in bindings]
+        executables = [binding.executable_for(stream) for binding in bindings]
         results, scalar_type = [e.program.result for e in executables], bindings[0].scalar_type
         launch = OverStreams(results, scalar_type, executables, operator.index(streams), batch.device)
     return _run_resident(batch, launch, columns, pointers, outs, alpha, beta, stream)

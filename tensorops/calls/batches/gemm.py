@@ -1,7 +1,7 @@
 """Matrix products in a batch: their subscripts, their check of shapes, and one launch for different sizes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ...arrays import ArrayInfo
 from ...builder.specification import check_out_layout
@@ -27,14 +27,15 @@ def gemm_subscripts(trans_a: str, trans_b: str) -> tuple[str, tuple[int, ...]]:
     return subscripts, (0,) * (trans_a == "C") + (1,) * (trans_b == "C")
 
 
-class MatrixCheck(NamedTuple):
+@dataclass(frozen=True)
+class MatrixCheck:
     """Unlike einsum, a matrix product does not broadcast its sum."""
 
     trans_a: str
     trans_b: str
 
     def __call__(self, a: tuple[int, ...], b: tuple[int, ...]) -> None:
-        trans_a, trans_b = self
+        trans_a, trans_b = self.trans_a, self.trans_b
         if len(a) != 2 or len(b) != 2 or a[trans_a == "N"] != b[trans_b != "N"]:
             raise ShapeError(
                 f"cannot multiply matrices of shape {a} (trans_a={trans_a!r}) and {b} (trans_b={trans_b!r})"

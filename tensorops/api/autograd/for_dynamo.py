@@ -1,0 +1,18 @@
+"""What torch.compile must be told. Importing this loads its compiler, which takes seconds, so eager calls do not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...arrays.torch_private import refuse_recording
+from . import contract as _contract
+from . import operator  # noqa: F401  # It must not be defined in the middle of a trace.
+
+contract = torch.compiler.allow_in_graph(_contract)
+
+
+@torch.compiler.disable
+def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    refuse_recording()
+    return function(*arguments)

@@ -1,0 +1,161 @@
+"""Jobs that no caller waits for. A thread takes each, and hands its searching and compiling to a process."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.process_limits import usable_cores
+
+VARIABLE = "TENSOROPS_BACKGROUND"
+_MOST_WORKERS, _CORES_FOR_A_WORKER = 6, 2
+_IDLE_SECONDS, _EXIT_SECONDS = 20.0, 0.2
+# After so many processes have died or failed to start, no more are tried.
+_MOST_LOSSES = 3
+
+# Runs a picklable function of no arguments in the process, and gives its result.
+Ask = Callable[[Callable[[], Any]], Any]
+
+
+@dataclass(eq=False)
+class Job:
+    action: Callable[[Ask], None]
+    worth: Callable[[], float]  # the worthiest job goes first. Below zero it is dropped
+    is_done: bool = False  # whether or not it succeeded
+
+
+class _Crew:
+    """The threads of this process, and the jobs that wait for them."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.waiting: list[Job] = []
+        self.members: list[_Member] = []
+        self.idle_count = self.losses = 0
+        self.is_closed = False
+
+    def add(self, job: Job) -> None:
+        with self.changed:
+            self.waiting.append(job)
+            self.changed.notify()
+            most = min(_MOST_WORKERS, max(1, usable_cores() // _CORES_FOR_A_WORKER))
+            if len(self.waiting) > self.idle_count and len(self.members) < most:
+                member = _Member(self, is_first=not any(member.is_first for member in self.members))
+                try:
+                    threading.Thread(target=member.work, name="tensorops background", daemon=True).start()
+                    self.members.append(member)
+                except RuntimeError:  # Python is shutting down, or the process may have no more threads.
+                    self.waiting.remove(job)
+                    job.is_done = True
+
+    def take(self, member: "_Member") -> Job | None:
+        """None once the member has been idle for long. It has then left the crew."""
+        with self.changed:
+            self.idle_count += 1
+            self.changed.wait_for(lambda: self.waiting, _IDLE_SECONDS)
+            self.idle_count -= 1
+            if not self.waiting:
+                self.members.remove(member)
+                return None
+            worths = [job.worth() for job in self.waiting]
+            job = self.waiting[worths.index(max(worths))]
+            for other, worth in zip(self.waiting, worths):
+                other.is_done = worth < 0
+            self.waiting = [other for other in self.waiting if other is not job and not other.is_done]
+            return job
+
+
+class _Member:
+    """A thread, with the process that it starts when a job first asks for it."""
+
+    def __init__(self, crew: _Crew, is_first: bool) -> None:
+        self._crew, self.is_first = crew, is_first
+        self.job: Job | None = None
+        self.process: Any = None
+        self.is_active = threading.Lock()  # held while the thread runs a job's own code
+
+    def work(self) -> None:
+        from .worker import Worker, take_seat
+
+        seat = None if self.is_first else take_seat()
+        if seat is None and not self.is_first:
+            time.sleep(_IDLE_SECONDS)  # It keeps its place meanwhile, so that the crew does not try again at once.
+            with self._crew.changed:
+                self._crew.members.remove(self)
+            return
+        self.process = Worker(seat)
+        while job := self._crew.take(self):
+            self.job = job
+            with self.is_active:
+                self._run(job)
+            job.is_done, self.job, job = True, None, None
+        self.process.close()
+
+    def _run(self, job: Job) -> None:
+        try:
+            if not job.is_done and is_available():
+                job.action(self._ask)
+        except Exception:  # Calls go on at the tier that they have.
+            import logging
+
+            logging.getLogger("tensorops").debug("a background job failed", exc_info=True)
+
+    def _ask(self, function: Callable[[], Any]) -> Any:
+        self.is_active.release()
+        try:
+            return self.process.ask(function)
+        except (OSError, EOFError):
+            self._crew.losses += 1
+            raise
+        finally:
+            self.is_active.acquire()
+
+
+_crew = _Crew()
+
+
+def is_available() -> bool:
+    # In a frozen or embedding program, sys.executable would start that program again.
+    is_python = not hasattr(sys, "frozen") and os.path.basename(sys.executable or "").lower().startswith("python")
+    return is_python and os.environ.get(VARIABLE) != "0" and _crew.losses < _MOST_LOSSES and not _crew.is_closed
+
+
+def submit(action: Callable[[Ask], None], worth: Callable[[], float] = lambda: float("inf")) -> Job:
+    job = Job(action, worth, is_done=not is_available())
+    if not job.is_done:
+        _crew.add(job)
+    return job
+
+
+def is_busy() -> bool:
+    return bool(_crew.waiting or any(member.job for member in _crew.members))
+
+
+@atexit.register
+def _stop() -> None:
+    """A thread that is inside a CUDA library gets a moment to leave it, before the library shuts down."""
+    _crew.is_closed, deadline = True, time.monotonic() + _EXIT_SECONDS
+    for member in list(_crew.members):
+        member.is_active.acquire(timeout=max(0.0, deadline - time.monotonic()))
+        if member.process:
+            member.process.kill()
+
+
+def _start_afresh() -> None:
+    """A forked child has none of the threads, and must not keep its parent's processes alive."""
+    global _crew
+    old, _crew = _crew, _Crew()
+    for job in (*old.waiting, *(member.job for member in old.members if member.job)):
+        job.is_done = True
+    for member in old.members:
+        with suppress(AttributeError, OSError):
+            member.process.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

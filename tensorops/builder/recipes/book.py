@@ -1,0 +1,61 @@
+"""The recipes of one set of subscripts and options, by structure."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...arrays import DEVICE_ARRAY, HOST, ArrayInfo
+from ...core import dtypes
+from ...core.notation import Subscripts
+from ...core.options import Options
+from ...core.problem import Scaling
+from ...cuda.device import get_device
+from ...engines.kernels.common.printing import C_TYPES
+from ..placement import leading_adapter, required_device
+from .on_cpu import CpuRecipe
+from .on_gpu import GpuRecipe
+from .recipe import Recipe
+from .structure import Look, Structure, look_of
+from .toolbox import toolbox_for
+
+_MOST_STRUCTURES = 256
+
+
+class RecipeBook:
+    def __init__(self, subscripts: Subscripts, options: Options) -> None:
+        self._subscripts, self._options = subscripts, options
+        self._recipes: dict[Any, Recipe | None] = {}
+
+    def find(self, arrays: Sequence[ArrayInfo], has_out: bool, scaling: Scaling) -> Recipe | None:
+        """None for a call that only the planner can take."""
+        looks = tuple(map(look_of, arrays))
+        key = looks, tuple([(array.adapter, array.device, array.writable) for array in arrays]), has_out, scaling
+        if key not in self._recipes:
+            if len(self._recipes) >= _MOST_STRUCTURES:
+                self._recipes.clear()
+            known = [look for look in looks if look]
+            self._recipes[key] = self._write(arrays, known, has_out, scaling) if len(known) == len(looks) else None
+        return self._recipes.get(key)
+
+    def _write(
+        self, arrays: Sequence[ArrayInfo], looks: Sequence[Look], has_out: bool, scaling: Scaling
+    ) -> Recipe | None:
+        options, devices = self._options, {array.device for array in arrays}
+        if len(devices) != 1 or scaling == Scaling.DEVICE:
+            return None
+        (device,) = devices
+        structure = Structure(self._subscripts, options, [array.layout for array in arrays], has_out)
+        if required_device(options, device) not in (device, None):
+            return None
+        if has_out:
+            out, is_wider = looks[-1], structure.result_type != structure.dtype
+            is_written = arrays[-1].writable and out.is_orderly and not out.conj and out.rank == len(structure.output)
+            if not is_written or (is_wider and structure.result_type != dtypes.arithmetic(structure.dtype)):
+                return None
+        lead = leading_adapter(arrays, device)
+        order = "C" if lead.c_order_only else options.order
+        if device == HOST:
+            return CpuRecipe(structure, looks, options, scaling, order)
+        if not all(dtype in C_TYPES for dtype in (structure.dtype, *(look.dtype for look in looks))):
+            return None
+        framework = lead if all(array.adapter is lead for array in arrays) else DEVICE_ARRAY
+        return GpuRecipe(structure, looks, options, scaling, order, toolbox_for(get_device(device), framework))

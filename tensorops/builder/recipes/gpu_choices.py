@@ -1,0 +1,251 @@
+"""How a form runs each step on the GPU: as matrix products with the fewest copies, or on the general kernel."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ...core import dtypes
+from ...core.problem import Access, Problem, Scaling
+from ...core.target import Target
+from ...engines.base import CUDA_TYPES
+from ...engines.costs import predict
+from ...engines.costs.libraries import cublas_terms
+from ...engines.cublas import compute_type
+from ...engines.kernels import general
+from ...planner.request import scalar_type
+from .gpu_steps import Loops, Matrices, Multiplication, Run, Sizes, Step, Transposition, Value, runs_of
+
+# Of a copy's best speed: what the transposing kernel reaches, and what a cast or a framework's copy does.
+_TRANSPOSING_SHARE, _OTHER_COPIES_SHARE = 0.75, 0.35
+# What one more launch costs a small step, on the host or the GPU.
+_COPY_SECONDS, _PRODUCT_SECONDS = 5e-6, 3e-6
+_MOST_PRODUCTS = 64
+# The general kernel never does more multiply-adds than this in a clock of one processor.
+_MOST_GENERAL_LANES = 16
+
+# A dense tensor's modes in groups, fastest first. Each group's volume is rounded up to a multiple of its number.
+Groups = tuple[tuple[Run, int], ...]
+
+
+def packed_strides(groups: Groups, extents: Sequence[int]) -> tuple[dict[int, int], int]:
+    """With the number of elements."""
+    strides, step = {}, 1
+    for modes, multiple in groups:
+        unit = step * multiple
+        for mode in modes:
+            strides[mode] = step
+            step *= extents[mode]
+        step = -(-step // unit) * unit
+    return strides, step
+
+
+class Wish(NamedTuple):
+    """What a step must write: the `given` value, or else a new one that suits the step that reads it."""
+
+    modes: tuple[int, ...]
+    dtype: str
+    given: Value | None = None
+    scaling: Scaling = Scaling.NONE
+    summed_next: frozenset[int] = frozenset()
+
+
+class Draft:
+    """Steps and their new values, tried out on the extents of one call."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = Sizes(sizes.extents, list(sizes.strides))
+        self.steps: list[Step] = []
+        self.made: dict[int, tuple[Groups, str]] = {}
+        self.seconds = 0.0
+
+    def new(self, groups: Groups, dtype: str) -> Value:
+        groups = tuple(group for group in groups if group[0])
+        gaps = frozenset(after[0] for (_, multiple), (after, _) in itertools.pairwise(groups) if multiple > 1)
+        value = Value(len(self.sizes.strides), tuple([mode for modes, _ in groups for mode in modes]), dtype, gaps)
+        self.made[value.number] = groups, dtype
+        self.sizes = Sizes(self.sizes.extents, [*self.sizes.strides, packed_strides(groups, self.sizes.extents)[0]])
+        return value
+
+    def extend(self, later: "Draft") -> None:
+        self.sizes, self.seconds = later.sizes, self.seconds + later.seconds
+        self.steps += later.steps
+        self.made |= later.made
+
+
+class Chooser:
+    """Each method gives a draft that follows `sizes`. Its last step writes the value that was wished for."""
+
+    def __init__(self, target: Target, dtype: str, precision: str, has_kernels: bool) -> None:
+        self._target, self._dtype, self._precision, self._has_kernels = target, dtype, precision, has_kernels
+        self._arithmetic = dtypes.arithmetic(dtype)
+
+    def _copy_seconds(self, sizes: Sizes, source: Value, dtype: str) -> float:
+        share = _TRANSPOSING_SHARE if self._has_kernels and source.dtype == dtype else _OTHER_COPIES_SHARE
+        nbytes = sizes.volume(source.modes) * (dtypes.ITEMSIZE[source.dtype] + dtypes.ITEMSIZE[dtype])
+        return _COPY_SECONDS + nbytes / (share * self._target.bytes_per_second)
+
+    def _add_copy(self, draft: Draft, source: Value, output: Value, scaling: Scaling = Scaling.NONE) -> None:
+        draft.seconds += self._copy_seconds(draft.sizes, source, output.dtype)
+        if source.dtype == output.dtype and not scaling:
+            draft.steps.append(Transposition(source, output, runs_of(output.modes, [output, source])))
+        else:
+            dtype = scalar_type(self._dtype if scaling else source.dtype, output.dtype)
+            draft.steps.append(Loops((source,), output, dtype, scaling))
+
+    def copy(self, sizes: Sizes, source: Value, wish: Wish) -> Draft:
+        draft = Draft(sizes)
+        self._add_copy(draft, source, wish.given or draft.new(((source.modes, 1),), wish.dtype), wish.scaling)
+        return draft
+
+    def step(self, sizes: Sizes, inputs: Sequence[Value], wish: Wish) -> Draft:
+        work = sizes.volume(list({mode for value in inputs for mode in value.modes}))
+        best = None
+        if len(inputs) == 2 and not set(wish.modes).issuperset(inputs[0].modes) and self._dtype in CUDA_TYPES:
+            best = self._by_matrices(sizes, inputs[0], inputs[1], wish)
+            if not self._has_kernels or best.seconds < work / _MOST_GENERAL_LANES / self._target.clocks_per_second:
+                return best
+        loops = self._by_loops(sizes, inputs, wish)
+        return best if best and best.seconds < loops.seconds else loops
+
+    def _by_loops(self, sizes: Sizes, inputs: Sequence[Value], wish: Wish) -> Draft:
+        draft = Draft(sizes)
+        # Like the larger input, which is then read in order. What the next step sums stays together.
+        largest_first = sorted(inputs, key=lambda value: -sizes.volume(value.modes))
+        modes = [mode for mode in dict.fromkeys(m for v in largest_first for m in v.modes) if mode in wish.modes]
+        modes.sort(key=lambda mode: (mode in wish.summed_next) != (modes[0] in wish.summed_next))
+        step = Loops(
+            tuple(inputs), wish.given or draft.new(((tuple(modes), 1),), wish.dtype), self._arithmetic, wish.scaling
+        )
+        problem = step.problem(draft.sizes)
+        draft.seconds = predict(
+            "general", general.terms_of(problem, general.choose(problem, self._target), self._target)
+        )
+        draft.steps.append(step)
+        return draft
+
+    def _by_matrices(self, sizes: Sizes, a: Value, b: Value, wish: Wish) -> Draft:
+        """Tries each set of tensors to copy, the cheapest first, until the copies alone cost more than the best."""
+        stored = a.dtype if a.dtype == b.dtype == self._dtype else self._arithmetic
+        if a.dtype == b.dtype in dtypes.HALVES and self._arithmetic == "float32":
+            stored = a.dtype
+        written = wish.dtype if wish.dtype in (stored, self._arithmetic) else self._arithmetic
+        result = wish.given or Value(-1, wish.modes, wish.dtype)
+        values, types = (a, b, result), (stored, stored, written)
+        prices = [self._copy_seconds(sizes, value, dtype) for value, dtype in zip(values, types)]
+        choices = [(False, True) if v.is_orderly and v.dtype == dtype else (True,) for v, dtype in zip(values, types)]
+        priced = sorted((sum(itertools.compress(prices, copied)), copied) for copied in itertools.product(*choices))
+        work = sizes.volume(list({*a.modes, *b.modes})) * (4 if dtypes.is_complex(stored) else 1)
+        nbytes = sum(sizes.volume(value.modes) * dtypes.ITEMSIZE[dtype] for value, dtype in zip(values, types))
+        unit = stored if self._precision == "full" else "float16"
+        least = max(
+            work / self._target.matrix_lanes(unit) / self._target.clocks_per_second,
+            nbytes / self._target.bytes_per_second,
+        )
+        best = None
+        for price, copied in priced:
+            if best and price + 1.3 * least + _PRODUCT_SECONDS >= best.seconds:
+                break
+            for draft in self._arranged(sizes, values, copied, stored, written, wish):
+                best = draft if best is None or draft.seconds < best.seconds else best
+        assert best is not None, "copies of all three tensors always make matrices"
+        return best
+
+    def _arranged(
+        self, sizes: Sizes, values: Sequence[Value], copied: Sequence[bool], stored: str, written: str, wish: Wish
+    ) -> Iterator[Draft]:
+        """The product with just these tensors copied, if the others are matrices as they lie."""
+        a, b, result = values
+        fixed = [None if copy or value.number < 0 else value for value, copy in zip(values, copied)]
+        in_a, in_b, in_result = ([value] if value else [] for value in fixed)
+        units = {value.unit for value in fixed if value}
+        summed = runs_of([mode for mode in a.modes if mode not in result.modes], in_a + in_b)
+        if len(summed) > 1:
+            return
+        batch = runs_of([m for m in a.modes if m in b.modes and m in result.modes], in_a + in_b + in_result)
+        sides: list[Run] = []
+        for own, other, lying in ((a, b, in_a), (b, a, in_b)):
+            modes = [mode for mode in own.modes if mode not in other.modes]
+            runs = sorted(runs_of(modes, lying + in_result), key=lambda run: (run[0] in units, sizes.volume(run)))
+            sides.append(runs.pop() if runs else ())
+            batch += runs
+        batch.sort(key=sizes.volume, reverse=True)
+        if sizes.volume([mode for run in batch[1:] for mode in run]) > _MOST_PRODUCTS:
+            return
+
+        # cuBLAS is quick on 16-bit types only if each matrix's fastest extent is a whole number of vectors.
+        # Padding may hold anything where only padding of the result depends on it.
+        vector = 16 // dtypes.ITEMSIZE[stored] if stored in dtypes.HALVES else 1
+        padding = [vector if copied[n] and copied[2] and sizes.volume(sides[n]) > vector else 1 for n in (0, 1)]
+        first = int(self._is_second_fastest(sizes, sides, result if result.number >= 0 else None, fixed[2], wish))
+        draft, (terms,) = Draft(sizes), summed
+        factors = []
+        for n, value in enumerate((a, b)):
+            if copied[n]:
+                matrix: Groups = ((sides[n], padding[n]), (terms, 1))
+                is_sum_fastest = value.modes[0] not in sides[n] and not sizes.volume(terms) % vector
+                outer = tuple((run, 1) for run in batch if run[0] in value.modes)
+                source, value = value, draft.new((matrix[::-1] if is_sum_fastest else matrix) + outer, stored)
+                self._add_copy(draft, source, value)
+            factors.append(_matrices(value, *((sides[n], terms) if n == first else (terms, sides[n]))))
+        rows, columns = sides[first], sides[1 - first]
+        natural = ((rows, padding[first]), (columns, padding[1 - first]), *((run, 1) for run in batch))
+        # Scaling comes before rounding, so a result that is still to be scaled stays wide.
+        output = fixed[2] or draft.new(natural, self._arithmetic if wish.scaling.reads_out else written)
+        left, right, made = factors[first], factors[1 - first], _matrices(output, rows, columns)
+        if left is None or right is None or made is None or made.operation != "N":
+            return
+        is_scaled_later = copied[2] and wish.scaling.reads_out
+        step = Multiplication(
+            *(left, right, made, rows, columns, terms, batch, (padding[first], padding[1 - first])),
+            *(
+                compute_type(stored, self._precision),
+                self._arithmetic,
+                Scaling.NONE if is_scaled_later else wish.scaling,
+            ),
+        )
+        draft.steps.append(step)
+        draft.seconds += self._product_seconds(step, draft.sizes)
+        if copied[2]:
+            final = wish.given or draft.new(((output.modes, 1),), wish.dtype)
+            self._add_copy(draft, output, final, wish.scaling if is_scaled_later else Scaling.NONE)
+        yield draft
+
+    @staticmethod
+    def _is_second_fastest(
+        sizes: Sizes, sides: Sequence[Run], goal: Value | None, fixed: Value | None, wish: Wish
+    ) -> bool:
+        """Whether the product's rows are the second operand's modes."""
+        if not all(sides):
+            vector = sides[0] or sides[1]
+            has_stride = fixed is not None and bool(vector) and fixed.unit != vector[0]
+            return bool(sides[1]) != has_stride
+        if goal is not None:
+            return next(mode for mode in goal.modes if mode in sides[0] + sides[1]) in sides[1]
+
+        def breaks(order: Run) -> int:
+            return len(list(itertools.groupby(order, wish.summed_next.__contains__)))
+
+        forward, backward = breaks(sides[0] + sides[1]), breaks(sides[1] + sides[0])
+        return backward < forward if backward != forward else sizes.volume(sides[1]) > sizes.volume(sides[0])
+
+    def _product_seconds(self, step: Multiplication, sizes: Sizes) -> float:
+        product, count, (in_a, in_b, in_c), *_ = step.gemm(sizes)
+        m, n, k, a, b, in_result, _ = product
+        strides = (
+            (1, 0, a.leading, in_a) if a.operation == "N" else (a.leading, 0, 1, in_a),
+            (0, b.leading, 1, in_b) if b.operation == "N" else (0, 1, b.leading, in_b),
+            (1, in_result, 0, in_c),
+        )
+        *inputs, output = (Access(own, value.dtype, value.alignment) for own, value in zip(strides, step.values))
+        problem = Problem((m, n, k, count), tuple(inputs), output, step.dtype, precision=self._precision)
+        seconds = predict("cublas", cublas_terms(problem, product._replace(batch=(3,)), self._target))
+        return (seconds + _PRODUCT_SECONDS) * math.prod(map(sizes.volume, step.batch[1:]))
+
+
+def _matrices(value: Value, rows: Run, columns: Run) -> Matrices | None:
+    if not value.conj and (not rows or rows[0] == value.unit):
+        return Matrices(value, "N", columns)
+    if not columns or columns[0] == value.unit:
+        return Matrices(value, "C" if value.conj else "T", rows)
+    return None

@@ -1,0 +1,172 @@
+"""A binding of `contract`. It starts on what is at hand, and moves on as the background offers something quicker."""
+
+import math
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ..arrays import HOST
+from ..builder import ahead, background
+from ..builder.ahead import Challenger
+from ..builder.fitting import Fitting
+from ..builder.placement import home_of
+from ..builder.recipes.recipe import Bound, Recipe
+from ..builder.recipes.toolbox import is_compiling
+from ..core.errors import OutOfMemoryError
+from ..runtime.linking import Executable
+from .binding import Binding
+from .compiled import NEVER, Table
+from .trial import Trial
+
+# A plan is asked for once a binding's calls have taken this long: on a GPU, and on the CPU, which gains less.
+_HOT_SECONDS = {True: 3e-3, False: 0.25}
+_FEWEST_CALLS = 3
+# Unless they have taken long, they must also be this share of the time since the first of them.
+_LEAST_SHARE, _LONG_SECONDS = 2e-3, 0.5
+# From here on, the libraries that are slow to load are asked too.
+_THOROUGH_SECONDS = 3.0
+# No plan makes a shorter call on the CPU quicker than its recipe does.
+_LEAST_CPU_SECONDS = 1e-4
+# A trial that was closer than this says nothing worth keeping on disk.
+_CLEAR_RATIO = 1.1
+_reviewing = threading.Lock()
+
+
+class TieredBinding(Binding):
+    _review_at: int = NEVER  # a count of calls
+    _seconds = 0.0  # a rough estimate of one call
+    _awaited: Recipe | None = None  # its kernels are being compiled
+    _asked: tuple[int, bool] | None = None  # the device and the effort of the latest plan
+    _job: background.Job | None = None
+    _challenger: Challenger | None = None
+    _trial: Trial | None = None
+    _worth, _calls_when_weighed = 0.0, 0
+
+    def __init__(self, fitting: Fitting, scalars: str, recipe: Recipe | None, bound: Bound | None) -> None:
+        """With no `bound` recipe, the planner makes what it can for one call."""
+        super().__init__(fitting, scalars)
+        self._born = time.monotonic()
+        if bound is None:
+            self.plan(1)
+            if self.fetches_scalars:
+                return
+            self._seconds = self.runner.executable.program.seconds
+        else:
+            self.runner, self._seconds = self.runner_of(bound.executable, fitting.inputs[0].device), bound.seconds
+            self._awaited = recipe if bound.awaits_kernels else None
+        is_on_gpu = self.runner.device != HOST
+        if not fitting.options.deterministic and (is_on_gpu or self._seconds > _LEAST_CPU_SECONDS):
+            hot = math.ceil(_HOT_SECONDS[is_on_gpu] / max(self._seconds, 1e-6))
+            self._review_at = 2 if self._awaited else max(_FEWEST_CALLS, hot)
+
+    def publish(self, table: Table, front: Any, operands: Sequence[Any], out: Any) -> None:
+        if self._trial is None and self._awaited is None:
+            super().publish(table, front, operands, out)
+            self._review_in(self._review_at - self.calls)
+
+    def _review_in(self, calls: int) -> None:
+        self._review_at = min(self.calls + calls, NEVER)
+        if entry := self._entry:
+            entry.limit = entry.calls + calls
+
+    def executable_for(self, stream: Any) -> Executable:
+        if self._awaited and not self.runner.is_capturing(stream) and (challenger := self._with_kernels()):
+            self.runner = self.runner_of(challenger.executable, challenger.device)
+        return self.runner.executable
+
+    def _launch(self, stream: Any, arguments: tuple[Any, ...]) -> Any:
+        if self.calls < self._review_at or self.runner.is_capturing(stream):
+            return self.runner.run(*arguments)
+        if _reviewing.acquire(blocking=False):
+            try:
+                self._review()
+            finally:
+                _reviewing.release()
+        if (trial := self._trial) is None:
+            return self.runner.run(*arguments)
+        try:
+            return trial.run(stream, arguments)
+        except OutOfMemoryError:
+            trial.ratio = math.inf
+            return self.runner.run(*arguments)
+
+    def _shrink(self, stream: Any, calls: int = 1) -> bool:
+        self._trial = self._challenger = self._awaited = None
+        self._review_at = NEVER  # What the background would offer takes no account of the shortage.
+        return super()._shrink(stream, calls)
+
+    def _review(self) -> None:
+        if self._awaited:
+            self._challenger = self._with_kernels()
+        if self._trial:
+            if self._trial.ratio is not None:
+                self._conclude(self._trial, self._trial.ratio)
+        elif self._challenger:
+            self._take_up(self._challenger)
+        elif self._job and not self._job.is_done:
+            self._review_in(self.calls)  # The job calls for a review as soon as it has something.
+        elif not self._awaited:
+            self._ask_if_hot()
+
+    def _with_kernels(self) -> Challenger | None:
+        """The same recipe on our own kernels, once they are there."""
+        if (recipe := self._awaited) is None or is_compiling():
+            return None
+        bound = recipe.bind([array.layout for array in self.fitting.arrays], self.runner.executable.program.result)
+        if bound is None or not bound.awaits_kernels or not is_compiling():
+            self._awaited = None
+        return Challenger(bound.executable, self.runner.device) if bound and not bound.awaits_kernels else None
+
+    def _take_up(self, challenger: Challenger) -> None:
+        self.withdraw()
+        runner = self.runner_of(challenger.executable, challenger.device)
+        is_on_gpu = runner.device != HOST and home_of(self.fitting.arrays) != HOST
+        self._trial = Trial(self.runner, runner, is_on_gpu)
+        if challenger.has_won:
+            self._conclude(self._trial, 0.0, is_news=False)
+
+    def _conclude(self, trial: Trial, ratio: float, is_news: bool = True) -> None:
+        key = self._challenger.key if self._challenger else ""
+        if key and is_news and math.isfinite(ratio) and not 1 / _CLEAR_RATIO < ratio < _CLEAR_RATIO:
+            background.submit(partial(ahead.remember, key, ahead.WON if ratio < 1 else ahead.LOST))
+        if ratio < 1:
+            self.runner = trial.new
+        self.withdraw()
+        self._trial = self._challenger = None
+        self._review_in(1)
+
+    def _ask_if_hot(self) -> None:
+        calls, is_on_gpu = self.calls, self.runner.device != HOST
+        spent = calls * self._seconds
+        self._review_in(calls)
+        is_hot = spent >= _HOT_SECONDS[is_on_gpu] and calls >= _FEWEST_CALLS
+        if not is_hot or spent < min(_LONG_SECONDS, _LEAST_SHARE * (time.monotonic() - self._born)):
+            return
+        wanted = self.runner.device if is_on_gpu else self.fitting.device(calls), spent >= _THOROUGH_SECONDS
+        if wanted != self._asked:
+            self._asked, me = wanted, weakref.ref(self)
+            self._job = background.submit(partial(_specialise, me, *wanted), partial(_weigh, me))
+
+    def offer(self, challenger: Challenger | None) -> None:
+        """From the background's thread."""
+        self._challenger = challenger
+        self._review_in(0)
+
+    def worth(self) -> float:
+        """The time that its calls have taken of late."""
+        calls, self._calls_when_weighed = self.calls - self._calls_when_weighed, self.calls
+        self._worth = 0.7 * self._worth + calls * self._seconds
+        return -1.0 if self.is_retired else self._worth
+
+
+def _weigh(reference: "weakref.ref[TieredBinding]") -> float:
+    binding = reference()
+    return binding.worth() if binding else -1.0
+
+
+def _specialise(reference: "weakref.ref[TieredBinding]", device: int, is_thorough: bool, ask: background.Ask) -> None:
+    if binding := reference():
+        binding.offer(ahead.challenger(binding.fitting, binding.runner.executable, device, is_thorough, ask))
