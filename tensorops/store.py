@@ -1,9 +1,11 @@
 """A bounded cache on disk, shared by all processes. Whatever goes wrong with it is a miss."""
 
 import contextlib
+import errno
 import hashlib
 import os
-import tempfile
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 _LIMIT_BYTES = 256 * 2**20
@@ -53,10 +55,50 @@ def write(section: str, key: str, content: bytes) -> None:
 
 def replace_file(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, whole."""
+    with _written_aside(path, content) as aside:
+        aside.replace(path)
+
+
+def save_file(path: Path, content: bytes) -> None:
+    """Write a user's file. It is replaced whole only where the new file can be like the old in all but its content.
+
+    Anything else is written into: a pipe, a device, a link, a mounted file, or a file of another owner.
+    """
+    if not os.path.lexists(path):
+        replace_file(path, content)
+    elif not _replace_by_twin(path, content):
+        path.write_bytes(content)
+
+
+def _replace_by_twin(path: Path, content: bytes) -> bool:
+    import shutil
+
+    old = path.lstat()
+    if not stat.S_ISREG(old.st_mode) or old.st_nlink > 1 or not os.access(path, os.W_OK):
+        return False
+    try:
+        with _written_aside(path, content) as aside:
+            shutil.copystat(path, aside)
+            os.utime(aside)
+            new = aside.stat()
+            if is_twin := (new.st_uid, new.st_gid) == (old.st_uid, old.st_gid):
+                aside.replace(path)
+            return is_twin
+    except OSError as error:
+        # After any other error, such as a full disk, writing into the file would only destroy it.
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY, errno.EXDEV):
+            raise
+        return False
+
+
+@contextlib.contextmanager
+def _written_aside(path: Path, content: bytes) -> Iterator[Path]:
+    import tempfile
+
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing") as folder:
         aside = Path(folder) / "content"
         aside.write_bytes(content)
-        aside.replace(path)
+        yield aside
 
 
 def _evict(shard: Path) -> None:

@@ -48,11 +48,13 @@ class PlanWithConstants(Plan):
         device = HOST if required is None else required
         request = whole.request(inputs, out, device, Scaling.NONE)
         self._whole, self._positions = definition.specification, sorted(constants)
-        self._path = folding.best_path(request, definition.options.optimize, constants)
-        subtrees, path = folding.split(self._path, len(inputs), constants)
-
-        parts = [_part(self._whole, subtree.operands) for subtree in subtrees]
         variables = [array for n, array in enumerate(inputs) if n not in constants]
+        # What float16 constants fold to is held in float32, and a plan of that type would not round the other operands.
+        folds = self._whole.dtype != "float16" or all(dtypes.can_cast(v.layout.dtype, "float16") for v in variables)
+        self._path = folding.best_path(request, definition.options.optimize, constants if folds else ())
+        subtrees, path = folding.split(self._path, len(inputs), constants, folds)
+
+        parts = [_part(self._whole, subtree.operands, folds) for subtree in subtrees]
         self._adapter = adapter = leading_adapter(inputs, home)
         self._home, self._home_stream = home, 0 if home == HOST else adapter.current_stream(home)
 
@@ -149,13 +151,13 @@ class PlanWithConstants(Plan):
         )
 
 
-def _part(whole: Specification, operands: Sequence[int]) -> Specification:
-    """Some operands' contraction, down to the modes that the rest has too."""
+def _part(whole: Specification, operands: Sequence[int], sums: bool) -> Specification:
+    """The contraction of some operands. If it `sums`, only the modes that the rest has too are left."""
     inputs = tuple(whole.inputs[n] for n in operands)
     extents = notation.extents_of([tensor.modes for tensor in inputs], [tensor.extents for tensor in inputs])
     inside = Counter(mode for tensor in inputs for mode in tensor.modes)
     # An empty sum stays, since it makes the whole result zero whatever the other operands hold.
-    modes = [mode for mode, extent in extents.items() if whole.uses[mode] > inside[mode] or not extent]
+    modes = [mode for mode, extent in extents.items() if whole.uses[mode] > inside[mode] or not extent or not sums]
     # As between any two steps, float16 would overflow.
     is_computed = len(inputs) > 1 or len(modes) < len(extents)
     dtype = dtypes.arithmetic(whole.dtype) if whole.dtype == "float16" and is_computed else whole.dtype

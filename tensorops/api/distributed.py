@@ -141,7 +141,7 @@ class _Job:
 
     def run(self, *parts: Any) -> np.ndarray:
         """Partial results of 16-bit floats stay in float32."""
-        operands = [np.asarray(part) for part in parts]
+        operands = [NUMPY.read(part)[0] for part in parts]
         extents = notation.extents_of(self._terms, [operand.shape for operand in operands])
         out = np.empty([extents[mode] for mode in self._output], dtypes.to_numpy(dtypes.arithmetic(self._dtype)))
         arguments = (*itertools.chain(*zip(operands, self._terms)), self._output)

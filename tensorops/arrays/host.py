@@ -1,5 +1,8 @@
 """NumPy arrays, and whatever NumPy can read: scalars, lists, buffers."""
 
+import array as array_module
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,9 @@ from ..core.units import format_bytes
 from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Key, Maker
 
 _MAX_AXES = 64
+_PLAIN = frozenset({bool, int, float, complex, np.ndarray})
+# These sequences cannot hold arrays.
+_FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)
 
 
 class NumPyAdapter(ArrayAdapter):
@@ -55,12 +61,36 @@ def out_of_host_memory(needed_bytes: int) -> OutOfMemoryError:
 def _converted(value: Any) -> np.ndarray:
     if value is None or isinstance(value, TensorDescriptor):
         raise ArrayError(f"expected an array, not {value!r:.80}; only plan takes TensorDescriptors")
-    if hasattr(value, "mask") and np.ma.is_masked(value):
-        raise ArrayError("a masked array would lose its mask; pass array.filled(0)")
     try:
-        return np.asarray(value)
+        return np.asarray(_unwrapped(value))
+    except ArrayError:
+        raise
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArrayError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
+
+
+def _unwrapped(value: Any) -> Any:
+    """Nested lists of numbers and plain arrays with the same values. numpy.asarray would drop masks and units."""
+    if type(value) in _PLAIN or isinstance(value, np.generic):
+        return value
+    if isinstance(value, Sequence) and not isinstance(value, _FLAT) and not hasattr(value, "__array__"):
+        return value if _PLAIN.issuperset(map(type, value)) else list(map(_unwrapped, value))
+    if (dask := sys.modules.get("dask.array")) and isinstance(value, dask.Array):
+        return _unwrapped(value.compute())
+    _refuse_loss(value)
+    array = np.asanyarray(value)  # A wrapper, such as a NetCDF variable, may hand over a masked array.
+    _refuse_loss(array)
+    return array if array.dtype != object else value
+
+
+def _refuse_loss(value: Any) -> None:
+    if hasattr(value, "mask") and np.ma.is_masked(value):
+        raise ArrayError("a masked array would lose its mask; pass array.filled(0)")
+    # A unit on an array that NumPy treats as any other is only a note, which NumPy drops too.
+    if getattr(type(value), "__array_function__", None) not in (None, np.ndarray.__array_function__):
+        unit = next((str(own) for name in ("unit", "units") if (own := getattr(value, name, None)) is not None), "")
+        if unit and not unit.endswith("dimensionless"):
+            raise ArrayError(f"a {type(value).__name__} would lose its unit, {unit:.40}; pass its plain values")
 
 
 NUMPY = NumPyAdapter()

@@ -74,7 +74,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     if len(content) > MAX_FILE_BYTES:
         raise PlanFileError(f"the plan would take more than a plan file's limit of {format_bytes(MAX_FILE_BYTES)}")
     try:
-        store.replace_file(Path(path).resolve(), content)
+        store.save_file(Path(path), content)
     except OSError as error:  # It would name the file that is written aside.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import store
+from ..arrays import HOST, NUMPY
 from ..core.options import Options
 from ..core.target import CPU
 from ..core.version import __version__
@@ -23,17 +24,20 @@ from ..planner.tree import Node
 from ..program.steps import Choices, Path
 from ..progress import progress_bar
 from ..runtime.linking import Executable, Offer, compile_offers, link, offers_of
+from . import budget
 from .building import build, known_refusals
 from .timer import ProgramTimer
 
-# Routes that the model puts within this factor of the best are timed, up to so many for a node.
+# A route is timed if the model puts it within _SLACK times the best. The two counts bound the work for one node.
 _SLACK, _ROUTES_PER_NODE, _LIBRARY_VARIANTS = 2.5, 16, 8
 _LEAST_SHARE_OF_TIME = 0.03
 _LEAST_GAIN = 1.01
+# Scratch arrays may exceed memory_limit by this much, so that a small problem is tuned under any limit.
+_SPARE_BYTES = 4 * 2**20
 
 
 def environment(device: Device | None) -> dict[str, str]:
-    """What a timing depends on, besides the problem."""
+    """The device and the libraries, which a remembered timing is valid for."""
     if device is None:
         return {"device": f"CPU of {CPU.processors} cores"}
     versions = {name: libraries.version(library) or "absent" for library, name in libraries.NAMES.items()}
@@ -48,7 +52,7 @@ def tune(request: Request, device: Device | None, options: Options, paths: Seque
         path, routes = json.loads(remembered)
         return Choices(tuple(map(tuple, path)), tuple(map(tuple, routes)))
     untuned = build(request, device, options, paths)
-    if not untuned.program.tasks:
+    if not untuned.program.tasks or not _has_room(request, device, options.memory_limit):
         return untuned.program.choices
     with (
         device.current() if device else nullcontext(),
@@ -57,6 +61,17 @@ def tune(request: Request, device: Device | None, options: Options, paths: Seque
         choices = _Tuner(request, device, options, untuned, timer).search(paths)
     store.write("tuning", key, json.dumps(choices).encode())
     return choices
+
+
+def _has_room(request: Request, device: Device | None, limit: int | None) -> bool:
+    """Whether the timer's scratch arrays fit. Smaller ones are not tried, because their times would mislead."""
+    spans = [high - low for low, high in (layout.reach for layout in (*request.inputs, request.result))]
+    # The timer also holds two results and their difference, and the random numbers that fill an operand.
+    filling = max(span + 24 * min(span // layout.itemsize, 2**20) for span, layout in zip(spans, request.inputs))
+    nbytes = sum(spans) + max(4 * request.result.nbytes, filling)
+    if limit is not None:
+        return nbytes <= limit + _SPARE_BYTES
+    return device is not None or nbytes <= budget.SURELY_FREE_BYTES or nbytes <= budget.room(HOST, NUMPY)
 
 
 class _Trial(NamedTuple):
@@ -95,7 +110,7 @@ class _Tuner:
         return best.program.choices
 
     def _beats(self, trial: _Trial, holder: Executable) -> bool:
-        """Timed again, side by side, since the least of many timings flatters."""
+        """Time both programs again, because the best of many noisy timings is usually too low."""
         if trial.executable.program.choices == holder.program.choices:
             return False
         is_quicker = self._timer.seconds(trial.executable) * _LEAST_GAIN < self._timer.seconds(holder)
@@ -131,12 +146,12 @@ class _Tuner:
             main = pick.route.candidate
             if pick.route.name == holder.route.name or main.is_fallback or seconds > _SLACK * least:
                 continue
-            # Seconds of compiling are spent only where the library already looks best.
+            # A library's other algorithms can take seconds to compile, so try them only where it already looks best.
             if main.tuning_only and seconds <= least * (1.05 if main.setup_seconds > 1 else 1.5):
                 variants.append(pick)
             elif not main.tuning_only:
                 plain.append(pick)
-        # Each kind of route has a place before any has a second.
+        # The best route of each family comes first, so that the limit on their number leaves no family untimed.
         turns = [
             sum(earlier.route.family == pick.route.family for earlier in plain[:n]) for n, pick in enumerate(plain)
         ]
@@ -146,7 +161,7 @@ class _Tuner:
     def _trials(
         self, planning: Planning, options: Sequence[dict[Node, Pick]], to_beat: float = math.inf
     ) -> list[_Trial]:
-        """Quickest first, without those that an engine refuses or that exceed the memory limit."""
+        """Time a program for each option, quickest first. Those that are refused or exceed the limit are left out."""
         programs = [planning.program(chosen, is_tight=self._limit < math.inf) for chosen in options]
         self._progress.total += len(programs)
         offers = [offer for program in programs for offer in offers_of(program) if offer not in self._compiled]

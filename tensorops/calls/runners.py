@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, ArrayInfo, transfer
+from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, ArrayInfo, files, transfer
 from ..builder.placement import home_of, leading_adapter
 from ..core.problem import Scaling
 from ..cuda import lifetimes, memory, streams
@@ -27,6 +27,7 @@ class Runner:
         self._home = home_of(self._arrays)
         self._adapter = out.adapter if out else leading_adapter(inputs, self._home)
         self._make_result = self._adapter.maker(self._result, self._home) if out is None else None
+        self._has_host_out = out is not None and out.device == HOST
         self._lead = leading_adapter(self._arrays, device)
         self._stored = [n for n, array in enumerate(self._arrays) if array.adapter is STORED]
         size = executable.workspace_bytes
@@ -48,9 +49,19 @@ class Runner:
     def is_capturing(self, stream: Any) -> bool:
         return False
 
-    def _sources(self, owners: Sequence[Any], pointers: list[int]) -> list[Any]:
-        """A dataset has no address, so the program gets the dataset."""
-        return [owners[n] if n in self._stored else pointer for n, pointer in enumerate(pointers)]
+    def _sources(self, owners: Sequence[Any], pointers: list[int]) -> tuple[list[Any], object]:
+        """Where the program finds each array, and what must stay alive meanwhile.
+
+        A dataset has no address, so the program gets the dataset. An operand that shares a file with `out` is copied.
+        """
+        sources = [owners[n] if n in self._stored else pointer for n, pointer in enumerate(pointers)]
+        copies = files.set_aside(owners, pointers, self._arrays) if self._may_write_a_file(owners) else {}
+        for position, (_, address) in copies.items():
+            sources[position] = address
+        return sources, copies
+
+    def _may_write_a_file(self, owners: Sequence[Any]) -> bool:
+        return self._has_host_out and files.may_lie_in_a_file(owners[-1])
 
     def _usable(self, borrowed: BorrowedArray | None) -> bool:
         """A binding may run elsewhere, or need more, than the plan that the buffer was sized for."""
@@ -72,8 +83,8 @@ class CpuRunner(Runner):
     ) -> Any:
         if stream is not None:
             stream = streams.handle_of(stream)
-        if self._stored:
-            pointers = self._sources(owners, pointers)
+        if self._stored or self._may_write_a_file(owners):
+            pointers, _copies = self._sources(owners, pointers)
         if self._home != HOST:
             with get_device(self._home).current():
                 return self._run_on_mirrors(owners, pointers, out, alpha, beta, stream, borrowed)
@@ -204,7 +215,7 @@ class GpuRunner(Runner):
         borrowed: BorrowedArray | None,
     ) -> Any:
         scratch = borrowed[:2] if borrowed else self._make_scratch(stream) if self._make_scratch else (None, 0)
-        copies, addresses = [], self._sources(owners, pointers) if self._stored else list(pointers)
+        copies, (addresses, _set_aside) = [], self._sources(owners, pointers)
         moves_whole = not self.executable.moves_data
         for position, array in enumerate(self._arrays):
             if array.device == HOST and moves_whole:
@@ -212,7 +223,7 @@ class GpuRunner(Runner):
                     copy = DEVICE_ARRAY.maker(self._result, self.device)(stream)
                 else:
                     copy = transfer.upload(
-                        pointers[position], array.layout, self.device, stream, wait=self._ends_on_host
+                        addresses[position], array.layout, self.device, stream, wait=self._ends_on_host
                     )
                 copies.append(copy)
                 addresses[position] = copy[1]

@@ -13,7 +13,7 @@ _NUMPY_TYPES = [np.dtype(code) for code in "?bBhHiIqQefdgFDG"]
 ITEMSIZE = {t.name: t.itemsize for t in _NUMPY_TYPES} | {"bfloat16": 2}
 KIND = {t.name: t.kind for t in _NUMPY_TYPES} | {"bfloat16": "f"}
 HALVES = ("float16", "bfloat16")
-# The CPU keeps no running total of more terms than this. In float32 the worst of them is then off by about 1e-5.
+# A running total of this many equal float32 terms is off by about 1e-5.
 LONGEST_RUN = 1024
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 _FITS_BFLOAT16 = ("bool", "int8", "uint8", "bfloat16")
@@ -79,6 +79,11 @@ def is_complex(name: str) -> bool:
 def part_size(name: str) -> int:
     """Bytes in one real number of the type."""
     return ITEMSIZE[name] // (2 if is_complex(name) else 1)
+
+
+def longest_run(name: str) -> int:
+    """The most terms that the CPU adds in one running total. Wider types can afford more, which spares short calls."""
+    return LONGEST_RUN * (8 if part_size(name) >= 8 else 1)
 
 
 def identity(reduce: str, name: str) -> int | float:

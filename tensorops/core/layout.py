@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from . import dtypes
 
-# No engine's accesses are wider, so larger alignments would only multiply a plan's variants.
+# No engine's accesses are wider, so larger alignments would only multiply a plan's bindings.
 FULL_ALIGNMENT = 16
 
 

@@ -14,7 +14,7 @@ from .device import Device, check, driver
 @cache
 def _pool(device: Device) -> Any:
     if reason := needs.unmet("own memory", device.target):
-        raise DeviceError(f"cuda:{device.index} cannot be used so: {reason}")
+        raise DeviceError(f"cuda:{device.index} cannot hold the arrays: {reason}")
     api = driver()
     properties = api.CUmemPoolProps()
     properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -40,7 +40,8 @@ class Allocation:
             raise device.out_of_memory(nbytes)
         entered = device.enter()
         try:
-            reply = driver().cuMemAllocFromPoolAsync(self.nbytes, _pool(device), stream)
+            pool = _pool(device)
+            reply = driver().cuMemAllocFromPoolAsync(self.nbytes, pool, stream)
         finally:
             if entered:
                 device.leave()

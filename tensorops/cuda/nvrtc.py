@@ -11,7 +11,7 @@ _OPTIONS = ("--std=c++17", "--minimal")
 
 @cache
 def _compiler_identity() -> str:
-    """NVRTC tells only its major and minor version; its wheel tells the rest."""
+    """The wheel's version is part of it, because NVRTC itself tells only its major and minor version."""
     from importlib import metadata
 
     wheels = (d for name in ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12") for d in metadata.distributions(name=name))

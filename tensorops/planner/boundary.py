@@ -85,7 +85,7 @@ class Boundary:
         return output
 
     def empty_sum(self) -> Task:
-        """Writes the one value that a sum of nothing has."""
+        """The task that writes the value of an empty sum, which a later copy spreads over the result."""
         nothing = Access((0,), self._router.arithmetic)
         problem = normalised([0], [nothing], nothing, nothing.dtype, reduce=self._request.reduce)
         return self._router.helper(problem, [Reference(self.output.buffer)] * 2, "->")

@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import opt_einsum
-
 from ..core.options import Options
 from ..core.target import Target
 from ..program.steps import Path
@@ -24,12 +22,15 @@ class Subtree(NamedTuple):
     path: Path
 
 
-def split(path: Path, count: int, constants: Collection[int]) -> tuple[list[Subtree], Path]:
-    """The largest subtrees of constants alone, and the path over the other operands followed by those subtrees."""
+def split(path: Path, count: int, constants: Collection[int], joins: bool = True) -> tuple[list[Subtree], Path]:
+    """The largest subtrees of constants alone, and the path over the other operands followed by those subtrees.
+
+    Unless it `joins` them, each constant is a subtree by itself.
+    """
     members: dict[int, tuple[list[int], list[int]]] = {n: ([n], []) for n in sorted(constants)}
     steps, rest = dict(enumerate(by_number(path, count), count)), []
     for number, (a, b) in steps.items():
-        if a in members and b in members:
+        if joins and a in members and b in members:
             (left, left_steps), (right, right_steps) = members.pop(a), members.pop(b)
             members[number] = left + right, sorted([*left_steps, *right_steps, number])
         else:
@@ -41,7 +42,7 @@ def split(path: Path, count: int, constants: Collection[int]) -> tuple[list[Subt
 
 
 def best_path(request: Request, optimize: Any, constants: Collection[int]) -> Path:
-    """The one that leaves least for each call to do."""
+    """The path that leaves the least work for each call, once the constants are contracted among themselves."""
     terms, output, extents = modes_of(request)
     found = paths.candidates(terms, output, extents, optimize, request.calls)
     if optimize not in ("auto", "hq") or len(constants) < 2:
@@ -55,6 +56,8 @@ def best_path(request: Request, optimize: Any, constants: Collection[int]) -> Pa
             else:
                 total += tree.work(step) + WRITE_COST // 2 * sum(map(tree.size, (*values, step)))
         return total
+
+    import opt_einsum
 
     own = sorted(constants)
     needed: Any = output.union(*(term for n, term in enumerate(terms) if n not in constants))
@@ -74,7 +77,7 @@ def best_path(request: Request, optimize: Any, constants: Collection[int]) -> Pa
 
 
 def best_orders(request: Request, target: Target, options: Options, path: Path, first: int) -> dict[int, list[int]]:
-    """For inputs from `first` on: their modes, fastest first, as the step that reads them is quickest."""
+    """For each input from position `first` on: the order of modes, fastest first, that its reading step prefers."""
     if 0 in request.extents:
         return {}
     planning = Planning(request, target, options, {}, path)

@@ -14,7 +14,7 @@ from ..program.steps import Buffer, Reference, Task
 
 
 class _Strand(NamedTuple):
-    """Tasks in order, each read by one later task of the strand alone, but for the last."""
+    """Tasks that one block runs in order. Every result but the last is read only by one later task of the strand."""
 
     tasks: list[Task]
     size: Size
@@ -22,7 +22,7 @@ class _Strand(NamedTuple):
 
 
 def _extended(task: Task, feeders: Sequence[_Strand]) -> _Strand:
-    """The feeders' results move from addresses to shared memory."""
+    """The strand that runs the feeders and then `task`. The feeders' results then stay in shared memory."""
     inner = [feeder.tasks[-1].output for feeder in feeders]
     own = Size(
         len(task.references) - 2 * len(feeders),
@@ -51,7 +51,7 @@ def _launch(strands: Sequence[_Strand]) -> Task:
             places[task.output] = Place(False, offset)
             offset += round_up(task.output.nbytes, 16)
     reads = dict.fromkeys(buffer for task in tasks for buffer in task.reads if buffer not in places)
-    # In the order of the call, a lone launch takes its addresses as they come.
+    # Operands are listed in the call's order, so that a lone launch can take the call's addresses unchanged.
     outside = [
         *sorted(reads, key=lambda buffer: buffer.position or 0),
         *(strand.tasks[-1].output for strand in strands),
@@ -76,7 +76,7 @@ def _launch(strands: Sequence[_Strand]) -> Task:
 
 
 def merge(tasks: Sequence[Task]) -> list[Task]:
-    """A strand runs where its last task stood. Those that read only operands share launches."""
+    """Replace each strand by one launch, where its last task stood. Strands that read only operands share launches."""
     readers = Counter(buffer for task in tasks for buffer in task.reads)
     strands: dict[Buffer, _Strand] = {}
     for task in tasks:

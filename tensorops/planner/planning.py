@@ -21,9 +21,9 @@ from .sharing import repeating_path, without_repeats
 from .tree import Node, grow, lay_out
 
 MAX_FUSED_STEPS = 6
-# Beyond this a step would run for years, and its indices would not fit 64 bits with room to spare.
+# A step with more terms would run for years, and its index arithmetic could overflow 64 bits.
 MAX_TERMS = 2**52
-# About what it takes to plan one step along a second path.
+# Planning a step takes about this long, so a second path is tried only if the calls could repay that.
 _STEP_PLANNING_SECONDS = 0.05
 
 
@@ -40,7 +40,7 @@ class Decision(NamedTuple):
 
 
 class Planning:
-    """One request along one path."""
+    """The choice of routes for one request along one path."""
 
     def __init__(self, request: Request, target: Target, options: Options, refusals: Refusals, path: Path) -> None:
         self.router = Router(request, target, options, refusals)
@@ -79,7 +79,7 @@ class Planning:
             yield tuple(sources), tuple(tuple(map(values.index, node.children)) for node in members)
 
     def _merged(self, node: Node) -> list[Pick]:
-        """If the step is tiny, nothing else is worth pricing."""
+        """The pick that merges a tiny step with its neighbours. Where there is one, no other is worth pricing."""
         routes = self.router.merged([child.tensor for child in node.children], node.tensor)
         return [Pick(route, node.children) for route in routes]
 
@@ -104,7 +104,7 @@ class Planning:
         return [pick._replace(route=route._replace(tasks=(*before, task, *after))) for task in mains]
 
     def _total(self, pick: Pick, totals: dict[Node, float]) -> float:
-        """The time from the operands on."""
+        """The time of the pick and of all the steps that feed it."""
         return self.router.cost(pick.route.tasks) + sum(totals.get(source, 0.0) for source in pick.sources)
 
     def ranked(self, node: Node, totals: dict[Node, float], ceiling: float = math.inf) -> list[tuple[float, Pick]]:

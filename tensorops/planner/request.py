@@ -9,7 +9,7 @@ from ..core.problem import Scaling
 
 # A plan is taken to run this often, so a kernel is compiled for it unless the gain is well under a microsecond.
 MANY_CALLS = 10**6
-# Each is the position of an input, and of an earlier one that is the same array.
+# Each pair holds the position of an input, and that of an earlier input that is the same array.
 Aliases = tuple[tuple[int, int], ...]
 
 

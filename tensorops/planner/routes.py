@@ -19,11 +19,11 @@ from .request import Request
 from .staging import Stager
 from .tensors import Tensor
 
-# What compiling has refused: an engine's name, or that with a problem and a candidate's name.
+# Why compiling failed, keyed by an engine's name, or by that name with a problem and a candidate's name.
 Refusals = Mapping[str | tuple[str, Problem, str], str]
-# About what it takes to price a node's staged routes.
+# Pricing a node's staged routes takes about this long, so it is done only where it can be repaid.
 STAGING_SECONDS = 2e-3
-# A library's call ends a network's graph, and no branch runs beside it.
+# In a large network a library's call costs this much extra, because it splits the CUDA graph in two.
 _GRAPH_BREAK_SECONDS, _FEW_OPERANDS = 1.5e-5, 8
 
 
@@ -66,7 +66,7 @@ class Router:
     def __init__(self, request: Request, target: Target, options: Options, refusals: Refusals) -> None:
         self.request, self.target, self.options, self._refusals = request, target, options, refusals
         self.arithmetic = dtypes.arithmetic(request.dtype)
-        # Between steps float16 would overflow; bfloat16 has float32's range.
+        # float16 intermediates are held as float32, lest they overflow. bfloat16 has float32's range already.
         self.held = "float32" if request.dtype == "float16" and options.precision != "fp16" else request.dtype
         self.scaled: Buffer | None = None  # whichever task writes this applies alpha and beta
         self._stager = Stager(request.extents, self.arithmetic, target.is_gpu)
@@ -126,7 +126,7 @@ class Router:
     def tasks(
         self, problem: Problem, references: Sequence[Reference], subscripts: str, engines: Sequence[Engine]
     ) -> tuple[list[Task], str]:
-        """A task for each offer of these engines, and the reasons of those that made none."""
+        """A task for each offer of these engines, and the reasons of the engines that declined."""
         answers: dict[str, list[Candidate] | Declined] = {}
         summary: dict[str, str | float] = {}
         best = math.inf
@@ -158,7 +158,7 @@ class Router:
         return show_subscripts(terms[:-1], terms[-1])
 
     def searched(self, task: Task) -> list[Task]:
-        """Every offer that the task's engine makes when it may take its time."""
+        """Every offer that the task's engine makes after a full search."""
         offers = self._offers(task.problem, task.candidate.engine, True)
         return [] if isinstance(offers, Declined) else [replace(task, candidate=offer) for offer in offers]
 
@@ -176,7 +176,7 @@ class Router:
         return self._cheapest(*self._tasks_on([source], target, self._all_engines))
 
     def settled(self, task: Task) -> Task:
-        """A helper with a recipe in place of a bound."""
+        """The helper task with a recipe, searched for now if its offer was only a bound on the time."""
         if task.candidate.recipe is not None:
             return task
         others, reasons = self.tasks(task.problem, task.references, task.subscripts, self._all_engines)
@@ -198,14 +198,15 @@ class Router:
     def routes(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
         tasks, reasons = self._tasks_on(inputs, output, self._engines)
         accepted = {task.candidate.engine for task in tasks}
+        # A permutation must keep every bit, so an engine that multiplies by 1 is the last resort.
         if tasks and tasks[0].problem.is_plain_copy:
             tasks = [task for task in tasks if task.candidate.keeps_bits] or tasks
         routes = [Route("direct", (task,)) for task in tasks]
-        # Copies help BLAS, which needs matrices. They help the others only past a refusal.
+        # Copies can make BLAS quicker, since it needs matrices. Other engines get copies only if they have declined.
         engines = [e for e in self._engines if e.wants_matrices or e.name not in accepted]
         if tasks:
             best = min(self.cost(route.tasks) for route in routes)
-            # A GPU engine that the user forced gets the step as it lies, if it takes that.
+            # A forced GPU engine that takes the step directly gets no copies, since another engine would make them.
             is_forced = bool(self.options.engine) and self.target.is_gpu
             if len(inputs) == 1 or is_forced or not self.repays(best - 1e-5, STAGING_SECONDS):
                 engines = []

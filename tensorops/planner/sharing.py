@@ -54,7 +54,7 @@ def repeating_path(request: Request, finish: Callable[[list[Modes]], Path]) -> P
 
 
 def _apart(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Those that share no operand with an earlier one."""
+    """The pairs that share no operand with an earlier chosen pair."""
     taken: set[int] = set()
     chosen = []
     for pair in pairs:

@@ -11,7 +11,7 @@ from ..core.problem import packed
 from ..core.units import round_up
 from .tensors import Tensor, temporary
 
-# Which of a step's tensors have a mode, the output last.
+# A mode's role tells which of a step's tensors have it, with the output last.
 Role = tuple[bool, ...]
 
 
@@ -28,7 +28,7 @@ class Stager:
         self._arithmetic, self._is_gpu = arithmetic, is_gpu
 
     def stagings(self, inputs: Sequence[Tensor], output: Tensor) -> Iterator[Staging]:
-        """One for each choice of type and of tensors to copy."""
+        """A staging for each choice of a type and of the tensors to copy."""
         tensors, types = [*inputs, output], [self._arithmetic]
         if self._is_gpu and {tensor.dtype for tensor in inputs} in ({"float16"}, {"bfloat16"}, {"int8"}):
             types = list(dict.fromkeys([inputs[0].dtype, *types]))
@@ -43,7 +43,7 @@ class Stager:
     def _stage(
         self, tensors: Sequence[Tensor], copied: Sequence[bool], dtype: str
     ) -> tuple[list[Tensor], list[Tensor]]:
-        # Within each group of modes, all follow one tensor's order: a large one's that stays as it is.
+        # A group of modes merges only if all tensors order it alike, so copies follow the largest uncopied tensor.
         leaders = sorted(zip(copied, tensors), key=lambda pair: (pair[0], -pair[1].size(self.extents)))
         role_of = {m: tuple(m in other.strides for other in tensors) for _, tensor in leaders for m in tensor.modes}
         groups: dict[Role, list[int]] = {}
@@ -62,12 +62,12 @@ class Stager:
                 seen[role] = [len(self.extents) - 1]
 
         def place(role: Role) -> tuple[bool, bool]:
-            """The batch is slowest. int8 needs its sum fastest; a sum that cannot be padded should not be."""
+            """The batch is slowest. cuBLAS needs an int8 sum fastest; other groups of odd size go after even ones."""
             return all(role), role[-1] if dtype == "int8" else bool(self._volume(seen[role]) % vector)
 
         copies, matrices = list(tensors), list(tensors)
         for n in itertools.compress(range(len(tensors)), copied):
-            # Otherwise the tensor's fastest group stays so, which is the cheapest copy.
+            # Among equals the groups keep their order, because that makes the cheapest copy.
             roles = sorted(dict.fromkeys(role_of[mode] for mode in tensors[n].modes), key=place)
             kind = dtype if n < len(tensors) - 1 or tensors[n].dtype == dtype else self._arithmetic
             stack = temporary(self.extents, [mode for role in roles for mode in seen[role]], kind)

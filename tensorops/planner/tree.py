@@ -11,9 +11,9 @@ from .paths.step_tree import StepTree, by_number
 from .routes import STAGING_SECONDS, Router
 from .tensors import Tensor, temporary
 
-# About how many times a node's routes are priced in choosing its layout.
+# Choosing a node's layout prices its routes about this many times.
 _PRICINGS = 15
-# In a large network only so many nodes, the largest, are worth that.
+# Only this many nodes, the largest, have their layouts priced, which bounds the time to plan a large network.
 MOST_NODES_PRICED = 32
 
 

@@ -22,7 +22,7 @@ Starts = dict[int, int]  # of one slice, for each mode that is cut
 
 
 class Piece(NamedTuple):
-    """For slices of one shape. With sums over slices, `compute` writes a partial result for the others to take on."""
+    """The programs for slices of one shape. With sums over slices, `compute` writes a partial result."""
 
     compute: Executable
     add: Executable | None = None
@@ -98,7 +98,7 @@ class _MovingCursor(_Cursor):
         return self._slots[0]
 
     def written(self, starts: Starts) -> None:
-        """The slice before goes back now, while this one is being computed."""
+        """Send the previous slice back now, so that its transfer overlaps the computing of this one."""
         self.flush()
         self._unsent = self._slots[0], self._source, self._held, self._tensor.layout, self._pipe.mark()
 

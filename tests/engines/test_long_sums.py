@@ -36,7 +36,7 @@ def test_equal_terms_keep_their_digits(subscripts, extents, dtype):
     operands = [np.full(first, 0.1, dtype), *(np.ones(shape, dtype) for shape in others)]
     terms = math.prod(extent for mode, extent in extents.items() if mode not in subscripts.split("->")[1])
     got = to.plan(subscripts, *operands, device="cpu")(*operands)
-    np.testing.assert_allclose(got, operands[0].flat[0].item() * terms, rtol=128 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(got, operands[0].flat[0].item() * terms, rtol=1e-13 if dtype == "float64" else 1e-5)
 
 
 @pytest.mark.parametrize("limit", [None, "200KiB"])

@@ -22,7 +22,7 @@ from .blocks import block_shape, blocks
 from .sums import is_long, sum_over
 
 # A sum along contiguous memory is spread over at least this many vector lanes, each with a total of its own.
-_LANES = 4
+_LOOP_LANES, _BLAS_LANES = 4, 16
 _LOOP_CHUNK = 256
 # BLAS is quickest on large products, and takes their sums in runs of its own.
 _WIDE_RESULTS, _WIDE_CHUNK = 2**12, 2**14
@@ -65,12 +65,12 @@ class ChunkedLaunch(Launch):
             out[results] = total.total() * alpha if self.is_scaled else total.total()
 
 
-def _lanes(problem: Problem) -> int:
+def _lanes(problem: Problem, product: Product | None) -> int:
     is_contiguous = any(
         problem.extents[mode] >= _LOOP_CHUNK and all(tensor.strides[mode] == 1 for tensor in problem.inputs)
         for mode in problem.summed
     )
-    return _LANES if is_contiguous else 1
+    return 1 if not is_contiguous else _BLAS_LANES if product else _LOOP_LANES
 
 
 def is_needed(problem: Problem, product: Product | None) -> bool:
@@ -78,8 +78,8 @@ def is_needed(problem: Problem, product: Product | None) -> bool:
         return False
     terms = problem.volume(problem.summed)
     if product and min(product.m, product.n) > 1:
-        return is_long(terms, product.m, product.n)
-    return is_long(terms // _lanes(problem))
+        return is_long(terms, product.m, product.n, problem.dtype)
+    return is_long(terms // _lanes(problem, product), dtype=problem.dtype)
 
 
 def _multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -104,12 +104,12 @@ def _viewer(tensor: Access, axes: Sequence[_Axis]) -> _Viewer:
 
 def prepare(problem: Problem, product: Product | None, room: int) -> Launch:
     """No temporary has more than `room` elements."""
-    chunk, elements = _LOOP_CHUNK * _lanes(problem), _BLOCK_ELEMENTS
+    chunk, elements = _LOOP_CHUNK * _lanes(problem, product), _BLOCK_ELEMENTS
     if product and min(product.m, product.n) > 1:
         is_wide = product.m * product.n >= _WIDE_RESULTS
         chunk, elements = (_WIDE_CHUNK, _WIDE_BLOCK_ELEMENTS) if is_wide else (dtypes.LONGEST_RUN, elements)
     elif product:
-        chunk = dtypes.LONGEST_RUN * _lanes(problem)
+        chunk = dtypes.LONGEST_RUN * _lanes(problem, product)
 
     # A chunk takes the fastest summed modes whole, and a part of the next one.
     largest = max(problem.inputs, key=problem.size)

@@ -8,17 +8,17 @@ import math
 
 import numpy as np
 
-from ...core.dtypes import LONGEST_RUN
+from ...core.dtypes import LONGEST_RUN, longest_run
 
 # BLAS splits the sum of a product with more multiply-adds than this into runs of a few hundred terms.
 _LEAST_BLOCKED_PRODUCT, _LONGEST_BLOCKED_SUM = 2**20, 2**17
 _RUN = 128
 
 
-def is_long(terms: int, rows: int = 1, columns: int = 1) -> bool:
+def is_long(terms: int, rows: int = 1, columns: int = 1, dtype: str = "float32") -> bool:
     """Whether a sum of floats must be taken in chunks. For numpy.matmul, also pass the shape of one result matrix."""
     is_blocked = rows > 1 and columns > 1 and rows * columns * terms > _LEAST_BLOCKED_PRODUCT
-    return terms > (_LONGEST_BLOCKED_SUM if is_blocked else LONGEST_RUN)
+    return terms > (_LONGEST_BLOCKED_SUM if is_blocked else longest_run(dtype))
 
 
 def sum_over(array: np.ndarray, axes: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -4,15 +4,13 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import opt_einsum
-from opt_einsum import paths as searches
-
 from ...core.errors import OptionError
 from ...program.steps import Path
-from . import networks
+from ..request import MANY_CALLS
+from . import exhaustive, networks
 from .step_tree import Modes, StepTree, by_number, subpath
 
-# Dynamic programming finds the best path in milliseconds up to here.
+# Up to this many operands, dynamic programming finds the best path quickly.
 _EXACT_OPERANDS = {"auto": 8, "hq": 11}
 
 
@@ -22,6 +20,8 @@ def frozen(optimize: Any) -> Any:
         return "auto"
     if isinstance(optimize, str):
         if optimize not in _EXACT_OPERANDS:
+            from opt_einsum import paths as searches
+
             try:
                 searches.get_path_fn(optimize)
             except KeyError:
@@ -53,6 +53,9 @@ def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], op
         found = _optimal(list(terms), output, dict(enumerate(extents)))
     elif optimize in ("auto", "hq"):
         found = networks.search(terms, output, extents, optimize, calls)
+    elif exhaustive.is_too_slow(optimize, count):
+        best = exhaustive.least_arithmetic(terms, output, extents)
+        found = [best] if best else networks.search(terms, output, extents, "auto", MANY_CALLS)
     else:
         found = [_ask(optimize, terms, output, extents)]
     distinct: dict[frozenset[int], Path] = {}
@@ -63,7 +66,7 @@ def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], op
 
 
 def depth_first(path: Path, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Path:
-    """The same tree, with the hungrier branch of each step finished first, so that few intermediates live at once."""
+    """The same tree, with the branch that needs more memory computed first, so that few intermediates live at once."""
     count = len(terms)
     tree = StepTree(terms, output, extents).follow(path)
     steps, sizes = list(tree.steps.values()), [0] * count + list(map(tree.size, tree.steps))
@@ -82,8 +85,10 @@ def depth_first(path: Path, terms: Sequence[Modes], output: Modes, extents: Sequ
 
 
 def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> Any:
-    """Optimisers expect letters for modes."""
-    search = searches.get_path_fn(optimiser) if isinstance(optimiser, str) else optimiser
+    """Call an optimiser of opt_einsum's kind, which expects letters for modes."""
+    import opt_einsum
+
+    search = opt_einsum.paths.get_path_fn(optimiser) if isinstance(optimiser, str) else optimiser
     *inputs, kept = (frozenset(map(opt_einsum.get_symbol, term)) for term in (*terms, output))
     sizes = {opt_einsum.get_symbol(mode): extents[mode] for term in terms for mode in term}
     try:
@@ -93,7 +98,9 @@ def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequenc
 
 
 def _optimal(terms: Any, output: Any, sizes: Any) -> list[Any]:
-    """For the least predicted time, and for the least arithmetic."""
+    """The best path by predicted time, and the best by arithmetic alone."""
+    from opt_einsum import paths as searches
+
     goals = (f"combo-{networks.WRITE_COST}", "flops")
     return [searches.DynamicProgramming(goal, search_outer=True)(terms, output, sizes) for goal in goals]
 
@@ -118,6 +125,8 @@ def _in_pairs(path: Sequence[Sequence[int]], terms: Sequence[Modes], output: Mod
             raise OptionError(f"the path's step {tuple(step)} does not pick from the {len(live)} operand(s) left")
         group = [live.pop(position) for position in sorted(step, reverse=True)][::-1]
         if len(group) > 2:
+            from opt_einsum import paths as searches
+
             members: Any = [frozenset(tree.terms[value]) for value in group]
             needed: Any = frozenset(tree.kept(*group))
             for inner in searches.greedy(members, needed, {mode: extents[mode] for term in members for mode in term}):

@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import opt_einsum
-
 from .step_tree import Modes, StepTree
 
 # A multiply-add on the GPU costs about this fraction of writing and reading back an element.
@@ -18,6 +16,8 @@ _MULTIPLY_ADDS_PER_SECOND = 3e11
 _FEWEST_CALLS, _MOST_CALLS = 30, 1000
 _MOST_SECONDS = {"auto": 8.0, "hq": 60.0}
 _MOST_ROUNDS = 12
+# No refinement brings a path with more multiply-adds than this within reach, and refining such paths is very slow.
+_HOPELESS = 2**120
 
 
 class _Found(NamedTuple):
@@ -38,7 +38,9 @@ def _measure(path: Any, terms: Sequence[Modes], output: Modes, extents: Sequence
 def _improvers(
     terms: Sequence[Modes], output: Modes, extents: Sequence[int]
 ) -> Iterator[tuple[float, Callable[[Any], Any]]]:
-    """Each takes a path and returns another. With it comes about what it costs, in seconds for each operand."""
+    """Functions from a path to a better one, cheapest first, each with its estimated seconds for one operand."""
+    import opt_einsum
+
     *inputs, kept = (tuple(map(opt_einsum.get_symbol, sorted(term))) for term in (*terms, output))
     sizes = {opt_einsum.get_symbol(mode): extent for mode, extent in enumerate(extents)}
 
@@ -59,25 +61,28 @@ def _improvers(
     yield 4e-3, lambda path: refine(path, 0, 0)
     yield 15e-3, lambda path: refine(path, 0, 30)
     for seed in range(1, _MOST_ROUNDS):
-        # By turns from the best so far and from a fresh start, since annealing seldom leaves a deep basin.
+        # Rounds alternate between the best path and a fresh one, because annealing seldom leaves a local minimum.
         yield 30e-3, lambda path, seed=seed: refine(path if seed % 2 else restart(seed), seed, 60)  # type: ignore[misc]
 
 
 def horizon(calls: int) -> int:
-    """The calls whose time the search may take. Equal horizons give equal paths."""
+    """The search may take as long as this many calls of the contraction. Equal horizons give equal paths."""
     return min(max(calls, _FEWEST_CALLS), _MOST_CALLS)
 
 
 def search(terms: Sequence[Modes], output: Modes, extents: Sequence[int], quality: str, calls: int) -> list[Any]:
     """The path of least predicted time, and then that of least arithmetic, which fusion may make the quicker."""
+    import opt_einsum
+
     greedy: Any = opt_einsum.paths.greedy
     found = [_measure(greedy(list(terms), output, dict(enumerate(extents))), terms, output, extents)]
-    spent = 0.0
+    # An operand with more modes than a cubic lattice's counts as several, since every move then takes longer.
+    spent, size = 0.0, max(len(terms), sum(map(len, terms)) / 6)
     for seconds_each, improve in _improvers(terms, output, extents):
         best = min(found, key=lambda entry: entry.multiply_adds)
         worth = math.inf if quality == "hq" else horizon(calls) * min(best.time, 2**100) / _MULTIPLY_ADDS_PER_SECOND
-        spent += seconds_each * len(terms)
-        if spent > min(worth, _MOST_SECONDS[quality]):
+        spent += seconds_each * size
+        if spent > min(worth, _MOST_SECONDS[quality]) or (len(found) > 1 and best.multiply_adds > _HOPELESS):
             break
         found.append(_measure(improve(best.path), terms, output, extents))
     return [min(found, key=lambda entry: entry.time).path, min(found, key=lambda entry: entry.multiply_adds).path]

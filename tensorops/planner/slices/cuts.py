@@ -25,9 +25,9 @@ from .sizes import HOPELESS_SECONDS, Sizes, Slicer, partial_buffers, sliced_layo
 # A call that is predicted to take longer is cut into slices of about a second.
 LONG_SECONDS = 4.0
 _MOST_DAYS = 30
-# Left over for allocators, which round up, and for NumPy's own buffers; at most a fifth of the limit.
+# This much of the limit, or a fifth if that is less, is left for NumPy's buffers and for allocators that round up.
 _MARGIN_BYTES = 2 * 2**20
-# Each is a share of the limit for the model to aim at, and whether to leave room for copies of the operands.
+# The light model may be too hopeful, so each attempt aims at a share of the limit, with or without room for copies.
 _ATTEMPTS = ((1, False), (1, True), (1 / 2, True), (1 / 4, True), (1 / 16, True), (0, True))
 
 
@@ -83,7 +83,7 @@ class Parts:
         return replace(piece, result=self._partial(lengths), scaling=Scaling.NONE) if self._accumulates else piece
 
     def _on_partials(self, lengths: Sizes, count: int) -> Request:
-        """Summed modes are gone from it."""
+        """A request on `count` partial results, which have only the result's modes."""
         piece, output = self.compute(lengths), self._request.output
         extents = tuple(length if mode in output else 1 for mode, length in enumerate(lengths))
         return Request(
@@ -105,9 +105,9 @@ class Parts:
 
 
 def _frugal_path(request: Request, target: Target, options: Options, given: Sequence[Path], budget: float) -> Path:
-    """The quickest when memory is short, by the time that the light model gives each in slices."""
+    """The path that is quickest once it is sliced to fit `budget`, according to the light model."""
     network = modes_of(request)
-    # From left to right, a chain never holds more than two intermediates.
+    # The path from left to right is tried too, because on a chain it never holds more than two intermediates.
     others = paths.candidates(*network, False, request.calls) if options.optimize in ("auto", "hq") else []
     seconds: dict[Path, float] = {}
     for path in dict.fromkeys(paths.depth_first(path, *network) for path in (*given, *others)):
@@ -168,7 +168,7 @@ def choose_cut(
 
 
 def _seconds(parts: Parts, path: Path, target: Target, options: Options, refusals: Refusals) -> float | None:
-    """Of all slices, if every shape of slice fits."""
+    """The time of all the slices, or None if some shape of slice does not fit."""
     total = 1e-6
     for lengths, count in parts.shapes().items():
         piece = _within(parts.compute(lengths), target, options_for_slice(options, parts), [path], refusals)

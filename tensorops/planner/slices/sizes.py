@@ -22,7 +22,7 @@ HOPELESS_SECONDS = 1e9
 # Each mode with a shorter last slice doubles the programs to compile.
 _MOST_RAGGED_MODES = 3
 _LEAST_WIDENED = 128
-# Shorter runs of memory than these waste some of each access, or of each copy by the host.
+# Contiguous runs shorter than these waste bandwidth: the first in place, the second when the host moves slices.
 _FULL_RUN_BYTES, _FULL_MOVED_RUN_BYTES = 128, 4096
 
 
@@ -123,7 +123,7 @@ class Slicer:
         return min(self.count(sizes), 2**200) * each + self.transfer_seconds(sizes)
 
     def _halved(self, sizes: Sizes, mode: int) -> Sizes:
-        """About half, and a divisor of the extent if one is near."""
+        """The sizes with this mode's about halved. A divisor of the extent is best, as it leaves no short slice."""
         extents, size = self._request.extents, sizes[mode]
         extent, count = extents[mode], ceil_div(extents[mode], size)
         near = range(max(count + 1, 2 * count - 500), min(3 * count, 2 * count + 500, extent) + 1)
@@ -153,7 +153,7 @@ class Slicer:
             coarser, sizes = sizes, options[int(np.argmax(np.divide(gains, costs)))]
 
     def _widened(self, sizes: Sizes, coarser: Sizes, budget: float, copies: bool) -> Sizes:
-        """Takes back what it can of the last cut, since the copying threads pause between slices."""
+        """Undo as much of the last cut as fits, because the copying threads pause between slices."""
         for mode, (size, before) in enumerate(zip(sizes, coarser)):
             for eighths in (7, 6, 4) if size >= _LEAST_WIDENED and before > size else ():
                 wider = (*sizes[:mode], (size + (before - size) * eighths // 8) // 16 * 16, *sizes[mode + 1 :])
@@ -162,7 +162,7 @@ class Slicer:
         return sizes
 
     def at_least(self, count: float, sizes: Sizes, slack: float) -> Sizes:
-        """Finer slices, up to so many, while each cut adds less than `slack` to the time."""
+        """Cut further until there are `count` slices, or until a cut would add more than `slack` to the time."""
         while self.count(sizes) < count:
             options = self._finer(sizes, sorted(self._work.sets[int(self._work(sizes).argmax())]))
             best = min(options, key=self.seconds, default=None)
@@ -173,7 +173,7 @@ class Slicer:
 
 
 def sliced_layout(layout: Layout, term: Sequence[int], sizes: Sizes, lengths: Sizes) -> Layout:
-    """Of a slice of these `lengths`, wherever it lies among slices of these `sizes`."""
+    """The layout of a slice of these `lengths`. Its alignment holds wherever it lies among slices of these `sizes`."""
     shape = tuple(min(own, lengths[mode]) for mode, own in zip(term, layout.shape))
     steps = (s * sizes[m] for m, own, s in zip(term, layout.shape, layout.byte_strides) if sizes[m] < own)
     return layout._replace(shape=shape, alignment=math.gcd(layout.alignment, *steps))
