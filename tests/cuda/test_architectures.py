@@ -13,7 +13,7 @@ from tensorops.core.options import Options
 from tensorops.core.problem import Scaling
 from tensorops.cuda import libraries, nvrtc
 from tensorops.engines import kernels
-from tensorops.engines.kernels import grouped
+from tensorops.engines.kernels import grouped, transpose
 from tensorops.planner.planning import find_paths, plan_program
 
 # The shared memory of a multiprocessor in KiB, and whether float64 is fast.
@@ -52,8 +52,9 @@ def test_offered_kernels_compile(architecture):
         spec for t in tasks if t.candidate.engine == "kernels" for spec in kernels.specs(t.problem, t.candidate.recipe)
     ]
     specs.append(grouped.group([(Layout.dense((5, 5), "bfloat16"),) * 3], "float32", Scaling.DEVICE).spec)
+    specs.append(transpose.spec([(70, 90, 1), (90, 1, 70)], 4, 16, False, target.processors))
     tiled = {"tile", "permute"} if architecture >= 80 else set()
-    assert {spec.name for spec in specs} == {"general", "merged", "grouped", *tiled}
+    assert {spec.name for spec in specs} == {"general", "merged", "grouped", "transpose", *tiled}
     for spec in specs:
         assert spec.shared_bytes <= target.shared_bytes - 1024
         assert nvrtc.compile_cubin(spec.source, architecture).startswith(b"\x7fELF")
