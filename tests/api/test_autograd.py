@@ -50,16 +50,11 @@ def test_every_entry_of_the_derivatives(subscripts, device, rng):
     assert torch.autograd.gradcheck(lambda *operands: to.contract(subscripts, *operands), tensors)
 
 
-def test_a_backward_pass_reuses_the_intermediates(rng, monkeypatch):
+def test_a_backward_pass_reuses_the_intermediates(rng, spy):
     subscripts, extents = "ab,bc,cd,de,ef,fg->ag", dict.fromkeys("abcdefg", 10)
-    tensors, flops, run = tensors_for(rng, subscripts, extents, "cpu", ["float64"]), [], binding.Binding.run
-    monkeypatch.setattr(
-        binding.Binding,
-        "run",
-        lambda self, *rest: flops.append(self.runner.executable.program.flops) or run(self, *rest),
-    )
+    tensors, calls = tensors_for(rng, subscripts, extents, "cpu", ["float64"]), spy(binding.Binding, "run")
     to.contract(subscripts, *tensors).backward(torch.eye(10, dtype=torch.float64))
-    assert sum(flops) == 3 * 5 * 2 * 10**3
+    assert [len(own.fitting.inputs) for own, *_ in calls] == [2] * 3 * 5
 
 
 @pytest.mark.parametrize(("dtype", "options"), [("float16", {}), ("float32", {}), ("float64", {"memory_limit": 4000})])

@@ -11,6 +11,7 @@ from support.problems import whole_numbers
 
 import tensorops as to
 from tensorops import TensorDescriptor as Tensor
+from tensorops.calls import cache
 
 ENGINES = ["cpu", *(pytest.param(engine, marks=needs_gpu) for engine in ("cutensor", "kernels"))]
 UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -152,8 +153,10 @@ def test_the_cache_is_bounded_and_lets_go():
     assert to.cache_info()[:2] == (1, 1)
     plan = weakref.ref(to.plan("ij->ji", a))
     assert plan() is to.plan("ij->ji", a)
-    for extent in range(to.cache_info().maxsize):
-        to.contract("i->", np.ones(extent))
+    for extent in range(cache._MOST_PLANS):
+        to.plan("i->", np.ones(extent))
+    for extent in range(2, cache._MOST_BINDINGS + 100):
+        to.contract("i->", np.ones(extent), alpha=2)
     gc.collect()
     assert plan() is None and to.cache_info().currsize == to.cache_info().maxsize
     to.cache_clear()

@@ -8,7 +8,6 @@ import pytest
 from support.backends import needs_gpu
 
 import tensorops as to
-from tensorops.cuda import kernels
 
 pytestmark = needs_gpu
 DELAY_CLOCKS = 200_000_000
@@ -104,17 +103,6 @@ def test_running_out_of_memory_names_the_sizes_and_harms_nothing(torch):
         with pytest.raises(MemoryError, match=r"3\.6 TiB are needed on cuda:0 but .* are free"):
             to.contract("i,j->ij", a, a)
         assert to.arrays.to_host(to.contract("i,i", a, a)) == 10**6
-
-
-def test_contract_specialises_a_problem_that_it_meets_often(torch):
-    a = torch.randn(64, 3, 224, 224, device="cuda").to(torch.int16)
-    to.contract("nchw->nhwc", a)
-    before = len(kernels._loaded)
-    for _ in range(40_000):
-        result = to.contract("nchw->nhwc", a)
-        if len(kernels._loaded) > before:
-            break
-    assert len(kernels._loaded) > before and torch.equal(result, a.permute(0, 2, 3, 1))
 
 
 def test_a_plan_may_die_inside_a_thread_pool_s_lock():

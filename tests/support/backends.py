@@ -20,6 +20,7 @@ def root_of(array):
 
 class NumPy:
     array_type, takes_out, negative_strides = (np.ndarray, np.generic), True, True
+    runs = 0
 
     def __init__(self, device):
         self.options = {"device": device}
@@ -33,6 +34,10 @@ class NumPy:
             case.out, case.options["beta"] = None, 0
         expected, out = case.expected(), None if case.out is None else self.put(case.out)
         operands = [self.put(x) for x in case.operands]
+        # No recipe takes a limit on memory, so every other case goes to the planner.
+        self.runs += 1
+        if self.runs % 2 and "memory_limit" not in case.options:
+            options = {"memory_limit": "1TiB", **options}
         result = to.contract(case.subscripts, *operands, out=out, **case.options, **self.options, **options)
         assert isinstance(result, self.array_type) and (out is None or result is out)
         case.check(to_host(result), expected)

@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def outside_file(name):
-    """A file of the benchmark cases, which are not part of the project."""
-    for folder in (ROOT.parent / "shared", ROOT / ".shared"):
+    """A file of benchmark cases: our own, or else an outside suite that lies beside the project."""
+    for folder in (ROOT / "benchmarks", ROOT.parent / "shared", ROOT / ".shared"):
         if (folder / "cases" / name).exists():
             return folder / "cases" / name
     pytest.skip(f"../shared/cases/{name} is not here")

@@ -61,9 +61,6 @@ def plan_case(case, rng, wanted="", target=TINY, calls=MANY_CALLS, **options):
 
 
 def run_program(program, case, on_gpu):
-    """Checks the result, and that nothing else near the arrays or the workspace has changed."""
-    expected = case.expected()
-    out = np.full(expected.shape, 55, expected.dtype) if case.out is None else case.out
     if on_gpu:
         offers = [(task.problem, task.candidate) for task in program.tasks]
         answers = compile_offers(offers, get_device(0), None)
@@ -71,7 +68,15 @@ def run_program(program, case, on_gpu):
         executable = link(program, [answers[offer] for offer in offers], len(case.operands), get_device(0))
     else:
         executable = link(program, [emulate(task) for task in program.tasks], len(case.operands))
+    return run_executable(executable, case, on_gpu)
 
+
+def run_executable(executable, case, on_gpu):
+    """Checks the result, and that nothing else near the arrays or the workspace has changed."""
+    expected, out = case.expected(), case.out
+    if out is None:
+        out = np.ndarray(expected.shape, expected.dtype, strides=executable.program.result.byte_strides)
+        out[...] = 55
     # One block holds every array with all that surrounds it, and the workspace, between guards.
     roots = [root_of(array) for array in (*case.operands, out)]
     sizes = [root.nbytes for root, _ in roots] + [executable.workspace_bytes]

@@ -113,7 +113,7 @@ class Chooser:
         # Like the larger input, which is then read in order. What the next step sums stays together.
         largest_first = sorted(inputs, key=lambda value: -sizes.volume(value.modes))
         modes = [mode for mode in dict.fromkeys(m for v in largest_first for m in v.modes) if mode in wish.modes]
-        modes.sort(key=lambda mode: (mode in wish.summed_next) != (modes[0] in wish.summed_next))
+        modes = sorted(modes, key=lambda mode: (mode in wish.summed_next) != (modes[0] in wish.summed_next))
         step = Loops(
             tuple(inputs), wish.given or draft.new(((tuple(modes), 1),), wish.dtype), self._arithmetic, wish.scaling
         )

@@ -25,7 +25,10 @@ def compute(problem: Problem, inputs: Sequence[Any], out: Any) -> None:
     else:
         # On 16-bit types PyTorch rounds the product before it widens it.
         is_direct = values[0].dtype == values[1].dtype == out.dtype
-        out.copy_(values[0].to(dtype) * values[1].to(dtype)) if not is_direct else torch.mul(*values, out=out)
+        if is_direct:
+            torch.mul(*values, out=out)
+        else:
+            out.copy_(values[0].to(dtype) * values[1].to(dtype))
 
 
 @dataclass(slots=True, eq=False)

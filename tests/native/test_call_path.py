@@ -1,0 +1,124 @@
+"""The extension. .ci/run also runs this file under the address and undefined-behaviour sanitizers."""
+
+import gc
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.backends import make_backend, needs_gpu
+from support.problems import random_case
+from support.tiers import settle
+
+import tensorops as to
+from tensorops import native
+from tensorops.arrays import to_host
+from tensorops.calls import binding, dispatcher
+
+pytestmark = pytest.mark.skipif(native.call_path is None, reason="needs the extension")
+ON_GPU = [pytest.param(kind, marks=needs_gpu) for kind in ("torch-cuda", "cupy-cuda")]
+
+
+def make_known(call):
+    for _ in range(4):
+        for _ in range(10):
+            to_host(call())
+        settle()
+
+
+def test_known_calls_never_reach_the_dispatcher(spy):
+    a, b = np.arange(6.0).reshape(2, 3), np.ones((3, 4))
+    calls = {
+        lambda x: to.contract("ij,jk->ik", x, b): lambda x: x @ b,
+        lambda x: to.einsum("ij->j", x): lambda x: x.sum(0),
+        lambda x: to.tensordot(x, b, ([1], [0])): lambda x: x @ b,
+        lambda x: to.matmul(x, b): lambda x: x @ b,
+        to.transpose: np.transpose,
+    }
+    for call in calls:
+        call(a)
+    slow, before, taller = spy(dispatcher.Dispatcher, "call"), to.cache_info().hits, np.arange(15.0).reshape(5, 3)
+    assert all(np.array_equal(call(taller), expected(taller)) for call, expected in calls.items())
+    assert not slow and to.cache_info().hits == before + len(calls)
+
+
+def test_einsum_keeps_its_rule_for_the_order():
+    a = np.ones((3, 4))
+    for x in (a, np.asfortranarray(a)) * 3:
+        assert to.einsum("ij,ij->ij", x, x).flags.c_contiguous == x.flags.c_contiguous
+
+
+def test_what_has_no_signature_takes_the_dispatcher():
+    arrays = [np.ones((1,) * 40)] * 70
+    assert to.contract(",".join(["..."] * 70) + "->...", *arrays).shape == (1,) * 40
+    for operands in ([np.ones(2)], (np.ones(2, "M8[s]"),), (None,), tuple(arrays), (np.ones(2**16 + 1),)):
+        assert native.call_path.key("front", operands, None, False) is None
+    with pytest.raises(TypeError, match="unhashable"):
+        native.call_path.run([], (), None, False, {})
+
+
+@pytest.mark.parametrize("kind", ["numpy-cpu", *ON_GPU])
+def test_a_million_calls_leak_no_references(kind):
+    put = make_backend(kind).put
+    a, wrong, out = put(np.ones(2)), put(np.ones(3)), put(np.ones(()))
+    make_known(lambda: to.contract("i,i->", a, a))
+    make_known(lambda: to.contract("i,i->", a, a, out=out))
+
+    def counts():
+        gc.collect()
+        return np.array([*map(sys.getrefcount, (a, wrong, out, None, True, False)), sys.getallocatedblocks()])
+
+    before = counts()
+    for _ in range(1_000_000):
+        to.contract("i,i->", a, a)
+    for _ in range(2000):
+        to.contract("i,i->", a, a, out=out)
+        with pytest.raises(ValueError):
+            to.contract("i,i->", a, wrong)
+    settle()
+    growth = counts() - before
+    assert not growth[:3].any() and abs(growth[3:]).max() < 1000
+
+
+def test_what_an_entry_passes_to_the_libraries():
+    """In a process of its own, since it gives the extension functions that only take notes."""
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("noted_launches.py")], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "checked\n"), done.stderr
+
+
+@pytest.mark.parametrize("kind", ON_GPU)
+def test_launches_from_c_agree_with_numpy(kind, rng, spy, monkeypatch):
+    monkeypatch.setenv("TENSOROPS_DETERMINISTIC", "1")  # Nothing is reviewed then.
+    backend, slow = make_backend(kind), spy(binding.Binding, "run")
+    for dtype in ["float32", "float64", "complex64", "float16"] * 12:
+        case = random_case(rng, dtype, negative=False, sizes=(2, 3, 8, 17), modes=5, operands=int(rng.integers(1, 4)))
+        case.options = {"conj": case.options.get("conj", ())}
+        operands, out = [backend.put(x) for x in case.operands], None if case.out is None else backend.put(case.out)
+        slow.clear()
+        for _ in range(4):
+            result = to.contract(case.subscripts, *operands, out=out, **case.options)
+            case.check(to_host(result), case.expected())
+            result[...] = 0
+        assert len(slow) <= 2
+
+
+@needs_gpu
+def test_a_known_call_still_sees_what_pytorch_is_doing():
+    torch = pytest.importorskip("torch")
+    a = torch.randn(64, 64, device="cuda", dtype=torch.complex64)
+    real = torch.randn(64, 64, device="cuda")
+    for x in (a, real):
+        make_known(lambda x=x: to.contract("ij,jk->ik", x, x))
+        make_known(lambda x=x: to.contract("ij->ji", x, out=torch.empty_like(x)))
+    torch.testing.assert_close(to.contract("ij,jk->ik", a.conj(), a), a.conj() @ a, atol=1e-3, rtol=1e-3)
+    assert to.contract("ij,jk->ik", real.clone().requires_grad_(), real).requires_grad
+    with torch.autocast("cuda", torch.bfloat16):
+        assert to.contract("ij,jk->ik", real, real).dtype == torch.bfloat16
+    with torch.autograd.forward_ad.dual_level():
+        dual = to.contract("ij,jk->ik", torch.autograd.forward_ad.make_dual(real, real), real)
+        assert torch.autograd.forward_ad.unpack_dual(dual).tangent is not None
+    expected, version = real.T.clone(), real._version
+    assert torch.equal(to.contract("ij->ji", real, out=real), expected) and real._version > version
