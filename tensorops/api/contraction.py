@@ -89,7 +89,9 @@ def contract_behind(
         except TracedTensorError:
             pass
     form = (subscripts, options, (), ()) if out is None and stream is None and is_zero(beta) else None
-    return through_torch(form, operands, alpha, _call, subscripts, operands, out, alpha, beta, options, stream)
+    return through_torch(
+        form, operands, alpha, _call, subscripts, operands, out, alpha, beta, options, stream, front=front
+    )
 
 
 def _call(

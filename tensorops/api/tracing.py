@@ -11,7 +11,12 @@ from ..program.steps import Path
 
 
 def through_torch(
-    form: tuple[Any, ...] | None, operands: Sequence[Any], alpha: Any, plainly: Callable[..., Any], *arguments: Any
+    form: tuple[Any, ...] | None,
+    operands: Sequence[Any],
+    alpha: Any,
+    plainly: Callable[..., Any],
+    *arguments: Any,
+    front: Any = None,
 ) -> Any:
     """`form` has the leading arguments of autograd.contract, or is None if only `plainly` will do."""
     torch = sys.modules["torch"]
@@ -23,7 +28,7 @@ def through_torch(
             return for_dynamo.contract(*form, alpha, *operands)
         return for_dynamo.outside_the_graph(plainly, *arguments)
     if form is not None and has_tensors:
-        return _eager_contract()(*form, alpha, *operands)
+        return _eager_contract()(*form, alpha, *operands, front=front)
     if has_tensors:
         refuse_recording()
     return plainly(*arguments)
@@ -37,7 +42,7 @@ def _eager_contract() -> Callable[..., Any]:
 
 
 def is_zero(beta: Any) -> bool:
-    return isinstance(beta, int | float) and beta == 0
+    return isinstance(beta, (int, float)) and beta == 0
 
 
 def form_of(definition: PlanDefinition, path: Path) -> tuple[Any, ...] | None:

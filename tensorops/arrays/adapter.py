@@ -92,6 +92,10 @@ class ArrayAdapter:
     def maker(self, layout: Layout, device: int) -> Maker:
         raise NotImplementedError
 
+    def allocator(self, dtype: str) -> Callable[[tuple[int, ...], tuple[int, ...]], tuple[Any, int]]:
+        """Given a shape and strides, makes a dense array on the current GPU and stream, and tells its address."""
+        raise NotImplementedError
+
     def scratch_maker(self, nbytes: int, device: int) -> Maker:
         return self.maker(Layout.dense((nbytes,), "uint8"), device)
 

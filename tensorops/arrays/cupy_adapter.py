@@ -1,5 +1,7 @@
 """CuPy's arrays. The adapter is made when the first one is seen, so CuPy is never imported first."""
 
+import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -48,6 +50,15 @@ class CuPyAdapter(ArrayAdapter):
             return cupy.ndarray(shape, dtype, data, strides), data.ptr
 
         return make
+
+    def allocator(self, dtype: str) -> Callable[[tuple[int, ...], tuple[int, ...]], tuple[Any, int]]:
+        cupy, own, itemsize = self._cupy, dtypes.to_numpy(dtype), dtypes.ITEMSIZE[dtype]
+
+        def allocate(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, int]:
+            data = cupy.cuda.alloc(math.prod(shape) * itemsize)
+            return cupy.ndarray(shape, own, data, tuple([stride * itemsize for stride in strides])), data.ptr
+
+        return allocate
 
     def cached_bytes(self, device: int) -> int:
         with self._cupy.cuda.Device(device):

@@ -99,6 +99,10 @@ class TorchAdapter(ArrayAdapter):
         layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
         return ArrayInfo(self, layout, device if isinstance(device, int) else HOST)
 
+    def allocator(self, dtype: str) -> Callable[[tuple[int, ...], tuple[int, ...]], tuple[Any, int]]:
+        empty, own = self._internals.empty_on_gpu, getattr(self._torch, dtype, None)
+        return lambda shape, strides: (array := empty(shape, strides, own), array.data_ptr())
+
     def _empty_on_host(self, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
         return self._torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 

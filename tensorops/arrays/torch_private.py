@@ -63,6 +63,7 @@ def _assume_not(*arguments: Any) -> bool:
 class Internals:
     def __init__(self, torch: Any) -> None:
         self._torch, self._forward_mode = torch, torch.autograd.forward_ad
+        self._numbers: dict[Any, int] = {}  # for the types that autocast has had
 
         def find(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
             return _find(torch._C, path) or otherwise
@@ -88,6 +89,16 @@ class Internals:
             "_dynamo.guards._empty_strided_cuda",
             lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
         )
+
+    def autocast_state(self) -> int:
+        """A number that tells the settings of autocast apart."""
+        torch, state = self._torch, 0
+        for kind in ("cuda", "cpu"):
+            state = state << 8 | (
+                torch.is_autocast_enabled(kind)
+                and self._numbers.setdefault(torch.get_autocast_dtype(kind), len(self._numbers) + 1)
+            )
+        return state
 
     def is_making_fx(self) -> bool:
         mode_of, key = (_find(self._torch._C, path) for path in ("_get_dispatch_mode", "_TorchDispatchModeKey.PROXY"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from .. import store
 from ..arrays import HOST
 from ..core.layout import Layout
 from ..core.options import Options
+from ..core.problem import Problem
 from ..core.target import CPU, Target
 from ..core.version import __version__
 from ..cuda.device import Device, get_device
@@ -50,14 +51,33 @@ def compile_kernel(spec: KernelSpec, device: Device, ask: Ask) -> None:
         load_kernel(spec.source, spec.name, spec.shared_bytes, device, cubin)
 
 
-def _plan(
-    request: Request, target: Target, options: Options, paths: Sequence[Path], refusals: Refusals
-) -> tuple[Program, list[tuple[KernelSpec, bytes]]]:
+@dataclass(frozen=True, eq=False)
+class _Printed:
+    """Takes a kernel's recipe's place, so that the caller's process need not unpickle that or print its source."""
+
+    printed: list[KernelSpec]
+    cubins: list[bytes]
+    nbytes: int
+
+    def specs(self, problem: Problem) -> list[KernelSpec]:
+        return self.printed
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        return self.nbytes
+
+
+def _plan(request: Request, target: Target, options: Options, paths: Sequence[Path], refusals: Refusals) -> Program:
     """Runs in the process."""
     program = plan_program(request, target, options, paths or find_paths(request, options.optimize), refusals)
-    offers = (offer for offer in dict.fromkeys(offers_of(program)) if ENGINES[offer[1].engine] is kernels.ENGINE)
-    specs = [spec for problem, candidate in offers for spec in kernels.specs(problem, candidate.recipe)]
-    return program, [(spec, compile_cubin(spec.source, target.architecture)) for spec in specs]
+    printed = {}
+    for problem, candidate in dict.fromkeys(offers_of(program)):
+        if ENGINES[candidate.engine] is kernels.ENGINE:
+            specs = kernels.specs(problem, candidate.recipe)
+            cubins = [compile_cubin(spec.source, target.architecture) for spec in specs]
+            recipe = _Printed(specs, cubins, candidate.recipe.workspace_bytes(problem))
+            printed[problem, candidate] = replace(candidate, recipe=recipe)
+    tasks = (replace(t, candidate=printed.get((t.problem, t.candidate), t.candidate)) for t in program.tasks)
+    return replace(program, tasks=tuple(tasks))
 
 
 def challenger(fitting: Fitting, current: Executable, device: int, is_thorough: bool, ask: Ask) -> Challenger | None:
@@ -85,12 +105,12 @@ def _challenger(fitting: Fitting, current: Executable, device: int, is_thorough:
     refusals = known_refusals(gpu)
     if not is_thorough and options.engine is None:
         refusals |= {name: "it is slow to load" for name, engine in ENGINES.items() if engine.least_setup_seconds}
-    program, cubins = ask(partial(_plan, request, target, options, paths, refusals))
+    program = ask(partial(_plan, request, target, options, paths, refusals))
     if program.choices == current.program.choices:
         return None
-    for spec, cubin in cubins:
-        assert gpu is not None
-        load_kernel(spec.source, spec.name, spec.shared_bytes, gpu, cubin)
+    for recipe in dict.fromkeys(task.candidate.recipe for task in program.tasks):
+        for spec, cubin in zip(recipe.printed, recipe.cubins) if isinstance(recipe, _Printed) else ():
+            load_kernel(spec.source, spec.name, spec.shared_bytes, get_device(device), cubin)
     room = None if limit is None else limit - program.arena_bytes
     # One at a time, so that all of it happens on this thread.
     answers = {offer: compile_offers([offer], gpu, room)[offer] for offer in dict.fromkeys(offers_of(program))}

@@ -1,9 +1,8 @@
 """A binding is an operation prepared for particular strides, alignments, devices and kinds of array."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .. import native
 from ..arrays import HOST, ArrayInfo, Key
 from ..builder import budget
 from ..builder.compiler import Compiler
@@ -13,9 +12,10 @@ from ..core.errors import OutOfMemoryError
 from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases, scalar_type
 from ..runtime.linking import Executable
-from .compiled import Published, launch_entry
+from .compiled import Published, Table, key_of
 from .runners import CpuRunner, GpuRunner, Runner
 from .scalars import BorrowedArray, for_engine, lies_within
+from .scripts import launch_entry
 
 
 class CallForm(NamedTuple):
@@ -26,16 +26,6 @@ class CallForm(NamedTuple):
     scaling: Scaling = Scaling.NONE
     aliases: Aliases = ()
     overlaps: bool = False  # out may share memory with an operand
-
-
-class SmallBinding(Published):
-    """For small NumPy arrays of any extents. `function` gives None for a call that it cannot take."""
-
-    def __init__(self, function: Callable[..., Any] | None) -> None:
-        self.function = function
-
-    def _new_entry(self) -> Any:
-        return native.call_path.function_entry(self.function)
 
 
 class Binding(Published):
@@ -73,10 +63,14 @@ class Binding(Published):
         self.withdraw()
         self.runner = self.runner_of(executable, device)
 
-    def _new_entry(self) -> Any:
+    def publish(self, table: Table, front: Any, operands: Sequence[Any], out: Any) -> None:
+        """Let the compiled path take later calls like this one, if it can."""
         runner = self.runner
-        surroundings = runner.surroundings if isinstance(runner, GpuRunner) else None
-        return surroundings and launch_entry(runner.executable, surroundings, self._hazards)
+        if isinstance(runner, GpuRunner) and runner.all_follow and (key := key_of(front, operands, out, is_exact=True)):
+            if not self.entries:
+                adapter, hazards = self.fitting.inputs[0].adapter, None if out is None else self._hazards
+                self.entries = (launch_entry(runner.executable, adapter, runner.device, len(operands), hazards),)
+            self.put_in(table, key)
 
     def out_overlaps(self, pointers: Sequence[int]) -> bool:
         return any(low < pointers[-1] - pointers[position] < high for position, low, high in self._hazards)

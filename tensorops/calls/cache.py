@@ -39,9 +39,18 @@ class _Bindings:
         if (found := self._held.get(key)) is not None:
             self._hits += 1
             return found
+        self._misses += 1
+        return self.keep(key, make, *arguments)
+
+    def has(self, key: Any) -> bool:
+        return key in self._held
+
+    def keep(self, key: Any, make: Callable[..., Published], *arguments: Any) -> Any:
+        """`get`, for what is no call's own binding, and so counts as neither a hit nor a miss."""
+        if (found := self._held.get(key)) is not None:
+            return found
         made = make(*arguments)
         with self._lock:
-            self._misses += 1
             if key not in self._held:
                 if len(self._keys) >= _MOST_BINDINGS:
                     self._evict()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import caches
-from ..arrays import ArrayInfo, Key, aliases_of, describe, read_all
+from ..arrays import HOST, ArrayInfo, Key, aliases_of, describe, read_all
 from ..builder.compiler import Compiler
 from ..builder.definition import definition_of
 from ..builder.fitting import Fitting
@@ -19,9 +19,10 @@ from ..core.notation import Subscripts
 from ..core.options import Options
 from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases
-from .binding import Binding, CallForm, SmallBinding, planned_binding, scalar_type_of
+from .binding import Binding, CallForm, planned_binding, scalar_type_of
 from .cache import bindings
-from .compiled import SHARED, Table, run_known
+from .compiled import SHARED, PublishedFunction, Table, key_of, run_known
+from .new_extents import take_up
 from .scalars import BorrowedArray, fetched, scaling_of
 from .tiers import TieredBinding
 
@@ -59,6 +60,8 @@ class Dispatcher:
         owners, pointers, keys = read_all((*operands, out) if has_out else operands)
         aliases = self._aliases(pointers, keys[: len(operands)]) if len(operands) >= FEWEST_TO_SHARE else ()
         form = CallForm(keys, has_out, scaling, aliases)
+        if is_plain and not has_out and (result := self._call_on_new_extents(operands, form, front)) is not None:
+            return result
         binding = self.binding(form)
         if has_out and binding.out_overlaps(pointers):
             binding, is_plain = self.binding(form._replace(overlaps=True)), False
@@ -70,6 +73,9 @@ class Dispatcher:
         return result
 
     def _call_on_small_arrays(self, operands: Sequence[Any], front: Any) -> Any:
+        return None
+
+    def _call_on_new_extents(self, operands: Sequence[Any], form: CallForm, front: Any) -> Any:
         return None
 
     def binding(self, form: CallForm) -> Binding:
@@ -132,13 +138,27 @@ class EinsumDispatcher(Dispatcher):
         if binding.function is None or (result := binding.function(*operands)) is None:
             return None
         binding.python_calls += 1
-        binding.publish(self.table, front, operands, None)
+        binding.publish(key_of(front, operands, None, is_exact=False))
         return result
 
-    def _bind_small(self, operands: Sequence[np.ndarray]) -> SmallBinding:
+    def _call_on_new_extents(self, operands: Sequence[Any], form: CallForm, front: Any) -> Any:
+        options, adapter = self.options, form.keys[0][0]
+        if not adapter.follows_current_stream or bindings.has((self, form)) or self.calls > 1 or options.deterministic:
+            return None
+        arrays = list(map(_describe, form.keys))
+        if not takes(options, len(arrays)) or any(
+            array.adapter is not adapter or array.device == HOST for array in arrays
+        ):
+            return None
+        if self.check:
+            self.check(*(array.layout.shape for array in arrays))
+        recipe = self._book.find(arrays, False, Scaling.NONE)
+        return run_known(front, operands, None, True) if recipe and take_up(front, operands, arrays, recipe) else None
+
+    def _bind_small(self, operands: Sequence[np.ndarray]) -> PublishedFunction:
         if self.check:
             self.check(*(operand.shape for operand in operands))
-        return SmallBinding(small_recipe(self.subscripts, self.options, operands) if self.calls == 1 else None)
+        return PublishedFunction(small_recipe(self.subscripts, self.options, operands) if self.calls == 1 else None)
 
     def binding(self, form: CallForm) -> Binding:
         return bindings.get((self, form), self._planned if self.calls > 1 or self.options.tune else self._tiered, form)

@@ -145,20 +145,13 @@ class GpuRunner(Runner):
         super().__init__(executable, inputs, out, scaling, device)
         self._gpu = get_device(device)
         self._ends_on_host = (out.device if out else self._home) == HOST
-        self._all_follow = self._lead.follows_current_stream and all(
+        # The common case: one framework's arrays, which are ready on its current stream.
+        self.all_follow = self._lead.follows_current_stream and all(
             array.adapter is self._lead and array.device == device for array in self._arrays
         )
 
     def current_stream(self) -> int:
         return self._lead.current_stream(self.device)
-
-    @property
-    def surroundings(self) -> tuple[Any, ...] | None:
-        """What the compiled path needs besides the launches, as native/entries.c reads it. It takes the common case."""
-        if not self._all_follow:
-            return None
-        place = len(self._arrays) - (self._out is not None), self.device, self._gpu.context_address
-        return *place, self._lead.current_stream, self._make_scratch, self._make_result, self._adapter.note_written
 
     def is_capturing(self, stream: Any) -> bool:
         with self._gpu.current():
@@ -182,7 +175,7 @@ class GpuRunner(Runner):
             current = self._lead.current_stream(self.device)
             named = current if stream is None else streams.handle_of(stream)
             lifetimes.hold_if_captured(self.executable, named)
-            if not self._all_follow or named != current or borrowed is not None or scalars:
+            if not self.all_follow or named != current or borrowed is not None or scalars:
                 borrowed = borrowed if self._usable(borrowed) else None
                 extras = [*scalars, borrowed] if borrowed else scalars
                 used = [*owners, *(extra.owner for extra in extras)]

@@ -21,15 +21,17 @@ from .binding import Binding
 from .compiled import NEVER, Table
 from .trial import Trial
 
-# A plan is asked for once a binding's calls have taken this long: on a GPU, and on the CPU, which gains less.
-_HOT_SECONDS = {True: 3e-3, False: 0.25}
+# A plan is asked for once it might have saved this much: on a GPU, and on the CPU, where it is less sure to.
+_HOT_SECONDS = {True: 3e-3, False: 0.1}
 _FEWEST_CALLS = 3
-# Unless they have taken long, they must also be this share of the time since the first of them.
+# Unless that is long, it must also be this share of the time since the first call.
 _LEAST_SHARE, _LONG_SECONDS = 2e-3, 0.5
 # From here on, the libraries that are slow to load are asked too.
-_THOROUGH_SECONDS = 3.0
-# No plan makes a shorter call on the CPU quicker than its recipe does.
-_LEAST_CPU_SECONDS = 1e-4
+_THOROUGH_SECONDS = 5.0
+# A plan that is still to be made is given up once the calls have stopped for this long. Later calls ask again.
+_STALE_SECONDS = 1.0
+# On the CPU, a plan's own overhead is about this much more than a recipe's.
+_LEAST_CPU_SECONDS = 5e-5
 # A trial that was closer than this says nothing worth keeping on disk.
 _CLEAR_RATIO = 1.1
 _reviewing = threading.Lock()
@@ -37,13 +39,13 @@ _reviewing = threading.Lock()
 
 class TieredBinding(Binding):
     _review_at: int = NEVER  # a count of calls
-    _seconds = 0.0  # a rough estimate of one call
+    _seconds = 0.0  # roughly what a plan might save on one call
     _awaited: Recipe | None = None  # its kernels are being compiled
     _asked: tuple[int, bool] | None = None  # the device and the effort of the latest plan
     _job: background.Job | None = None
     _challenger: Challenger | None = None
     _trial: Trial | None = None
-    _worth, _calls_when_weighed = 0.0, 0
+    _worth, _calls_when_weighed, _last_seen = 0.0, 0, 0.0
 
     def __init__(self, fitting: Fitting, scalars: str, recipe: Recipe | None, bound: Bound | None) -> None:
         """With no `bound` recipe, the planner makes what it can for one call."""
@@ -53,9 +55,9 @@ class TieredBinding(Binding):
             self.plan(1)
             if self.fetches_scalars:
                 return
-            self._seconds = self.runner.executable.program.seconds
+            self._seconds = self.runner.executable.program.seconds / 2
         else:
-            self.runner, self._seconds = self.runner_of(bound.executable, fitting.inputs[0].device), bound.seconds
+            self.runner, self._seconds = self.runner_of(bound.executable, fitting.inputs[0].device), bound.spare_seconds
             self._awaited = recipe if bound.awaits_kernels else None
         is_on_gpu = self.runner.device != HOST
         if not fitting.options.deterministic and (is_on_gpu or self._seconds > _LEAST_CPU_SECONDS):
@@ -69,7 +71,7 @@ class TieredBinding(Binding):
 
     def _review_in(self, calls: int) -> None:
         self._review_at = min(self.calls + calls, NEVER)
-        if entry := self._entry:
+        for entry in self.entries:
             entry.limit = entry.calls + calls
 
     def executable_for(self, stream: Any) -> Executable:
@@ -147,7 +149,7 @@ class TieredBinding(Binding):
             return
         wanted = self.runner.device if is_on_gpu else self.fitting.device(calls), spent >= _THOROUGH_SECONDS
         if wanted != self._asked:
-            self._asked, me = wanted, weakref.ref(self)
+            self._asked, self._last_seen, me = wanted, time.monotonic(), weakref.ref(self)
             self._job = background.submit(partial(_specialise, me, *wanted), partial(_weigh, me))
 
     def offer(self, challenger: Challenger | None) -> None:
@@ -156,10 +158,15 @@ class TieredBinding(Binding):
         self._review_in(0)
 
     def worth(self) -> float:
-        """The time that its calls have taken of late."""
+        """What a plan might have saved of late."""
         calls, self._calls_when_weighed = self.calls - self._calls_when_weighed, self.calls
         self._worth = 0.7 * self._worth + calls * self._seconds
-        return -1.0 if self.is_retired else self._worth
+        self._last_seen = time.monotonic() if calls else self._last_seen
+        if not self.is_retired and time.monotonic() - self._last_seen < _STALE_SECONDS:
+            return self._worth
+        self._asked = None
+        self._review_in(1)
+        return -1.0
 
 
 def _weigh(reference: "weakref.ref[TieredBinding]") -> float:

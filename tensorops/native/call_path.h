@@ -8,13 +8,15 @@
 
 #include "foreign.h"
 
-enum { MAX_ARRAYS = 64, MAX_SIGNATURE_BYTES = 8192 };
+enum { MAX_ARRAYS = 64, MAX_LOOK_BYTES = 4096, MAX_NUMBERS = 1024 };
 
 // signatures.c
 typedef struct {
     uintptr_t addresses[MAX_ARRAYS + 2];  // the operands', the result's and the workspace's
-    Py_ssize_t operand_count, length;
-    char signature[MAX_SIGNATURE_BYTES];
+    Py_ssize_t operand_count, look_bytes, number_count;
+    bool is_launchable;  // all its arrays are on a GPU, and PyTorch need not see it
+    int64_t numbers[MAX_NUMBERS];  // each array's extents, and then its strides in bytes
+    char look[MAX_LOOK_BYTES + MAX_NUMBERS * sizeof(int64_t)];  // all else, with the extents' sizes in bits
 } Call;
 
 bool intern_names(void);
@@ -24,20 +26,29 @@ PyObject *know_numpy(PyObject *module, PyObject *arguments);
 PyObject *know_torch(PyObject *module, PyObject *arguments);
 PyObject *know_cupy(PyObject *module, PyObject *type);
 
-// launches.c
-typedef struct Record Record;
+// Words are 64-bit integers that lie in a bytes object.
+typedef struct { const int64_t *at; Py_ssize_t count; } Words;
 
+// formulas.c
+typedef struct { Words registers, lines, patches; } Formulas;
+
+bool are_sound(const Formulas *formulas, Py_ssize_t script_words);
+// Computes the registers for a call. False if its numbers fail a guard.
+bool evaluate(const Formulas *formulas, const Call *call, int64_t *registers);
+void apply_patches(const Formulas *formulas, const int64_t *registers, int64_t *script);
+
+// launches.c
 extern Driver driver;
 PyObject *know_driver(PyObject *module, PyObject *arguments);
 PyObject *know_cublas(PyObject *module, PyObject *arguments);
-// The records borrow from `described`, which must outlive them. Free them with PyMem_Free.
-Record *read_records(PyObject *described, Py_ssize_t base_count);
-bool run_records(const Record *records, const uintptr_t *bases, Py_ssize_t base_count, void *stream);
+bool are_records(Words records, Py_ssize_t base_count, Py_ssize_t function_count);
+bool run_records(Words records, PyObject *functions, const uintptr_t *bases, Py_ssize_t base_count, void *stream);
 
 // entries.c
 extern PyType_Spec entry_spec;
 extern PyTypeObject *entry_type;
 PyObject *function_entry(PyObject *module, PyObject *function);
 PyObject *launch_entry(PyObject *module, PyObject *arguments);
-// The result; None if Python must take the call after all; or NULL with an exception.
-PyObject *run_entry(PyObject *entry, Call *call, PyObject *operands, PyObject *out);
+// The result; None if Python must take the call after all; NotImplemented if the call fails the entry's guards;
+// or NULL with an exception. With `only_asks` nothing runs, and the answer is one of None and NotImplemented.
+PyObject *run_entry(PyObject *entry, Call *call, PyObject *operands, PyObject *out, bool only_asks);

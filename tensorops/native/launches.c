@@ -3,31 +3,16 @@
 
 #include <string.h>
 
+enum { KERNEL, GEMM, IN_PYTHON };
 enum { MAX_PLACES = 64, MAX_PARAMETER_BYTES = 4096, SCALARS_BYTES = 48, DEFAULT_ALGORITHM = -1 };
 
-typedef struct { Py_ssize_t base; long long offset; } Place;
-
+// As calls/scripts.py writes them. A record's places follow its head, and then come the details of its kind.
+typedef struct { int64_t base, offset; } Place;
+typedef struct { int64_t kind, words, function, place_count; Place places[]; } Record;
+typedef struct { int64_t function, blocks, threads, shared_bytes, overlaps_predecessor, shape_bytes, shape[]; } Kernel;
 typedef struct {
-    unsigned long long function;
-    unsigned blocks, threads, shared_bytes;
-    int overlaps_predecessor;
-    const char *shape;
-    Py_ssize_t shape_bytes;
-} KernelLaunch;
-
-typedef struct {
-    int op_a, op_b, m, n, k, input_type, output_type, lda, ldb, ldc, count, compute;
-    long long strides[3];
-    unsigned long long one, zero, workspace_bytes;
-} GemmLaunch;
-
-struct Record {
-    enum { END, KERNEL, GEMM, IN_PYTHON } kind;
-    PyObject *function;  // for a product it gives this thread's handle; otherwise it takes the bases and the stream
-    union { KernelLaunch kernel; GemmLaunch gemm; };
-    Py_ssize_t place_count;
-    Place *places;
-};
+    int64_t op_a, op_b, m, n, k, input_type, output_type, lda, ldb, ldc, count, compute, strides[3], one, zero, workspace_bytes;
+} Gemm;
 
 Driver driver;
 static Cublas cublas;
@@ -58,67 +43,30 @@ PyObject *know_cublas(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return read_functions(&cublas, sizeof cublas, arguments, &cublas_failure) ? Py_NewRef(Py_None) : NULL;
 }
 
-static bool refuse(const char *why) {
-    PyErr_SetString(PyExc_ValueError, why);
-    return false;
+static const void *details_of(const Record *record) { return record->places + record->place_count; }
+
+static bool is_record(const Record *record, Py_ssize_t base_count, Py_ssize_t function_count) {
+    if (record->place_count < 0 || record->place_count > MAX_PLACES) return false;
+    const int64_t detail_bytes = 8 * record->words - (int64_t)sizeof(Record) - record->place_count * (int64_t)sizeof(Place);
+    if (detail_bytes < 0) return false;
+    for (int64_t n = 0; n < record->place_count; n++)
+        if (record->places[n].base < 0 || record->places[n].base >= base_count) return false;
+    if (record->kind == KERNEL) {
+        const Kernel *kernel = details_of(record);
+        const int64_t room = detail_bytes - (int64_t)sizeof(Kernel);
+        return room >= 0 && kernel->shape_bytes >= 0 && kernel->shape_bytes <= room &&
+               SCALARS_BYTES + 8 * record->place_count + kernel->shape_bytes <= MAX_PARAMETER_BYTES;
+    }
+    if (record->function < 0 || record->function >= function_count) return false;
+    return record->kind == IN_PYTHON || (record->kind == GEMM && cublas.gemm && record->place_count == 4 && detail_bytes == sizeof(Gemm));
 }
 
-static bool read_details(Record *record, const char *kind, PyObject *details) {
-    if (!strcmp(kind, "kernel")) {
-        KernelLaunch *k = &record->kernel;
-        record->kind = KERNEL;
-        if (!PyArg_ParseTuple(details, "KIIIpy#", &k->function, &k->blocks, &k->threads, &k->shared_bytes,
-                              &k->overlaps_predecessor, &k->shape, &k->shape_bytes))
-            return false;
-        return SCALARS_BYTES + 8 * record->place_count + k->shape_bytes <= MAX_PARAMETER_BYTES || refuse("too many arguments");
+bool are_records(Words records, Py_ssize_t base_count, Py_ssize_t function_count) {
+    for (const int64_t *at = records.at, *end = at + records.count; at < end; at += ((const Record *)at)->words) {
+        const Record *record = (const Record *)at;
+        if (end - at < 4 || record->words < 4 || record->words > end - at || !is_record(record, base_count, function_count)) return false;
     }
-    if (!strcmp(kind, "gemm")) {
-        GemmLaunch *g = &record->gemm;
-        record->kind = GEMM;
-        if (!cublas.gemm || record->place_count != 4) return refuse("a product needs cuBLAS, three tensors and a workspace");
-        return PyArg_ParseTuple(details, "Oiiiiiiiiiiii(LLL)KKK", &record->function, &g->op_a, &g->op_b, &g->m, &g->n, &g->k,
-                                &g->input_type, &g->output_type, &g->lda, &g->ldb, &g->ldc, &g->count, &g->compute,
-                                &g->strides[0], &g->strides[1], &g->strides[2], &g->one, &g->zero, &g->workspace_bytes);
-    }
-    record->kind = IN_PYTHON;
-    return PyArg_ParseTuple(details, "O", &record->function);
-}
-
-// Each is described as its kind, its places, and the details of that kind.
-static bool read_record(Record *record, PyObject *described, Py_ssize_t base_count) {
-    const char *kind;
-    PyObject *places, *details;
-    if (!PyArg_ParseTuple(described, "sO!O!", &kind, &PyTuple_Type, &places, &PyTuple_Type, &details)) return false;
-    if ((record->place_count = PyTuple_Size(places)) > MAX_PLACES) return refuse("too many tensors");
-    for (Py_ssize_t n = 0; n < record->place_count; n++) {
-        Place *place = &record->places[n];
-        if (!PyArg_Parse(PyTuple_GetItem(places, n), "(nL)", &place->base, &place->offset)) return false;
-        place->base += place->base < 0 ? base_count : 0;
-        if (place->base < 0 || place->base >= base_count) return refuse("a place counts from no array");
-    }
-    return read_details(record, kind, details);
-}
-
-Record *read_records(PyObject *described, Py_ssize_t base_count) {
-    const Py_ssize_t count = PyTuple_Size(described);
-    size_t place_count = 0;
-    for (Py_ssize_t n = 0; n < count; n++) {
-        PyObject *places = PyTuple_GetItem(PyTuple_GetItem(described, n), 1);
-        if (!places || PyTuple_Size(places) < 0) return NULL;
-        place_count += (size_t)PyTuple_Size(places);
-    }
-    // One block holds the records, a last one that is all zeros, and then their places.
-    Record *records = PyMem_Calloc(1, ((size_t)count + 1) * sizeof(Record) + place_count * sizeof(Place));
-    if (!records) return (Record *)PyErr_NoMemory();
-    Place *places = (Place *)(records + count + 1);
-    for (Py_ssize_t n = 0; n < count; places += records[n++].place_count) {
-        records[n].places = places;
-        if (!read_record(&records[n], PyTuple_GetItem(described, n), base_count)) {
-            PyMem_Free(records);
-            return NULL;
-        }
-    }
-    return records;
+    return true;
 }
 
 static bool is_success(int status, PyObject *failure) {
@@ -127,7 +75,7 @@ static bool is_success(int status, PyObject *failure) {
 }
 
 static bool start_kernel(const Record *record, void *const *addresses, void *stream) {
-    const KernelLaunch *k = &record->kernel;
+    const Kernel *k = details_of(record);
     _Alignas(16) char block[MAX_PARAMETER_BYTES];
     const size_t address_bytes = (size_t)record->place_count * sizeof(void *);
     memset(block, 0, SCALARS_BYTES);
@@ -135,22 +83,21 @@ static bool start_kernel(const Record *record, void *const *addresses, void *str
     memcpy(block + SCALARS_BYTES + address_bytes, k->shape, (size_t)k->shape_bytes);
     LaunchAttribute overlap = {OVERLAP_PREDECESSOR, {.flag = 1}};
     const LaunchConfiguration configuration = {
-        {k->blocks, 1, 1}, {k->threads, 1, 1}, k->shared_bytes, stream, &overlap, k->overlaps_predecessor ? 1 : 0};
+        {k->blocks, 1, 1}, {k->threads, 1, 1}, k->shared_bytes, stream, &overlap, k->overlaps_predecessor};
     void *parameters[] = {block};
     int status;
     Py_BEGIN_ALLOW_THREADS  // A launch waits while the GPU's queue is full.
-    status = driver.launch(&configuration, (void *)(uintptr_t)k->function, parameters, NULL);
+    status = driver.launch(&configuration, (void *)k->function, parameters, NULL);
     Py_END_ALLOW_THREADS
     return is_success(status, driver_failure);
 }
 
-static bool start_gemm(const Record *record, void *const *addresses, void *stream) {
-    const GemmLaunch *g = &record->gemm;
-    PyObject *number = PyObject_CallNoArgs(record->function);
+static bool start_gemm(const Gemm *g, PyObject *thread_handle, void *const *addresses, void *stream) {
+    PyObject *number = PyObject_CallNoArgs(thread_handle);
     void *handle = number ? PyLong_AsVoidPtr(number) : NULL;
     Py_XDECREF(number);
     if (PyErr_Occurred()) return false;
-    void *a = addresses[0], *b = addresses[1], *c = addresses[2], *one = (void *)(uintptr_t)g->one, *zero = (void *)(uintptr_t)g->zero;
+    void *a = addresses[0], *b = addresses[1], *c = addresses[2], *one = (void *)g->one, *zero = (void *)g->zero;
     int status;
     Py_BEGIN_ALLOW_THREADS
     status = cublas.set_stream(handle, stream);  // It drops the workspace, so that is set second.
@@ -166,25 +113,27 @@ static bool start_gemm(const Record *record, void *const *addresses, void *strea
     return is_success(status, cublas_failure);
 }
 
-static bool start_in_python(const Record *record, const uintptr_t *bases, Py_ssize_t base_count, void *stream) {
+static bool start_in_python(PyObject *function, const uintptr_t *bases, Py_ssize_t base_count, void *stream) {
     PyObject *list = PyList_New(base_count);
     for (Py_ssize_t n = 0; list && n < base_count; n++) {
         PyObject *base = PyLong_FromUnsignedLongLong(bases[n]);
         if (!base || PyList_SetItem(list, n, base)) Py_CLEAR(list);
     }
-    PyObject *answer = list ? PyObject_CallFunction(record->function, "NK", list, (unsigned long long)(uintptr_t)stream) : NULL;
+    PyObject *answer = list ? PyObject_CallFunction(function, "NK", list, (unsigned long long)(uintptr_t)stream) : NULL;
     Py_XDECREF(answer);
     return answer != NULL;
 }
 
-bool run_records(const Record *records, const uintptr_t *bases, Py_ssize_t base_count, void *stream) {
-    for (const Record *record = records; record->kind != END; record++) {
+bool run_records(Words records, PyObject *functions, const uintptr_t *bases, Py_ssize_t base_count, void *stream) {
+    for (const int64_t *at = records.at; at < records.at + records.count; at += ((const Record *)at)->words) {
+        const Record *record = (const Record *)at;
         void *addresses[MAX_PLACES];
-        for (Py_ssize_t n = 0; n < record->place_count; n++)
+        for (int64_t n = 0; n < record->place_count; n++)
             addresses[n] = (void *)(bases[record->places[n].base] + (uintptr_t)record->places[n].offset);
+        PyObject *function = record->kind == KERNEL ? NULL : PyTuple_GetItem(functions, record->function);
         const bool is_started = record->kind == KERNEL ? start_kernel(record, addresses, stream)
-                                : record->kind == GEMM ? start_gemm(record, addresses, stream)
-                                                       : start_in_python(record, bases, base_count, stream);
+                                : record->kind == GEMM ? start_gemm(details_of(record), function, addresses, stream)
+                                                       : start_in_python(function, bases, base_count, stream);
         if (!is_started) return false;
     }
     return true;

@@ -1,40 +1,84 @@
 // The module's functions. calls/compiled.py is their one user, and says what they are for.
+// Their first arguments are a front, the operands, out, and whether to ignore autocast.
 #include "call_path.h"
 
-// A front is whatever stands for all of a call's arguments but its arrays. None if the call has no signature.
-static PyObject *key_of(Call *call, PyObject *const *arguments) {
-    PyObject *front = arguments[0], *operands = arguments[1], *out = arguments[2];
-    if (!read_call(call, operands, out, arguments[3] == Py_True)) Py_RETURN_NONE;
-    PyObject *signature = PyBytes_FromStringAndSize(call->signature, call->length);
+#include <string.h>
+
+static PyObject *key_of(Call *call, PyObject *front, bool is_exact) {
+    const Py_ssize_t more = is_exact ? call->number_count * (Py_ssize_t)sizeof(int64_t) + 1 : 0;
+    if (is_exact) memcpy(call->look + call->look_bytes, call->numbers, (size_t)more - 1);
+    if (is_exact) call->look[call->look_bytes + more - 1] = 'x';  // No look ends so.
+    PyObject *signature = PyBytes_FromStringAndSize(call->look, call->look_bytes + more);
     PyObject *key = signature ? PyTuple_Pack(2, front, signature) : NULL;
     Py_XDECREF(signature);
     return key;
 }
 
+// Its last argument tells whether the key is for these extents alone. None if the call has no such key.
 static PyObject *key(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     Call call;
-    if (count == 4) return key_of(&call, arguments);
-    return PyErr_Format(PyExc_TypeError, "key takes a front, operands, out and ignores_autocast");
+    if (count != 5) return PyErr_Format(PyExc_TypeError, "key takes five arguments");
+    const bool is_exact = arguments[4] == Py_True;
+    if (!read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True) || (is_exact && !call.is_launchable)) Py_RETURN_NONE;
+    return key_of(&call, arguments[0], is_exact);
 }
 
-static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
+// The extents and strides, in the order in which formulas take them.
+static PyObject *numbers(PyObject *Py_UNUSED(module), PyObject *operands) {
     Call call;
-    if (count != 5 || !PyDict_Check(arguments[4])) return PyErr_Format(PyExc_TypeError, "run takes key's arguments and a table");
-    PyObject *found = key_of(&call, arguments);
-    if (!found || found == Py_None) return found;
-    // The entry is held, since another thread may take it out of the table while it runs.
-    PyObject *entry = Py_XNewRef(PyDict_GetItemWithError(arguments[4], found));
-    Py_DECREF(found);
-    if (!entry) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    PyObject *result = Py_TYPE(entry) == entry_type ? run_entry(entry, &call, arguments[1], arguments[2])
-                                                    : PyErr_Format(PyExc_TypeError, "the table holds %R, which is no entry", entry);
-    Py_DECREF(entry);
+    if (!read_call(&call, operands, Py_None, true) || !call.is_launchable) Py_RETURN_NONE;
+    return PyBytes_FromStringAndSize((const char *)call.numbers, call.number_count * (Py_ssize_t)sizeof(int64_t));
+}
+
+// A table gives a tuple of entries for a key. The first whose guards the call passes takes it.
+static PyObject *run_under(Call *call, PyObject *const *arguments, bool is_exact, bool only_asks) {
+    PyObject *found = key_of(call, arguments[0], is_exact);
+    // The entries are held, since another thread may take them out of the table while they run.
+    PyObject *entries = found ? Py_XNewRef(PyDict_GetItemWithError(arguments[4], found)) : NULL;
+    Py_XDECREF(found);
+    const Py_ssize_t count = entries ? PyTuple_Size(entries) : 0;
+    PyObject *result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+    for (Py_ssize_t n = 0; n < count && result == Py_NotImplemented; n++) {
+        PyObject *entry = PyTuple_GetItem(entries, n);
+        Py_DECREF(result);
+        result = Py_TYPE(entry) == entry_type ? run_entry(entry, call, arguments[1], arguments[2], only_asks)
+                                              : PyErr_Format(PyExc_TypeError, "the table holds %R, which is no entry", entry);
+    }
+    Py_XDECREF(entries);
     return result;
+}
+
+static PyObject *look_up(PyObject *const *arguments, Py_ssize_t count, bool only_asks) {
+    Call call;
+    if (count != 5 || !PyDict_Check(arguments[4])) return PyErr_Format(PyExc_TypeError, "the fifth argument must be a table");
+    if (!read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True)) Py_RETURN_NOTIMPLEMENTED;
+    if (call.is_launchable) {
+        PyObject *result = run_under(&call, arguments, true, only_asks);
+        if (result != Py_NotImplemented) return result;
+        Py_DECREF(result);
+    }
+    return run_under(&call, arguments, false, only_asks);
+}
+
+// The result, or None if Python must take the call.
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
+    PyObject *result = look_up(arguments, count, false);
+    if (result != Py_NotImplemented) return result;
+    Py_DECREF(result);
+    Py_RETURN_NONE;
+}
+
+static PyObject *has_entry(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
+    PyObject *result = look_up(arguments, count, true), *answer = result ? PyBool_FromLong(result == Py_None) : NULL;
+    Py_XDECREF(result);
+    return answer;
 }
 
 static PyMethodDef functions[] = {
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
     {"key", (PyCFunction)(void (*)(void))key, METH_FASTCALL, NULL},
+    {"has_entry", (PyCFunction)(void (*)(void))has_entry, METH_FASTCALL, NULL},
+    {"numbers", numbers, METH_O, NULL},
     {"function_entry", function_entry, METH_O, NULL},
     {"launch_entry", launch_entry, METH_VARARGS, NULL},
     {"know_numpy", know_numpy, METH_VARARGS, NULL},

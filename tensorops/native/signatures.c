@@ -1,4 +1,4 @@
-// A call's signature: bytes that are equal for two calls only if one entry serves both.
+// A call's signature. Its look is equal for calls of one structure and like extents, and its numbers tell the rest.
 #include "call_path.h"
 
 #include <stdlib.h>
@@ -9,7 +9,7 @@ enum { FEWEST_TO_SHARE = 4, LOW_ADDRESS_BITS = 15 };
 
 static struct { PyObject *type; Py_ssize_t most_elements; } numpy;
 static struct {
-    PyObject *type, *parameter_type, *capsule, *is_deterministic, *is_grad_enabled, *is_autocasting, *watchers;
+    PyObject *type, *parameter_type, *capsule, *is_deterministic, *is_grad_enabled, *is_autocasting, *autocast_state, *watchers;
     const ExchangeTable *exchange;
 } torch;
 static PyObject *cupy_type;
@@ -40,9 +40,9 @@ PyObject *know_cupy(PyObject *Py_UNUSED(module), PyObject *type) {
 }
 
 PyObject *know_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *type, *parameter_type, *capsule, *is_deterministic, *is_grad_enabled, *is_autocasting, *watchers;
-    if (!PyArg_ParseTuple(arguments, "OOOOOOO!", &type, &parameter_type, &capsule, &is_deterministic, &is_grad_enabled,
-                          &is_autocasting, &PyTuple_Type, &watchers))
+    PyObject *type, *parameter_type, *capsule, *is_deterministic, *is_grad_enabled, *is_autocasting, *autocast_state, *watchers;
+    if (!PyArg_ParseTuple(arguments, "OOOOOOOO!", &type, &parameter_type, &capsule, &is_deterministic, &is_grad_enabled,
+                          &is_autocasting, &autocast_state, &PyTuple_Type, &watchers))
         return NULL;
     const ExchangeTable *exchange = NULL;
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -51,6 +51,7 @@ PyObject *know_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
     keep(&torch.is_deterministic, is_deterministic);
     keep(&torch.is_grad_enabled, is_grad_enabled);
     keep(&torch.is_autocasting, is_autocasting);
+    keep(&torch.autocast_state, autocast_state);
     keep(&torch.watchers, watchers);
     keep(&torch.parameter_type, parameter_type);
     keep(&torch.type, type);
@@ -58,9 +59,9 @@ PyObject *know_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static bool add(Call *call, const void *bytes, size_t count) {
-    if (count > (size_t)(MAX_SIGNATURE_BYTES - call->length)) return false;
-    if (count) memcpy(call->signature + call->length, bytes, count);
-    call->length += (Py_ssize_t)count;
+    if (count >= (size_t)(MAX_LOOK_BYTES - call->look_bytes)) return false;
+    memcpy(call->look + call->look_bytes, bytes, count);
+    call->look_bytes += (Py_ssize_t)count;
     return true;
 }
 
@@ -68,12 +69,14 @@ static bool add_number(Call *call, int64_t number) { return add(call, &number, s
 
 static bool add_text(Call *call, const char *text) { return add(call, text ? text : "", text ? strlen(text) + 1 : 1); }
 
-// These two take over the reference. An error counts as true, and as -1.
+// `truth_of` and `number_of` take over the reference. An error counts as true, and as -1.
 static int truth_of(PyObject *value) {
     const int truth = value ? PyObject_IsTrue(value) : -1;
     Py_XDECREF(value);
     return truth;
 }
+
+static bool is_true(PyObject *question) { return PyErr_Occurred() || truth_of(PyObject_CallNoArgs(question)); }
 
 static int64_t number_of(PyObject *value) {
     const int64_t number = value ? PyLong_AsLongLong(value) : -1;
@@ -85,31 +88,47 @@ static int64_t number_of(PyObject *value) {
 static bool read_numpy(Call *call, PyObject *array) {
     Py_buffer view;
     if (PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)) return false;
-    const char look[] = {'n', (char)view.ndim, (char)PyBuffer_IsContiguous(&view, 'C'), (char)PyBuffer_IsContiguous(&view, 'F')};
+    const char look[] = {(char)view.ndim, (char)PyBuffer_IsContiguous(&view, 'C'), (char)PyBuffer_IsContiguous(&view, 'F')};
     const bool is_read = view.len <= numpy.most_elements * view.itemsize && add(call, look, sizeof look) && add_text(call, view.format);
     PyBuffer_Release(&view);
     return is_read;
 }
 
-static bool read_torch(Call *call, PyObject *tensor, uintptr_t *address) {
-    TensorView view;
-    if (!torch.exchange || torch.exchange->view(tensor, &view) || view.device_type != DLPACK_CUDA || !view.data) return false;
-    *address = (uintptr_t)view.data + view.byte_offset;
-    const size_t bytes = (size_t)view.rank * sizeof(int64_t);
-    const int32_t look[] = {'t', view.rank, view.device_id, view.type_code, view.type_bits, (int32_t)(*address & LOW_ADDRESS_BITS)};
-    // The view points into the tensor, so it is copied before any Python code can run.
-    if (!add(call, look, sizeof look) || (bytes && !view.strides) || !add(call, view.shape, bytes) || !add(call, view.strides, bytes))
-        return false;
-    if (truth_of(PyObject_GetAttr(tensor, names.requires_grad)) && truth_of(PyObject_CallNoArgs(torch.is_grad_enabled))) return false;
-    if (truth_of(PyObject_CallMethodObjArgs(tensor, names.is_neg, NULL))) return false;
-    return view.type_code != DLPACK_COMPLEX || add_number(call, truth_of(PyObject_CallMethodObjArgs(tensor, names.is_conj, NULL)));
+static bool add_extent(Call *call, int64_t extent) {
+    const char bits = extent > 0 ? (char)(64 - __builtin_clzll((unsigned long long)extent)) : 0;
+    if (call->number_count == MAX_NUMBERS) return false;
+    call->numbers[call->number_count++] = extent;
+    return add(call, &bits, 1);
 }
 
-static bool add_numbers(Call *call, PyObject *array, PyObject *name) {
+static bool add_stride(Call *call, int64_t stride) {
+    if (call->number_count == MAX_NUMBERS) return false;
+    call->numbers[call->number_count++] = stride;
+    return true;
+}
+
+static bool read_torch(Call *call, PyObject *tensor, uintptr_t *address) {
+    TensorView view;
+    if (!torch.exchange || torch.exchange->view(tensor, &view) || !view.data || (view.rank && !view.strides)) return false;
+    *address = (uintptr_t)view.data + view.byte_offset;
+    const int16_t look[] = {view.rank, view.device_type, view.device_id, view.type_code, view.type_bits, *address & LOW_ADDRESS_BITS};
+    // The view points into the tensor, so it is read before any Python code can run.
+    bool is_read = add(call, look, sizeof look);
+    for (int32_t n = 0; is_read && n < view.rank; n++) is_read = add_extent(call, view.shape[n]);
+    for (int32_t n = 0; is_read && n < view.rank; n++) is_read = add_stride(call, view.strides[n] * (view.type_bits / 8));
+    if (!is_read || truth_of(PyObject_CallMethodObjArgs(tensor, names.is_neg, NULL))) return false;
+    const bool wants_gradient = truth_of(PyObject_GetAttr(tensor, names.requires_grad)) && is_true(torch.is_grad_enabled);
+    if (PyErr_Occurred()) return false;
+    const char marks[] = {wants_gradient, view.type_code == DLPACK_COMPLEX && truth_of(PyObject_CallMethodObjArgs(tensor, names.is_conj, NULL))};
+    call->is_launchable = call->is_launchable && view.device_type == DLPACK_CUDA && !wants_gradient;
+    return add(call, marks, sizeof marks);
+}
+
+static bool add_all(Call *call, PyObject *array, PyObject *name, bool (*add_one)(Call *, int64_t)) {
     PyObject *numbers = PyObject_GetAttr(array, name);
     const Py_ssize_t count = numbers ? PyTuple_Size(numbers) : -1;
     bool is_read = count >= 0 && add_number(call, count);
-    for (Py_ssize_t n = 0; is_read && n < count; n++) is_read = add_number(call, PyLong_AsLongLong(PyTuple_GetItem(numbers, n)));
+    for (Py_ssize_t n = 0; is_read && n < count; n++) is_read = add_one(call, PyLong_AsLongLong(PyTuple_GetItem(numbers, n)));
     Py_XDECREF(numbers);
     return is_read;
 }
@@ -119,27 +138,30 @@ static bool read_cupy(Call *call, PyObject *array, uintptr_t *address) {
     bool is_read = dtype != NULL;
     if (is_read) {
         *address = (uintptr_t)number_of(PyObject_GetAttr(data, names.ptr));
-        is_read = add_text(call, "c") && add_number(call, (int64_t)(*address & LOW_ADDRESS_BITS)) &&
+        is_read = add_number(call, (int64_t)(*address & LOW_ADDRESS_BITS)) &&
                   add_number(call, number_of(PyObject_GetAttr(data, names.device_id))) &&
                   add_number(call, number_of(PyObject_GetAttr(dtype, names.num))) &&
-                  add_numbers(call, array, names.shape) && add_numbers(call, array, names.strides);
+                  add_all(call, array, names.shape, add_extent) && add_all(call, array, names.strides, add_stride);
     }
     Py_XDECREF(data);
     Py_XDECREF(dtype);
     return is_read;
 }
 
-static bool is_watched(bool ignores_autocast) {
+// False if PyTorch is recording or transforming the call.
+static bool read_modes(Call *call, bool ignores_autocast) {
     for (Py_ssize_t n = 0; n < PyTuple_Size(torch.watchers); n++)
-        if (truth_of(PyObject_CallNoArgs(PyTuple_GetItem(torch.watchers, n)))) return true;
-    return !ignores_autocast && truth_of(PyObject_CallNoArgs(torch.is_autocasting));
+        if (is_true(PyTuple_GetItem(torch.watchers, n))) return false;
+    if (ignores_autocast || !is_true(torch.is_autocasting)) return add_number(call, 0);
+    call->is_launchable = false;
+    return !PyErr_Occurred() && add_number(call, 1 + number_of(PyObject_CallNoArgs(torch.autocast_state)));
 }
 
 // What a call depends on besides its arguments.
 static bool read_settings(Call *call) {
     if (!torch.type && PyDict_GetItem(PyImport_GetModuleDict(), names.torch)) return false;
     return add_text(call, getenv("TENSOROPS_DEVICE")) && add_text(call, getenv("TENSOROPS_DETERMINISTIC")) &&
-           add_number(call, torch.type ? truth_of(PyObject_CallNoArgs(torch.is_deterministic)) : 0);
+           add_number(call, torch.type && is_true(torch.is_deterministic));
 }
 
 static bool read_arrays(Call *call, PyObject *operands, PyObject *out, bool ignores_autocast) {
@@ -149,10 +171,12 @@ static bool read_arrays(Call *call, PyObject *operands, PyObject *out, bool igno
         PyObject *array = n < count ? PyTuple_GetItem(operands, n) : out, *type = (PyObject *)Py_TYPE(array);
         uintptr_t *address = &call->addresses[n];
         *address = 0;
+        if (!add(call, type == numpy.type ? "n" : type == cupy_type ? "c" : "t", 1)) return false;
         if (type == numpy.type) {
+            call->is_launchable = false;
             if (out != Py_None || !read_numpy(call, array)) return false;
         } else if (type == torch.type || type == torch.parameter_type) {
-            if (!has_tensors && is_watched(ignores_autocast)) return false;
+            if (!has_tensors && !read_modes(call, ignores_autocast)) return false;
             has_tensors = true;
             if (!read_torch(call, array, address)) return false;
         } else if (type != cupy_type || !read_cupy(call, array, address)) {
@@ -164,13 +188,14 @@ static bool read_arrays(Call *call, PyObject *operands, PyObject *out, bool igno
             if (!add(call, &first, 1)) return false;
         }
     }
-    return add_number(call, count);
+    return add_number(call, 2 * count + (out != Py_None));
 }
 
 bool read_call(Call *call, PyObject *operands, PyObject *out, bool ignores_autocast) {
     if (!PyTuple_Check(operands)) return false;
     call->operand_count = PyTuple_Size(operands);
-    call->length = 0;
+    call->look_bytes = call->number_count = 0;
+    call->is_launchable = true;
     const bool is_read = call->operand_count <= MAX_ARRAYS && read_arrays(call, operands, out, ignores_autocast) && read_settings(call);
     if (!PyErr_Occurred()) return is_read;
     // The Python dispatcher meets the same trouble, and says what it is. An interrupt must not be lost, though.

@@ -12,7 +12,7 @@ from support.programs import H100, TINY, run_executable
 from tensorops.arrays import DEVICE_ARRAY, read_one
 from tensorops.builder.options import checked
 from tensorops.builder.recipes import stand_ins
-from tensorops.builder.recipes.gpu_steps import Loops, Multiplication, Transposition
+from tensorops.builder.recipes.gpu_steps import Loops, Multiplication
 from tensorops.builder.recipes.on_gpu import GpuRecipe
 from tensorops.builder.recipes.structure import Structure, look_of
 from tensorops.builder.recipes.toolbox import Toolbox
@@ -35,11 +35,8 @@ class HostToolbox:
     def has(self, feature):
         return True
 
-    def obtain(self, specs):
-        return not specs
-
-    def kernel(self, spec, scalar_type):
-        return on_host(spec, scalar_type)
+    def kernel(self, spec, scalar_type, may_wait):
+        return on_host(spec, scalar_type) if may_wait else None
 
     def gemm(self, gemm, input_type, output_type, scalar_type, is_scaled):
         @np.errstate(all="ignore")
@@ -116,7 +113,12 @@ def test_products_with_and_without_copies(dtype, rng, toolbox, on_gpu, prefers_p
         steps += run(case, toolbox, on_gpu, rng.choice(["C", "F", "any"]))
     for _ in range(40):
         steps += run(random_case(rng, dtype), toolbox, on_gpu, rng.choice(["C", "any"]))
-    assert {type(step) for step in steps} == {Loops, Multiplication, Transposition}
+    assert {step.kernel if type(step) is Loops else "gemm" for step in steps} == {
+        "gemm",
+        "general",
+        "multiply",
+        "transpose",
+    }
 
 
 def test_the_host_loops_over_a_short_batch_where_copies_would_cost_more(rng, on_gpu, toolbox, prefers_products):
@@ -134,7 +136,19 @@ def test_permutations(dtype, rng, toolbox, on_gpu):
     for _ in range(40):
         subscripts, extents = random_permutation(rng, 7, int(rng.choice([300, 5000, 40_000])))
         steps = run(make_case(rng, subscripts, extents, dtype, rng.random() < 0.4), toolbox, on_gpu)
-        assert list(map(type, steps)) == [Transposition]
+        assert [step.kernel for step in steps] == ["transpose"]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "complex128"])
+def test_products_that_sum_nothing(dtype, rng, toolbox, on_gpu):
+    toolbox.target = TINY
+    for _ in range(30):
+        subscripts, extents = random_permutation(rng, 6, int(rng.choice([300, 5000, 20_000])))
+        first, output = subscripts.split("->")
+        second = "".join(mode for mode in rng.permutation(list(first)) if rng.random() < 0.6)
+        first = "".join(mode for mode in first if mode not in second or rng.random() < 0.6)
+        case = make_case(rng, f"{first},{second}->{output}", extents, dtype, rng.random() < 0.4, rng.random() < 0.4)
+        assert [step.kernel for step in run(case, toolbox, on_gpu)] == ["multiply"]
 
 
 def test_a_form_serves_the_extents_near_its_own(rng, toolbox, on_gpu, prefers_products):
@@ -159,7 +173,6 @@ def test_networks(rng, toolbox, on_gpu):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "complex128"])
 def test_pytorch_stands_in_for_every_kernel(dtype, rng):
     toolbox, count = HostToolbox(has_stand_ins=True), 0
-    toolbox.kernel = None
     for _ in range(150):
         case = random_case(rng, dtype, negative=False)
         recipe = recipe_for(case, toolbox)

@@ -10,10 +10,10 @@ from support.programs import H100, plan_case, request_for
 
 from tensorops.core.layout import Layout
 from tensorops.core.options import Options
-from tensorops.core.problem import Scaling
+from tensorops.core.problem import Access, Problem, Scaling
 from tensorops.cuda import libraries, nvrtc
 from tensorops.engines import kernels
-from tensorops.engines.kernels import grouped, transpose
+from tensorops.engines.kernels import any_shape, grouped
 from tensorops.planner.planning import find_paths, plan_program
 
 # The shared memory of a multiprocessor in KiB, and whether float64 is fast.
@@ -52,7 +52,9 @@ def test_offered_kernels_compile(architecture):
         spec for t in tasks if t.candidate.engine == "kernels" for spec in kernels.specs(t.problem, t.candidate.recipe)
     ]
     specs.append(grouped.group([(Layout.dense((5, 5), "bfloat16"),) * 3], "float32", Scaling.DEVICE).spec)
-    specs.append(transpose.spec([(70, 90, 1), (90, 1, 70)], 4, 16, False, target.processors))
+    across, along = Access((90, 1), "bfloat16"), Access((1, 70), "bfloat16")
+    specs.append(any_shape.transposition(Problem((70, 90), (across,), along, "float32"), target.processors))
+    specs.append(any_shape.multiplication(Problem((70, 90), (across, along), along, "float32"), target.processors))
     tiled = {"tile", "permute"} if architecture >= 80 else set()
     assert {spec.name for spec in specs} == {"general", "merged", "grouped", "transpose", *tiled}
     for spec in specs:

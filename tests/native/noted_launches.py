@@ -5,6 +5,8 @@ import struct
 from ctypes import CFUNCTYPE, POINTER, c_int, c_longlong, c_size_t, c_void_p
 from types import SimpleNamespace
 
+from tensorops.calls.scripts import GEMM, IN_PYTHON, KERNEL, Script
+from tensorops.core.formulas import Worksheet, pack, reciprocal
 from tensorops.native import call_path
 
 CONTEXT, notes, state = 77, [], {"status": 0, "capturing": 0, "context": 77}
@@ -13,9 +15,10 @@ CONTEXT, notes, state = 77, [], {"status": 0, "capturing": 0, "context": 77}
 class Array:
     """With the attributes of a CuPy array."""
 
-    shape, strides, dtype = (2, 3), (12, 4), SimpleNamespace(num=11)
+    dtype = SimpleNamespace(num=11)
 
-    def __init__(self, address):
+    def __init__(self, address, shape=(20, 3)):
+        self.shape, self.strides = shape, (4 * shape[1], 4)
         self.data = SimpleNamespace(ptr=address, device_id=0)
 
 
@@ -24,8 +27,8 @@ def answer(name):
 
 
 def launch(configuration, function, parameters, extra):
-    grid, block = struct.unpack("7I4xQ8xI", ctypes.string_at(configuration, 52)), ctypes.string_at(parameters[0], 67)
-    notes.append((function, grid, struct.unpack("48x2Q3s", block)))
+    grid, block = struct.unpack("7I4xQ8xI", ctypes.string_at(configuration, 52)), ctypes.string_at(parameters[0], 68)
+    notes.append((function, grid, struct.unpack("48x2QI", block)))
     return state["status"]
 
 
@@ -60,33 +63,39 @@ call_path.know_driver(tuple(ctypes.cast(f, c_void_p).value for f in driver), fai
 call_path.know_cublas(tuple(ctypes.cast(f, c_void_p).value for f in cublas), fail)
 call_path.know_cupy(Array)
 
-kernel = "kernel", ((0, 8), (-1, 16)), (5, 10, 256, 1024, True, b"abc")
-places = (0, 0), (-1, 0), (1, 4), (-1, 256)
-gemm, strided = (
-    ("gemm", places, (lambda: 9, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, n, 68, (1, 2, 3), 30, 34, 99)) for n in (1, 2)
-)
-records = kernel, gemm, strided, ("in Python", (), (noting,))
+
+def script_of(rows=20, number=7, hazards=()):
+    script = Script(1)
+    script.add([1, 64, 0 if hazards else 1, len(hazards) // 3, *(hazards or (rows, 1))])
+    script.add_record(KERNEL, None, ((0, 8), (-1, 16)), [5, -(-rows // 3), 256, 1024, 1, 4], pack("I", [number]))
+    for count in (1, 2):
+        details = [0, 1, rows, 3, 4, 5, 6, 7, 8, 9, count, 68, 1, 2, 3, 30, 34, 99]
+        script.add_record(GEMM, lambda: 9, ((0, 0), (-1, 0), (1, 4), (-1, 256)), details)
+    script.add_record(IN_PYTHON, noting, (), ())
+    return script
 
 
-def entry_of(records, make_result=lambda stream: ("result", 2000), hazards=()):
-    scratch = lambda stream: (None, 3000)  # noqa: E731
-    return call_path.launch_entry(1, 0, CONTEXT, lambda device: 4, scratch, make_result, noting, hazards, records, None)
+def entry_of(script, make_result=lambda shape, strides: ((shape, strides), 2000), sheet=None, repeats=10**6):
+    functions = lambda device: 4, lambda *sizes: (None, 3000), make_result, noting, tuple(script.functions)
+    formulas = (*(sheet.as_words() if sheet else (b"", b"")), pack(f"{len(script.patches)}q", script.patches))
+    return call_path.launch_entry(0, CONTEXT, *functions, bytes(script.text), *formulas, repeats, None)
 
 
-def run(entry, out=None):
+def run(entry, out=None, shape=(20, 3), is_exact=True):
     notes.clear()
-    table = {call_path.key("front", (Array(1024),), out, False): entry}
-    return call_path.run("front", (Array(1024),), out, False, table)
+    table = {call_path.key("front", (Array(1024),), out, False, is_exact): (entry,)}
+    return call_path.run("front", (Array(1024, shape),), out, False, table)
 
 
-entry = entry_of(records)
-assert run(entry) == "result" and entry.calls == 1
+entry = entry_of(script_of())
+assert run(entry) == ((20,), (1,)) and entry.calls == 1
 assert notes == [
-    (5, (10, 1, 1, 256, 1, 1, 1024, 4, 1), (1032, 3016, b"abc")),
-    *[(9, 4), (9, 3256, 99), (9, 0, 1, 2, 3, 4, 30, 1024, 5, 7, 3000, 5, 8, 34, 2004, 6, 9, 68, -1)],
-    *[(9, 4), (9, 3256, 99), (9, 0, 1, 2, 3, 4, 30, 1024, 5, 7, 1, 3000, 5, 8, 2, 34, 2004, 6, 9, 3, 2, 68, -1)],
+    (5, (7, 1, 1, 256, 1, 1, 1024, 4, 1), (1032, 3016, 7)),
+    *[(9, 4), (9, 3256, 99), (9, 0, 1, 20, 3, 4, 30, 1024, 5, 7, 3000, 5, 8, 34, 2004, 6, 9, 68, -1)],
+    *[(9, 4), (9, 3256, 99), (9, 0, 1, 20, 3, 4, 30, 1024, 5, 7, 1, 3000, 5, 8, 2, 34, 2004, 6, 9, 3, 2, 68, -1)],
     ([1024, 2000, 3000], 4),
 ], notes
+assert run(entry, shape=(21, 3)) is None
 
 for name, value in (("capturing", 1), ("context", 78)):
     state[name], before = value, state[name]
@@ -97,18 +106,36 @@ assert refused(run, entry)
 state["status"], entry.limit = 0, 1
 assert run(entry) is None and entry.calls == 1
 
-into_out, far, near = entry_of((kernel,), None, ((0, -24, 24),)), Array(2048), Array(1040)
+into_out, far, near = entry_of(script_of(hazards=(0, -24, 24)), None), Array(2048), Array(1040)
 assert run(into_out, far) is far and notes[-1] == (far, far, 4)
 assert run(into_out, near) is None and run(into_out) is None
-assert run(entry_of(records, lambda stream: (_ for _ in ()).throw(MemoryError))) is None
-assert refused(run, entry_of(records, lambda stream: None))
-for bad in (
-    ("kernel", ((3, 0),), kernel[2]),
-    ("kernel", (), (*kernel[2][:5], bytes(4096))),
-    ("gemm", (), gemm[2]),
-    (),
-    1,
-):
-    assert refused(entry_of, (kernel, bad))
-assert refused(entry_of, records, None, ((1, 0, 0),))
+assert run(entry_of(script_of(), lambda *sizes: (_ for _ in ()).throw(MemoryError))) is None
+
+
+def mixed(rows, columns):
+    """It uses every operation, and has one guard that some rows fail."""
+    magic, shift = reciprocal(rows)
+    return (magic + (-rows) // columns * shift + (columns - rows) % 7 + (rows & -rows | 64) + min(rows, 29)) % 2**32
+
+
+sheet = Worksheet([20, 3, 12, 4])
+by_formulas = entry_of(script_of(sheet.inputs[0], mixed(*sheet.inputs[:2])), sheet=sheet, repeats=2)
+for rows in range(16, 33):
+    for columns in (2, 3):
+        result, noted = run(by_formulas, shape=(rows, columns), is_exact=False), list(notes)
+        assert (result is None) == (rows > 29)
+        if result:
+            run(entry_of(script_of(rows, mixed(rows, columns))))
+            assert result == ((rows,), (1,)) and noted == notes
+assert [run(by_formulas, shape=(29, 3), is_exact=False) is None for _ in range(3)] == [False, True, True]
+
+# A script that is cut short, or has a word out of range, is refused before anything reads past it.
+for length in range(0, len(script_of().text) - 40, 8):
+    short = script_of()
+    del short.text[length:]
+    assert refused(entry_of, short) or run(entry_of(short))
+assert refused(entry_of, script_of(hazards=(1, 0, 0)))
+stray = script_of()
+stray.patches = [len(stray.text), 4, 0]
+assert refused(entry_of, stray, None, sheet)
 print("checked")

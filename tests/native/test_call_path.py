@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.backends import make_backend, needs_gpu
-from support.problems import random_case
+from support.problems import make_case, random_case
 from support.tiers import settle
 
 import tensorops as to
 from tensorops import native
+from tensorops.api import contraction
 from tensorops.arrays import to_host
 from tensorops.calls import binding, dispatcher
 
@@ -53,7 +54,7 @@ def test_what_has_no_signature_takes_the_dispatcher():
     arrays = [np.ones((1,) * 40)] * 70
     assert to.contract(",".join(["..."] * 70) + "->...", *arrays).shape == (1,) * 40
     for operands in ([np.ones(2)], (np.ones(2, "M8[s]"),), (None,), tuple(arrays), (np.ones(2**16 + 1),)):
-        assert native.call_path.key("front", operands, None, False) is None
+        assert native.call_path.key("front", operands, None, False, False) is None
     with pytest.raises(TypeError, match="unhashable"):
         native.call_path.run([], (), None, False, {})
 
@@ -103,6 +104,53 @@ def test_launches_from_c_agree_with_numpy(kind, rng, spy, monkeypatch):
             case.check(to_host(result), case.expected())
             result[...] = 0
         assert len(slow) <= 2
+
+
+@pytest.mark.parametrize("kind", ON_GPU)
+def test_new_extents_of_a_known_structure_stay_in_c(kind, rng, spy):
+    backend, slow = make_backend(kind), spy(binding.Binding, "run")
+    expressions = "bqhk,bshk->bhqs", "qhs->shq", "qs,sh->hqs", "qs,qs->", "qh,hs,sk->kq", "qsb,sqb->bq"
+    for subscripts, dtype in zip(expressions * 2, ["float16", "complex64", "float64", "float32", "int32"] * 3):
+        for n in range(40):
+            extents = {"b": 2, "h": 24, "k": 32, "q": int(rng.integers(128, 256)), "s": int(rng.integers(64, 128))}
+            case = make_case(rng, subscripts, extents, dtype)
+            case.options = {}
+            case.check(to_host(to.contract(subscripts, *map(backend.put, case.operands))), case.expected())
+            if n == 1:
+                settle()
+    assert len(slow) < 12 * 8
+
+
+def test_known_differentiated_calls_keep_their_meaning(spy):
+    torch = pytest.importorskip("torch")
+    slow = spy(contraction, "through_torch")
+    for n in (4, 5, 6, 7):
+        a, b = torch.randn(n, 4, requires_grad=True), torch.randn(4, n)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(f("ij,jk->ik", a, b).sum(), a) for f in (to.einsum, torch.einsum))
+        )
+    assert len(slow) == 1 or not hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    for dtype in (torch.bfloat16, torch.float16) * 2:
+        with torch.autocast("cpu", dtype):
+            assert to.einsum("ij,jk->ik", a, b).dtype == dtype
+        with torch.no_grad():
+            assert not to.einsum("ij,jk->ik", a, b).requires_grad
+        assert to.einsum("ij,jk->ik", a, b.numpy()).dtype == torch.float32
+    with pytest.raises(ValueError, match="mode 'j'"):
+        to.einsum("ij,jk->ik", a, torch.randn(5, 7))
+
+
+def test_eager_gradients_do_not_load_the_compiler():
+    pytest.importorskip("torch")
+    script = """
+import sys, torch, tensorops as to
+a = torch.ones(3, 3, requires_grad=True)
+with torch.autocast("cpu"):
+    to.einsum("ij,jk,kl", a, a, a).sum().backward()
+    to.contract("ij->ji", a.detach(), out=torch.empty(3, 3))
+assert a.grad is not None and "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @needs_gpu

@@ -9,6 +9,7 @@ from support.problems import make_case, random_case, random_network
 from support.programs import H100, request_for, run_program
 
 import tensorops as to
+from tensorops.calls import scripts
 from tensorops.core.options import Options
 from tensorops.cuda.graphs import Graph
 from tensorops.engines.kernels.merged import Strands
@@ -95,8 +96,9 @@ def network(rng):
 
 
 @needs_gpu
-def test_replay_is_right_on_other_arrays_and_streams(network, spy):
+def test_replay_is_right_on_other_arrays_and_streams(network, spy, monkeypatch):
     torch, plan, draw = network
+    monkeypatch.setattr(scripts, "_MOST_SINGLE_LAUNCHES", 0)
     replays, rewrites = spy(Graph, "launch"), spy(Graph, "replace")
     sets, streams = [draw() for _ in range(5)], [torch.cuda.Stream() for _ in range(11)]
     torch.cuda.synchronize()

@@ -4,6 +4,7 @@ It is imported only once a call needs it, since it imports PyTorch.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from ... import caches
 from ...arrays import to_host
 from ...builder.options import checked_once
 from ...builder.recipes.order import likeness
+from ...calls.cache import bindings
+from ...calls.compiled import PublishedFunction, key_of
 from ...core import dtypes
 from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.notation import Subscripts
@@ -90,6 +93,24 @@ def _concrete(value: Any) -> Any:
     return int(value) if isinstance(value, torch.SymInt) else value
 
 
+def _follow(prepared: _Prepared, values: list[torch.Tensor]) -> torch.Tensor:
+    for position, dtype in prepared.casts.items():
+        values[position] = values[position].to(dtype)
+    for position in prepared.conjugated:
+        values[position] = values[position].conj()
+    for reads, step in prepared.steps:
+        values.append(apply(step, *[values[n] for n in reads]))
+    return values[-1]
+
+
+def _follow_known(prepared: _Prepared, *operands: torch.Tensor) -> torch.Tensor | None:
+    """For the compiled path, which has seen that the call is like the one that was prepared."""
+    try:
+        return _follow(prepared, list(operands))
+    except ShapeError:
+        return None
+
+
 def contract(
     subscripts: Subscripts,
     options: tuple[Any, ...],
@@ -97,6 +118,7 @@ def contract(
     axes: tuple[int, ...],
     alpha: Any,
     *operands: Any,
+    front: Any = None,
 ) -> Any:
     """`planned` is empty, or else describes a plan's operands and then its result. `axes`, if any, permute it."""
     values = [x if isinstance(x, torch.Tensor) else _as_tensor(x) for x in operands]
@@ -109,7 +131,7 @@ def contract(
     for tensor in values:
         kind, has_gradient = "cuda" if tensor.is_cuda else kind, has_gradient or tensor.requires_grad
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    is_scaled = not isinstance(alpha, int | float) or alpha != 1
+    is_scaled = not isinstance(alpha, (int, float)) or alpha != 1
     manner = autocast, has_gradient and torch.is_grad_enabled(), is_scaled
     # The steps for like extents serve, where running them will check the extents.
     is_exact = bool(planned) or not is_plain or form[1].deterministic
@@ -118,17 +140,21 @@ def contract(
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
         prepared = _remembered[key] = _prepare(form, looks, *manner)
-    for position, dtype in prepared.casts.items():
-        values[position] = values[position].to(dtype)
-    for position in prepared.conjugated:
-        values[position] = values[position].conj()
     try:
-        for reads, step in prepared.steps:
-            values.append(apply(step, *[values[n] for n in reads]))
+        result = _follow(prepared, values)
     except ShapeError:
         _prepare(form, looks, *manner)  # It raises the same error in the user's own labels.
         raise
-    result = values[-1]
+    # A call that neither autograd nor autocast is in on has a signature that belongs to the launches.
+    is_followed = (manner[1] or autocast is not None) and all(isinstance(x, torch.Tensor) for x in operands)
+    if (
+        front is not None
+        and is_followed
+        and not is_exact
+        and not is_scaled
+        and (known := key_of(front, operands, None, False, False))
+    ):
+        bindings.keep(known, PublishedFunction, partial(_follow_known, prepared)).publish(known)
     if is_scaled:
         result = _scaled(result.to(torch.promote_types(result.dtype, prepared.result_type)), alpha, form[1].semiring)
     result = result.permute(_concrete(axes)) if axes else result
@@ -142,7 +168,7 @@ def _scaled(result: torch.Tensor, alpha: Any, semiring: str) -> torch.Tensor:
     if isinstance(alpha, torch.SymFloat | torch.SymInt):
         return result * alpha
     if not isinstance(alpha, torch.Tensor):
-        number = alpha if isinstance(alpha, int | float | complex) else to_host(alpha).item()
+        number = alpha if isinstance(alpha, (int, float, complex)) else to_host(alpha).item()
         return result * dtypes.scalar_for(number, dtype, "alpha")
     if alpha.ndim or not dtypes.can_cast(dtypes.name_of(alpha.dtype), dtype, "same_kind"):
         raise DTypeError(f"alpha must be a number or a 0-d array that fits a result of type {dtype}")

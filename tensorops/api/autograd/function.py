@@ -25,6 +25,7 @@ _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 # Stands in for a size that depends on data, in choosing a path.
 _UNKNOWN_SIZE = 1024
 _FEW_OPERANDS = 6
+_SPARSEST_VIEW, _LEAST_SPAN = 4, 2**20
 
 
 def hint(size: Any) -> int:
@@ -43,12 +44,20 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     return _PLAIN.issuperset(map(type, tensors)) and not is_recorded()
 
 
+def _for_saving(tensor: torch.Tensor) -> torch.Tensor:
+    """A saved view keeps all of its base alive until the backward pass, so a small part of a large one is copied."""
+    if tensor.is_contiguous() or type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+        return tensor
+    span = sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
+    return tensor.clone() if span > max(_SPARSEST_VIEW * tensor.numel(), _LEAST_SPAN) else tensor
+
+
 def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
     private = internals()
     if private.is_transforming():
         return _Transformable.apply(step, *tensors)
     if wants_gradient(tensors) or private.may_have_tangents():
-        return _Contraction.apply(step, *tensors)
+        return _Contraction.apply(step, *map(_for_saving, tensors))
     return _compute(step, tensors)
 
 

@@ -10,16 +10,20 @@ from ...arrays import HOST, NUMPY, ArrayInfo
 from ...builder.compiler import Compiler
 from ...builder.definition import definition_of
 from ...builder.options import checked
+from ...builder.recipes.order import FEW_OPERANDS, quick_path
 from ...core.layout import Layout
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.problem import Scaling
 from ...planner.paths.step_tree import StepTree, by_number, by_position, subpath
-from ...planner.planning import find_paths
+from ...planner.planning import find_paths, modes_of
+from ...planner.request import Request
 from ...program.steps import Path
 
 # An intermediate that outgrows what it is made from, and sums no more than this, is cheaper to compute again.
 _SHORT_SUM = 16
+# One that is huge, and dwarfs what it is made from, is worth a longer sum for the memory that it would hold.
+_HUGE_ELEMENTS, _HUGE_GROWTH, _HUGE_SUM = 2**23, 8, 128
 _EXPECTED_CALLS = 1000
 _IN_TEXT = ("dtype", "order", "optimize", "memory_limit", "precision", "device", "engine", "tune", "semiring")
 
@@ -77,6 +81,19 @@ def gradient_path(path: Path, position: int) -> Path:
     return by_position(steps, count)
 
 
+def _best_path(request: Request) -> Path:
+    terms, output, extents = modes_of(request)
+    shared = [term & output.union(*terms[:n], *terms[n + 1 :]) for n, term in enumerate(terms)]
+    return tuple(tuple(sorted(step)) for step in quick_path(list(map(sorted, shared)), sorted(output), extents, "auto"))
+
+
+def _is_cheaper_again(tree: StepTree, number: int) -> bool:
+    """Whether an intermediate is better computed again in the backward pass than saved for it."""
+    size, sources = tree.size(number), sum(map(tree.size, tree.steps[number]))
+    is_huge = size > max(_HUGE_ELEMENTS, _HUGE_GROWTH * sources)
+    return size > sources and tree.work(number) <= (_HUGE_SUM if is_huge else _SHORT_SUM) * size
+
+
 def steps_of(
     subscripts: Subscripts, operands: Described, options: Options, has_gradient: bool, is_planned: bool
 ) -> Steps:
@@ -85,7 +102,11 @@ def steps_of(
     request, count = replace(compiler.request(placed, None, HOST, Scaling.NONE), calls=_EXPECTED_CALLS), len(placed)
     # Without a gradient, our own search is left to the call.
     is_deferred = options.optimize in ("auto", "hq") and not has_gradient
-    optimize = options.optimize if is_deferred else find_paths(request, options.optimize)[0]
+    optimize = options.optimize
+    if not is_deferred and optimize == "auto" and count <= FEW_OPERANDS:
+        optimize = _best_path(request)
+    elif not is_deferred:
+        optimize = find_paths(request, optimize)[0]
     settled = options._replace(dtype=request.dtype, casting="safe", optimize=optimize, conj=())
     whole = OperatorStep(request.terms, request.output, settled, is_planned)
     # Saved intermediates would break a limit on memory, and in float16 they could overflow.
@@ -100,8 +121,8 @@ def steps_of(
     steps: Steps = []
     for number, (a, b) in pairs.items():
         members = sorted([*fused.pop(a, []), *fused.pop(b, []), number])
-        is_last, size = number == len(terms) - 1, tree.size(number)
-        if not is_last and size > tree.size(a) + tree.size(b) and tree.work(number) <= _SHORT_SUM * size:
+        is_last = number == len(terms) - 1
+        if not is_last and _is_cheaper_again(tree, number):
             fused[number] = members
             continue
         reads = [n for member in members for n in pairs[member] if n not in members]

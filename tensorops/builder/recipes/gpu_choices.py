@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ...core import dtypes
 from ...core.problem import Access, Problem, Scaling
@@ -14,12 +14,12 @@ from ...engines.costs.libraries import cublas_terms
 from ...engines.cublas import compute_type
 from ...engines.kernels import general
 from ...planner.request import scalar_type
-from .gpu_steps import Loops, Matrices, Multiplication, Run, Sizes, Step, Transposition, Value, runs_of
+from .gpu_steps import Loops, Matrices, Multiplication, Run, Sizes, Step, Value, runs_of
 
 # Of a copy's best speed: what the transposing kernel reaches, and what a cast or a framework's copy does.
 _TRANSPOSING_SHARE, _OTHER_COPIES_SHARE = 0.75, 0.35
 # What one more launch costs a small step, on the host or the GPU.
-_COPY_SECONDS, _PRODUCT_SECONDS = 5e-6, 3e-6
+_COPY_SECONDS, _PRODUCT_SECONDS = 5e-6, 4e-6
 _MOST_PRODUCTS = 64
 # The general kernel never does more multiply-adds than this in a clock of one processor.
 _MOST_GENERAL_LANES = 16
@@ -73,6 +73,38 @@ class Draft:
         self.made |= later.made
 
 
+class Grouping(NamedTuple):
+    """A product's modes as matrices see them."""
+
+    sides: Sequence[Run]  # the first operand's own, and the second's
+    summed: Run
+    batch: Sequence[Run]  # the longest first
+
+
+def _grouping(sizes: Sizes, values: Sequence[Value], copied: Sequence[bool]) -> Grouping | None:
+    """With the longest runs that the tensors allow which are not copied. None if one of those cannot be matrices."""
+    a, b, result = values
+    in_a, in_b, in_result = ([] if copy or value.number < 0 else [value] for value, copy in zip(values, copied))
+    summed = runs_of([mode for mode in a.modes if mode not in result.modes], in_a + in_b)
+    if len(summed) > 1:
+        return None
+    lying = in_a + in_b + in_result
+    units, sides = {value.unit for value in lying}, []
+    batch = runs_of([mode for mode in a.modes if mode in b.modes and mode in result.modes], lying)
+    for own, other, leaders in ((a, b, in_a), (b, a, in_b)):
+        runs = runs_of([mode for mode in own.modes if mode not in other.modes], leaders + in_result)
+        if len(runs) > 1:
+            runs.sort(key=lambda run: (run[0] in units, sizes.volume(run)))
+        sides.append(runs.pop() if runs else ())
+        batch += runs
+    for owners, rows, columns in zip((in_a, in_b, in_result), (*sides, sides[0]), (*summed, *summed, sides[1])):
+        if owners and rows and columns and owners[0].unit not in (rows[0], columns[0]):
+            return None
+    batch.sort(key=sizes.volume, reverse=True)
+    is_short = sizes.volume([mode for run in batch[1:] for mode in run]) <= _MOST_PRODUCTS
+    return Grouping(sides, summed[0], batch) if is_short else None
+
+
 class Chooser:
     """Each method gives a draft that follows `sizes`. Its last step writes the value that was wished for."""
 
@@ -87,11 +119,9 @@ class Chooser:
 
     def _add_copy(self, draft: Draft, source: Value, output: Value, scaling: Scaling = Scaling.NONE) -> None:
         draft.seconds += self._copy_seconds(draft.sizes, source, output.dtype)
-        if source.dtype == output.dtype and not scaling:
-            draft.steps.append(Transposition(source, output, runs_of(output.modes, [output, source])))
-        else:
-            dtype = scalar_type(self._dtype if scaling else source.dtype, output.dtype)
-            draft.steps.append(Loops((source,), output, dtype, scaling))
+        draft.steps.append(
+            Loops.of([source], output, scalar_type(self._dtype if scaling else source.dtype, output.dtype), scaling)
+        )
 
     def copy(self, sizes: Sizes, source: Value, wish: Wish) -> Draft:
         draft = Draft(sizes)
@@ -114,13 +144,14 @@ class Chooser:
         largest_first = sorted(inputs, key=lambda value: -sizes.volume(value.modes))
         modes = [mode for mode in dict.fromkeys(m for v in largest_first for m in v.modes) if mode in wish.modes]
         modes = sorted(modes, key=lambda mode: (mode in wish.summed_next) != (modes[0] in wish.summed_next))
-        step = Loops(
-            tuple(inputs), wish.given or draft.new(((tuple(modes), 1),), wish.dtype), self._arithmetic, wish.scaling
+        step = Loops.of(
+            inputs, wish.given or draft.new(((tuple(modes), 1),), wish.dtype), self._arithmetic, wish.scaling
         )
-        problem = step.problem(draft.sizes)
-        draft.seconds = predict(
-            "general", general.terms_of(problem, general.choose(problem, self._target), self._target)
-        )
+        problem, target = step.problem(draft.sizes), self._target
+        if step.kernel == "general":
+            draft.seconds = predict("general", general.terms_of(problem, general.choose(problem, target), target))
+        else:
+            draft.seconds = _COPY_SECONDS + problem.bytes_moved / (_TRANSPOSING_SHARE * target.bytes_per_second)
         draft.steps.append(step)
         return draft
 
@@ -142,44 +173,40 @@ class Chooser:
             work / self._target.matrix_lanes(unit) / self._target.clocks_per_second,
             nbytes / self._target.bytes_per_second,
         )
-        best = None
+        best, tried = None, list[Any]()
+        vector = 16 // dtypes.ITEMSIZE[stored] if stored in dtypes.HALVES else 1
         for price, copied in priced:
             if best and price + 1.3 * least + _PRODUCT_SECONDS >= best.seconds:
                 break
-            for draft in self._arranged(sizes, values, copied, stored, written, wish):
+            if (grouping := _grouping(sizes, values, copied)) is None:
+                continue
+            # More copies can only help by making larger matrices or fewer of them, or by aligning ragged ones.
+            is_ragged = any(sizes.volume(run) % vector for run in (*grouping.sides, grouping.summed))
+            look = [set(side) for side in grouping.sides], len(grouping.batch), is_ragged and copied
+            if look not in tried and (draft := self._arranged(sizes, values, copied, grouping, types, vector, wish)):
+                tried.append(look)
                 best = draft if best is None or draft.seconds < best.seconds else best
         assert best is not None, "copies of all three tensors always make matrices"
         return best
 
     def _arranged(
-        self, sizes: Sizes, values: Sequence[Value], copied: Sequence[bool], stored: str, written: str, wish: Wish
-    ) -> Iterator[Draft]:
-        """The product with just these tensors copied, if the others are matrices as they lie."""
-        a, b, result = values
-        fixed = [None if copy or value.number < 0 else value for value, copy in zip(values, copied)]
-        in_a, in_b, in_result = ([value] if value else [] for value in fixed)
-        units = {value.unit for value in fixed if value}
-        summed = runs_of([mode for mode in a.modes if mode not in result.modes], in_a + in_b)
-        if len(summed) > 1:
-            return
-        batch = runs_of([m for m in a.modes if m in b.modes and m in result.modes], in_a + in_b + in_result)
-        sides: list[Run] = []
-        for own, other, lying in ((a, b, in_a), (b, a, in_b)):
-            modes = [mode for mode in own.modes if mode not in other.modes]
-            runs = sorted(runs_of(modes, lying + in_result), key=lambda run: (run[0] in units, sizes.volume(run)))
-            sides.append(runs.pop() if runs else ())
-            batch += runs
-        batch.sort(key=sizes.volume, reverse=True)
-        if sizes.volume([mode for run in batch[1:] for mode in run]) > _MOST_PRODUCTS:
-            return
-
+        self,
+        sizes: Sizes,
+        values: Sequence[Value],
+        copied: Sequence[bool],
+        grouping: Grouping,
+        types: Sequence[str],
+        vector: int,
+        wish: Wish,
+    ) -> Draft | None:
+        """The product with just these tensors copied. None if the others are not matrices as they lie."""
+        (a, b, result), (sides, terms, batch), (stored, _, written) = values, grouping, types
+        fixed = None if copied[2] or result.number < 0 else result
         # cuBLAS is quick on 16-bit types only if each matrix's fastest extent is a whole number of vectors.
         # Padding may hold anything where only padding of the result depends on it.
-        vector = 16 // dtypes.ITEMSIZE[stored] if stored in dtypes.HALVES else 1
         padding = [vector if copied[n] and copied[2] and sizes.volume(sides[n]) > vector else 1 for n in (0, 1)]
-        first = int(self._is_second_fastest(sizes, sides, result if result.number >= 0 else None, fixed[2], wish))
-        draft, (terms,) = Draft(sizes), summed
-        factors = []
+        first = int(self._is_second_fastest(sizes, sides, result if result.number >= 0 else None, fixed, wish))
+        draft, factors = Draft(sizes), []
         for n, value in enumerate((a, b)):
             if copied[n]:
                 matrix: Groups = ((sides[n], padding[n]), (terms, 1))
@@ -191,10 +218,10 @@ class Chooser:
         rows, columns = sides[first], sides[1 - first]
         natural = ((rows, padding[first]), (columns, padding[1 - first]), *((run, 1) for run in batch))
         # Scaling comes before rounding, so a result that is still to be scaled stays wide.
-        output = fixed[2] or draft.new(natural, self._arithmetic if wish.scaling.reads_out else written)
+        output = fixed or draft.new(natural, self._arithmetic if wish.scaling.reads_out else written)
         left, right, made = factors[first], factors[1 - first], _matrices(output, rows, columns)
         if left is None or right is None or made is None or made.operation != "N":
-            return
+            return None
         is_scaled_later = copied[2] and wish.scaling.reads_out
         step = Multiplication(
             *(left, right, made, rows, columns, terms, batch, (padding[first], padding[1 - first])),
@@ -209,7 +236,7 @@ class Chooser:
         if copied[2]:
             final = wish.given or draft.new(((output.modes, 1),), wish.dtype)
             self._add_copy(draft, output, final, wish.scaling if is_scaled_later else Scaling.NONE)
-        yield draft
+        return draft
 
     @staticmethod
     def _is_second_fastest(

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
+from ... import caches
 from ...core import dtypes
-from ...core.problem import Access, Problem, Scaling, normalised
+from ...core.problem import Access, Problem, Scaling
 from ...engines.cublas import Gemm, lean_workspace
-from ...engines.kernels import general, transpose
-from ...engines.kernels.common.spec import KernelSpec
+from ...engines.kernels import any_shape, general
 from ...engines.matrices import Factor, Product
 from ...program.launches import LaunchRecord, Place
 from .toolbox import Toolbox
@@ -35,12 +36,18 @@ class Value(NamedTuple):
         return self.modes[0] if self.modes and self.modes[0] not in self.gaps else None
 
 
+@caches.bounded(1024)
+def _neighbours(modes: Sequence[int], gaps: frozenset[int]) -> frozenset[tuple[int, int]]:
+    return frozenset([pair for pair in itertools.pairwise(modes) if pair[1] not in gaps])
+
+
 def runs_of(modes: Sequence[int], values: Sequence[Value]) -> list[Run]:
     """The longest runs that these modes make in all the values. With no values they are one run, in this order."""
     if not values:
         return [tuple(modes)] if modes else []
-    pairs = [{pair for pair in itertools.pairwise(v.modes) if pair[1] not in v.gaps} for v in values]
-    joined, runs = set.intersection(*pairs), list[Run]()
+    if len(modes) < 2:
+        return [(mode,) for mode in modes]
+    joined, runs = frozenset.intersection(*[_neighbours(v.modes, v.gaps) for v in values]), list[Run]()
     for mode in values[0].modes:
         if mode in modes:
             if runs and (runs[-1][-1], mode) in joined:
@@ -62,68 +69,68 @@ class Sizes(NamedTuple):
         return self.extents[modes[0]] if len(modes) == 1 else math.prod([self.extents[mode] for mode in modes])
 
 
-# A step's launches, and the workspace that they need for themselves.
-Launches = tuple[list[LaunchRecord], int]
+class Means(Enum):
+    """What runs the steps that cuBLAS does not."""
+
+    STAND_INS = auto()
+    LOADED_KERNELS = auto()
+    ANY_KERNELS = auto()  # the caller waits for those that must be compiled
+
+
+# A step's launches, and the workspace that they need for themselves. None if a kernel is missing.
+Launches = tuple[list[LaunchRecord], int] | None
 
 
 class Loops(NamedTuple):
-    """Any step, on the general kernel."""
+    """Any step, on one of our kernels that take their shapes at run time."""
 
     inputs: tuple[Value, ...]
     output: Value
     dtype: str
-    scaling: Scaling = Scaling.NONE
+    scaling: Scaling
+    runs: Sequence[Run]  # the output's in its order, and then the summed ones
+
+    @staticmethod
+    def of(inputs: Sequence[Value], output: Value, dtype: str, scaling: Scaling) -> "Loops":
+        values, by_owners = (output, *inputs), dict[tuple[bool, ...], list[int]]()
+        modes = list(dict.fromkeys([mode for value in values for mode in value.modes]))
+        for mode in modes:
+            by_owners.setdefault(tuple([mode in value.modes for value in values]), []).append(mode)
+        runs = [run for has, own in by_owners.items() for run in runs_of(own, list(itertools.compress(values, has)))]
+        return Loops(tuple(inputs), output, dtype, scaling, sorted(runs, key=lambda run: modes.index(run[0])))
 
     @property
     def values(self) -> tuple[Value, ...]:
         return *self.inputs, self.output
 
-    def problem(self, sizes: Sizes) -> Problem:
-        modes = list(dict.fromkeys([mode for value in self.inputs for mode in value.modes]))
-        *inputs, output = (
-            Access(tuple([sizes.strides[v.number].get(m, 0) for m in modes]), v.dtype, v.alignment, v.conj)
-            for v in self.values
-        )
-        return normalised([sizes.extents[m] for m in modes], inputs, output, self.dtype, scaling=self.scaling)
-
-    def specs(self, sizes: Sizes, toolbox: Toolbox) -> list[KernelSpec]:
-        problem = self.problem(sizes)
-        return general.choose(problem, toolbox.target).specs(problem)
-
-    def launches(self, sizes: Sizes, toolbox: Toolbox, stands_in: bool) -> Launches:
-        problem, places = self.problem(sizes), [sizes.places[value.number] for value in self.values]
-        if stands_in:
-            return [LaunchRecord(toolbox.stand_in(problem), places)], 0
-        recipe, scalar_type = general.choose(problem, toolbox.target), self.dtype if self.scaling else None
-        records = [
-            LaunchRecord(toolbox.kernel(s, scalar_type), places, sizes.scratch_offset) for s in recipe.specs(problem)
-        ]
-        return records, recipe.workspace_bytes(problem)
-
-
-class Transposition(NamedTuple):
-    """A copy that changes no type."""
-
-    source: Value
-    output: Value
-    runs: Sequence[Run]  # in the output's order
-
     @property
-    def values(self) -> tuple[Value, ...]:
-        return self.source, self.output
+    def kernel(self) -> str:
+        if not all(run[0] in self.output.modes for run in self.runs):
+            return "general"
+        if len(self.inputs) == 2:
+            return "multiply"
+        return "transpose" if self.inputs[0].dtype == self.output.dtype and not self.scaling else "general"
 
-    def specs(self, sizes: Sizes, toolbox: Toolbox) -> list[KernelSpec]:
-        source, output = self.source, self.output
-        read, written = sizes.strides[source.number], sizes.strides[output.number]
-        columns = [(sizes.volume(run), read[run[0]], written[run[0]]) for run in self.runs]
-        itemsize, alignment = dtypes.ITEMSIZE[source.dtype], min(source.alignment, output.alignment)
-        return [transpose.spec(columns, itemsize, alignment, source.conj, toolbox.target.processors)]
+    def problem(self, sizes: Sizes) -> Problem:
+        *inputs, output = [
+            Access(tuple([sizes.strides[v.number].get(run[0], 0) for run in self.runs]), v.dtype, v.alignment, v.conj)
+            for v in self.values
+        ]
+        return Problem(tuple(map(sizes.volume, self.runs)), tuple(inputs), output, self.dtype, self.scaling)
 
-    def launches(self, sizes: Sizes, toolbox: Toolbox, stands_in: bool) -> Launches:
-        if stands_in:
-            return Loops((self.source,), self.output, self.output.dtype).launches(sizes, toolbox, stands_in)
-        places = sizes.places[self.source.number], sizes.places[self.output.number]
-        return [LaunchRecord(toolbox.kernel(self.specs(sizes, toolbox)[0], None), places)], 0
+    def launches(self, sizes: Sizes, toolbox: Toolbox, means: Means) -> Launches:
+        problem, places = self.problem(sizes), [sizes.places[value.number] for value in self.values]
+        if means is Means.STAND_INS:
+            return [LaunchRecord(toolbox.stand_in(problem), places)], 0
+        if (kernel := self.kernel) == "general":
+            recipe = general.choose(problem, toolbox.target)
+            specs, workspace_bytes = recipe.specs(problem), recipe.workspace_bytes(problem)
+        else:
+            write = any_shape.transposition if kernel == "transpose" else any_shape.multiplication
+            specs, workspace_bytes = [write(problem, toolbox.target.processors)], 0
+        launches = [toolbox.kernel(s, self.dtype if self.scaling else None, means is Means.ANY_KERNELS) for s in specs]
+        records = [LaunchRecord(launch, places, sizes.scratch_offset) for launch in launches if launch]
+        return (records, workspace_bytes) if len(records) == len(specs) else None
 
 
 class Matrices(NamedTuple):
@@ -170,10 +177,7 @@ class Multiplication(NamedTuple):
             count, strides = volume(self.batch[0]), (in_a.get(mode, 0), in_b.get(mode, 0), in_c[mode])
         return Gemm(product, count, strides, self.compute, lean_workspace(m * n * k * count))
 
-    def specs(self, sizes: Sizes, toolbox: Toolbox) -> list[KernelSpec]:
-        return []
-
-    def launches(self, sizes: Sizes, toolbox: Toolbox, stands_in: bool) -> Launches:
+    def launches(self, sizes: Sizes, toolbox: Toolbox, means: Means) -> Launches:
         gemm, values = self.gemm(sizes), self.values
         launch = toolbox.gemm(gemm, values[0].dtype, values[2].dtype, self.dtype, bool(self.scaling))
         rounds = [[sizes.places[value.number] for value in values]]
@@ -187,4 +191,4 @@ class Multiplication(NamedTuple):
         return [LaunchRecord(launch, places, sizes.scratch_offset) for places in rounds], gemm.workspace_bytes
 
 
-Step = Loops | Transposition | Multiplication
+Step = Loops | Multiplication

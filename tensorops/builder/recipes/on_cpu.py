@@ -58,7 +58,7 @@ class CpuRecipe(Recipe):
             shape = [extents[mode] for mode in structure.output]
             layouts = [*layouts, Layout.dense(shape, structure.dtype, axis_order(len(shape), self.order))]
         launch = NumPyLaunch(compute, list(map(_viewer, layouts)), self.scaling, dtypes.to_numpy(self.scalar_type))
-        return Bound(executable_of([whole_call(launch, len(structure.terms))], layouts[-1], 0), seconds)
+        return Bound(executable_of([whole_call(launch, len(structure.terms))], layouts[-1], 0), seconds, seconds / 2)
 
     def _form(self, extents: Sequence[int], layouts: Sequence[Layout]) -> tuple[on_numpy.Function | None, float]:
         structure, tree = self.structure, self._tree(extents)

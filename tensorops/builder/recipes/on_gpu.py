@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...core import dtypes
+from ...core.formulas import value_of
 from ...core.layout import Layout, axis_order
 from ...core.options import Options
 from ...core.problem import Scaling
 from ...engines.base import CUDA_TYPES
-from ...engines.kernels.common.spec import KernelSpec
 from ...planner.paths.step_tree import StepTree
 from ...program.arena import ARENA_ALIGNMENT
 from ...program.launches import WORKSPACE, LaunchRecord
 from .gpu_choices import Chooser, Draft, Groups, Wish, packed_strides
-from .gpu_steps import Multiplication, Sizes, Step, Value
+from .gpu_steps import Means, Multiplication, Sizes, Step, Value
 from .order import FEW_OPERANDS, likeness
 from .recipe import Bound, Recipe, executable_of
 from .structure import MOST_ELEMENTS, Look, Structure
@@ -21,7 +21,9 @@ from .toolbox import Toolbox
 
 # Longer calls repay planning at once: any call, one whose path is only a greedy one, and one that cuBLAS cannot take.
 _MOST_SECONDS, _MOST_GREEDY_SECONDS, _MOST_INTEGER_SECONDS = 0.5, 5e-3, 1e-3
-# PyTorch's kernels stop at 25 axes, and its views take no negative strides.
+# A good plan takes one launch, and this much longer than the memory or the arithmetic alone would.
+_LAUNCH_SECONDS, _BEST_PLAN_OVER_LEAST, _LEAST_SLACK = 5e-6, 1.3, 0.02
+# PyTorch's kernels stop at 25 axes.
 _MOST_STAND_IN_MODES = 24
 # cuBLAS 13.1 gives wrong results past this many bytes in a leading dimension.
 _MOST_LEADING_BYTES = 2**31
@@ -38,9 +40,9 @@ class Form(NamedTuple):
     temporaries: Sequence[Temporary]  # by their values' numbers. A result of free order is among them, with no slot
     result: Value
     seconds: float
+    slack: float  # the share of that time that a plan might save
     work: int  # on the extents that it was made for
     modes_of_steps: Sequence[Sequence[int]]
-    kernels: Sequence[KernelSpec]
 
 
 def _slots(draft: Draft, result: Value) -> list[Temporary]:
@@ -97,23 +99,18 @@ class GpuRecipe(Recipe):
                 axes = result.fastest_first if result else axis_order(len(structure.output), self.order)
                 order = structure.modes([structure.output[axis] for axis in axes])
             strides.append(packed_strides(((order or (), 1),), extents)[0])
-        sizes = Sizes(extents, strides)
+        sizes, out = Sizes(extents, strides), layouts[-1] if structure.has_out else None
         # For 16-bit types, whole vectors decide between cuBLAS's quick and slow kernels.
-        key = (
-            likeness(extents, self.options.deterministic),
-            self._is_half and tuple([not n % 8 for n in extents]),
-            order,
-        )
-        form = self._form(key, sizes, order, has_kernels=True)
-        stands_in = form is not None and self._may_stand_in and not self.toolbox.obtain(form.kernels)
-        if stands_in:
-            form = self._form(key, sizes, order, has_kernels=False)
-        return form and self._bound(form, sizes, layouts[-1] if structure.has_out else None, stands_in)
-
-    def _form(self, key: object, sizes: Sizes, order: tuple[int, ...] | None, has_kernels: bool) -> Form | None:
-        if (form := self._forms.get((key, has_kernels), False)) is False:
-            form = self._remember((key, has_kernels), self._choose(sizes, order, has_kernels))
-        return form
+        is_whole = self._is_half and tuple([not extent % 8 for extent in extents])
+        key = likeness(extents, self.options.deterministic), is_whole, order
+        for means in (Means.LOADED_KERNELS, Means.STAND_INS) if self._may_stand_in else (Means.ANY_KERNELS,):
+            has_kernels = means is not Means.STAND_INS
+            if (form := self._forms.get((key, has_kernels), False)) is False:
+                plain = Sizes(list(map(value_of, extents)), [{m: value_of(n) for m, n in s.items()} for s in strides])
+                form = self._remember((key, has_kernels), self._choose(plain, order, has_kernels))
+            if form is None or (bound := self._bound(form, sizes, out, means)):
+                return form and bound
+        return None
 
     def _given(self, number: int, conj: bool) -> Value:
         look, term = self.looks[number], self._terms[number]
@@ -164,15 +161,16 @@ class GpuRecipe(Recipe):
         features = ["cublas"] * bool(types) + ["bfloat16 in libraries"] * ("bfloat16" in types)
         if not all(map(self.toolbox.has, features)):
             return None
-        kernels = (
-            [spec for step in draft.steps for spec in step.specs(draft.sizes, self.toolbox)] if has_kernels else []
+        result, target = draft.steps[-1].output, self.toolbox.target
+        work, given = sum(map(sizes.volume, modes)), [*tree.terms[: tree.operand_count], tree.terms[-1]]
+        least = max(
+            sum(map(sizes.volume, given)) * dtypes.ITEMSIZE[dtype] / target.bytes_per_second,
+            work * (4 if dtypes.is_complex(dtype) else 1) / target.matrix_lanes(dtype) / target.clocks_per_second,
         )
-        if kernels and not self._may_stand_in and not self.toolbox.has("kernels"):
-            return None
-        result, work = draft.steps[-1].output, sum(map(sizes.volume, modes))
-        return Form(draft.steps, _slots(draft, result), result, draft.seconds, work, modes, kernels)
+        slack = max(_LEAST_SLACK, 1 - (_LAUNCH_SECONDS + _BEST_PLAN_OVER_LEAST * least) / draft.seconds)
+        return Form(draft.steps, _slots(draft, result), result, draft.seconds, slack, work, modes)
 
-    def _bound(self, form: Form, sizes: Sizes, out: Layout | None, stands_in: bool) -> Bound | None:
+    def _bound(self, form: Form, sizes: Sizes, out: Layout | None, means: Means) -> Bound | None:
         structure, extents, strides = self.structure, sizes.extents, list(sizes.strides)
         slot_bytes = [0] * len(form.temporaries)
         for groups, itemsize, slot in form.temporaries:
@@ -198,14 +196,21 @@ class GpuRecipe(Recipe):
         places += [(WORKSPACE, sum(slot_bytes[:slot])) if slot >= 0 else (count, 0) for _, _, slot in form.temporaries]
         sizes, scratch_bytes = Sizes(extents, strides, places, sum(slot_bytes)), 0
         records: list[LaunchRecord] = []
+        is_complete = True
         for step in form.steps:
             if isinstance(step, Multiplication) and _has_long_stride(step, sizes):
                 return None
-            launches, needed = step.launches(sizes, self.toolbox, stands_in)
-            records += launches
-            scratch_bytes = max(scratch_bytes, needed)
-        seconds = form.seconds * sum(map(sizes.volume, form.modes_of_steps)) / form.work
-        return Bound(executable_of(records, out, sizes.scratch_offset + scratch_bytes), seconds, stands_in)
+            # It goes on past a missing kernel, so that all of them are asked for at once.
+            if (launches := step.launches(sizes, self.toolbox, means)) is None:
+                is_complete = False
+            else:
+                records += launches[0]
+                scratch_bytes = max(scratch_bytes, launches[1])
+        if not is_complete:
+            return None
+        seconds = form.seconds * value_of(sum(map(sizes.volume, form.modes_of_steps))) / form.work
+        executable = executable_of(records, out, sizes.scratch_offset + scratch_bytes)
+        return Bound(executable, seconds, seconds * form.slack, means is Means.STAND_INS)
 
 
 def _has_long_stride(step: Multiplication, sizes: Sizes) -> bool:

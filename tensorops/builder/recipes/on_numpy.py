@@ -71,7 +71,7 @@ def _pair(first: Term, second: Term, kept: Term, wanted: Term | None) -> tuple[F
         b = (b.transpose(right) if right else b).reshape(stack + (k, n))
         if stack or not (a.flags.forc and b.flags.forc):
             a, b = _for_blas(a), _for_blas(b)
-        is_chunked = k > longest_run and a.dtype.kind in "fc" and is_long(k, m, n)
+        is_chunked = k > longest_run and a.dtype.kind in "fc" and is_long(k, m, n, a.dtype.name)
         return (_in_chunks(a, b) if is_chunked else matmul(a, b)).reshape(stack + tall + wide)
 
     def as_they_are(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -20,10 +20,10 @@ def is_quick_to_order(optimize: Any) -> bool:
 
 def likeness(extents: Sequence[int], is_exact: bool) -> tuple[int, ...]:
     """Equal for extents so close that one set of choices serves them. Exact ones make choices depend on no history."""
-    return tuple(extents) if is_exact else tuple([(extent * extent).bit_length() for extent in extents])
+    return tuple(extents) if is_exact else tuple([int(extent.bit_length()) for extent in extents])
 
 
-def _path(terms: Sequence[Sequence[int]], output: Sequence[int], extents: Sequence[int], optimize: Any) -> Any:
+def quick_path(terms: Sequence[Sequence[int]], output: Sequence[int], extents: Sequence[int], optimize: Any) -> Any:
     if optimize != "auto":
         return paths.candidates(list(map(frozenset, terms)), frozenset(output), extents, optimize, 1)[0]
     if len(terms) < 3:
@@ -47,7 +47,7 @@ def quick_tree(
         shared.update(seen.intersection(term))
         seen.update(term)
     values = [n if shared.issuperset(term) else tree.join(n) for n, term in enumerate(terms)]
-    for left, right in by_number(_path([tree.terms[v] for v in values], output, extents, optimize), len(terms)):
+    for left, right in by_number(quick_path([tree.terms[v] for v in values], output, extents, optimize), len(terms)):
         values.append(tree.join(values[left], values[right]))
     return tree
 

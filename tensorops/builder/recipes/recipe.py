@@ -22,6 +22,7 @@ class Bound(NamedTuple):
 
     executable: Executable
     seconds: float  # a rough estimate
+    spare_seconds: float  # what a plan might save of that
     awaits_kernels: bool = False  # the framework stands in for kernels that are being compiled
 
 

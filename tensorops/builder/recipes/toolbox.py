@@ -1,6 +1,5 @@
 """What a recipe launches on one GPU, for the arrays of one framework."""
 
-from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -28,24 +27,23 @@ class Toolbox:
         # The other frameworks would compile kernels of their own, which takes as long as compiling ours.
         self.has_stand_ins = isinstance(adapter, TorchAdapter)
         self._kernels: dict[str, Any] = {}
+        self._features: dict[str, bool] = {}
 
     def has(self, feature: str) -> bool:
-        return libraries.unmet(feature, self.target) is None
+        if feature not in self._features:
+            self._features[feature] = libraries.unmet(feature, self.target) is None
+        return self._features[feature]
 
-    def obtain(self, specs: Sequence[KernelSpec]) -> bool:
-        """Whether these kernels are loaded. Those that are not are compiled in the background."""
-        are_ready = True
-        for spec in specs:
-            if spec.source not in self._kernels and not is_loaded(spec.source, spec.shared_bytes, self._device):
-                are_ready = False
-                if (spec.source, self._device) not in _asked:
-                    _asked[spec.source, self._device] = background.submit(partial(compile_kernel, spec, self._device))
-        return are_ready
-
-    def kernel(self, spec: KernelSpec, scalar_type: str | None) -> Launch:
-        """It is compiled now, if it must be."""
-        if (kernel := self._kernels.get(spec.source)) is None:
-            kernel = self._kernels[spec.source] = load_kernel(spec.source, spec.name, spec.shared_bytes, self._device)
+    def kernel(self, spec: KernelSpec, scalar_type: str | None, may_wait: bool) -> Launch | None:
+        """None if it is not compiled and the caller may not wait for that. The background then compiles it."""
+        source, device = spec.source, self._device
+        if (kernel := self._kernels.get(source)) is None:
+            if not is_loaded(source, spec.shared_bytes, device):
+                if not may_wait and (source, device) not in _asked:
+                    _asked[source, device] = background.submit(partial(compile_kernel, spec, device))
+                if not may_wait or not self.has("kernels"):
+                    return None
+            kernel = self._kernels[source] = load_kernel(source, spec.name, spec.shared_bytes, device)
         return KernelLaunch(kernel, spec.blocks, spec.threads, spec.tensors, spec.shape, scalar_type)
 
     def gemm(self, gemm: Gemm, input_type: str, output_type: str, scalar_type: str, is_scaled: bool) -> Launch:

@@ -7,6 +7,7 @@ from ...core.problem import Problem
 from ...core.target import Target
 from ...cuda import libraries
 from ...cuda.device import Device
+from ...cuda.kernels import is_loaded
 from ..base import Candidate, Compiled, Declined, Engine
 from . import general, merged, permute, tile
 from .common.launch import KernelLaunch
@@ -31,10 +32,13 @@ def specs(problem: Problem, recipe: Any) -> list[KernelSpec]:
 
 
 def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
-    if reason := libraries.unmet("kernels", device.target):
+    printed = specs(problem, recipe)
+    # Asking loads NVRTC, which a process never needs if the background compiles for it.
+    needs_compiler = not all(is_loaded(spec.source, spec.shared_bytes, device) for spec in printed)
+    if needs_compiler and (reason := libraries.unmet("kernels", device.target)):
         return Declined(reason, always=True)
     scalar_type = problem.dtype if problem.scaling else None
-    launches = (KernelLaunch.of(spec, device, scalar_type, problem.indirect) for spec in specs(problem, recipe))
+    launches = (KernelLaunch.of(spec, device, scalar_type, problem.indirect) for spec in printed)
     return Compiled(tuple(launches), recipe.workspace_bytes(problem))
 
 

@@ -1,11 +1,11 @@
 """The general kernel, which runs any unfused problem and takes its shape at run time."""
 
-import struct
 from dataclasses import replace
 from typing import NamedTuple
 
 from ....core import dtypes
-from ....core.problem import Access, Problem, Scaling, normalised, packed
+from ....core.formulas import pack, reciprocal
+from ....core.problem import Access, Problem, Scaling, packed
 from ....core.target import Target
 from ....core.units import ceil_div
 from ...base import Candidate
@@ -41,21 +41,12 @@ class General(NamedTuple):
         modes = problem.kept + _sum_order(problem)
         rank, tiles = next(rank for rank in _RANKS if len(modes) <= rank), ceil_div(outputs, _THREADS // self.lanes)
         is_plain_copy = problem.is_copy and not (problem.scaling or a.conj or a.negated)
-        shape = struct.pack(
-            "4q10i",
-            *(outputs, terms, tiles, outputs),
-            *(
-                len(problem.kept),
-                len(problem.summed),
-                self.lanes.bit_length() - 1,
-                self.lanes_are_neighbours,
-                self.splits,
-            ),
-            *(problem.scaling, a.conj, b.conj, a.negated, is_plain_copy),
-        )
+        words = [outputs, terms, tiles, outputs, len(problem.kept), len(problem.summed), self.lanes.bit_length() - 1]
+        words += self.lanes_are_neighbours, self.splits, problem.scaling, a.conj, b.conj, a.negated, is_plain_copy
         for mode in modes:
             extent = max(problem.extents[mode], 1)
-            shape += struct.pack("q2I3q", extent, *_reciprocal(extent), *(t.strides[mode] for t in (a, b, out)))
+            words += extent, *reciprocal(extent), a.strides[mode], b.strides[mode], out.strides[mode]
+        shape = pack("4q10i" + "q2I3q" * len(modes), words)
         wide = max(outputs, terms) >= 2**30 or printing.needs_wide_indices(problem, problem.extents)
         source = (
             printing.prelude(problem, wide)
@@ -69,12 +60,6 @@ class General(NamedTuple):
         return KernelSpec(
             "general", source, blocks, _THREADS, _THREADS * dtypes.ITEMSIZE[problem.dtype], tensors, shape
         )
-
-
-def _reciprocal(extent: int) -> tuple[int, int]:
-    """For n below 2**31, n // extent is (n + the high word of n * magic) >> shift."""
-    shift = (extent - 1).bit_length()
-    return (2**32 * (2**shift - extent) // extent + 1) % 2**32, shift
 
 
 def _sum_order(problem: Problem) -> list[int]:
@@ -92,10 +77,18 @@ def split_sum(problem: Problem, splits: int) -> tuple[Problem, Problem]:
     share = Access(tuple(dense.get(mode, 0) for mode in range(len(problem.extents))), problem.dtype)
     if problem.volume(kept) * share.itemsize % share.alignment:
         share = share._replace(alignment=share.itemsize)
-    total = normalised(
-        [*(problem.extents[mode] for mode in kept), splits],
-        [share._replace(strides=(*dense.values(), problem.volume(kept)))],
-        problem.output._replace(strides=(*(problem.output.strides[mode] for mode in kept), 0)),
+    # Without the inputs, more modes merge. Each has an extent, and a stride in a share and in the output.
+    modes: list[list[int]] = []
+    for mode in kept:
+        if modes and modes[-1][0] * modes[-1][2] == problem.output.strides[mode]:
+            modes[-1][0] *= problem.extents[mode]
+        else:
+            modes.append([problem.extents[mode], dense[mode], problem.output.strides[mode]])
+    extents, in_share, in_output = zip(*modes, [splits, problem.volume(kept), 0])
+    total = Problem(
+        extents,
+        (share._replace(strides=in_share),),
+        problem.output._replace(strides=in_output),
         problem.dtype,
         scaling=problem.scaling,
         reduce=problem.reduce,
