@@ -74,6 +74,7 @@ class Internals:
         self.is_transforming = find("_are_functorch_transforms_active", _assume_so)
         self.is_transformed = find("_functorch.is_functorch_wrapped_tensor", _assume_so)
         self.is_vectorised = find("_functorch.is_legacy_batchedtensor", _assume_not)
+        self._precision_of = _find(torch._C, "_get_fp32_precision_getter")
         self.is_all_zeros = find("TensorBase._is_zerotensor", _assume_not)
         self.is_deterministic = find("_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
         self.is_forward_mode_enabled = find("_is_fwd_grad_enabled", _assume_so)
@@ -89,6 +90,22 @@ class Internals:
             "_dynamo.guards._empty_strided_cuda",
             lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
         )
+
+    def allows_tf32(self) -> bool:
+        """In a GPU's products of single precision. PyTorch has two sets of switches, and the newer reflects both."""
+        if self._precision_of is None:
+            return self._torch.backends.cuda.matmul.allow_tf32
+        return self._precision_of("cuda", "matmul") == "tf32"
+
+    def has_only_device_modes(self) -> bool:
+        """Whether all that intercepts PyTorch's functions is a default device, which means nothing to einsum."""
+        modes = _find(self._torch.overrides, "_get_current_function_mode_stack")
+        return modes is not None and all(type(mode).__name__ == "DeviceContext" for mode in modes())
+
+    def script_as(self, function: Callable[..., Any], operator: str) -> None:
+        """Have TorchScript take a call of `function` for one of PyTorch's operators."""
+        if register := _find(self._torch.jit, "_builtins._register_builtin"):
+            register(function, operator)
 
     def autocast_state(self) -> int:
         """A number that tells the settings of autocast apart."""

@@ -8,7 +8,7 @@ from ..builder import budget
 from ..builder.compiler import Compiler
 from ..builder.fitting import Fitting
 from ..builder.placement import home_of, required_device
-from ..core.errors import OutOfMemoryError
+from ..core.errors import OutOfMemoryError, TensorOpsError
 from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases, scalar_type
 from ..runtime.linking import Executable
@@ -59,9 +59,21 @@ class Binding(Published):
             self.fetches_scalars = True
             return
         device = fitting.device(calls)
-        self.request, executable = fitting.fitted(device, calls)
+        try:
+            self._plan_on(device, calls)
+        except TensorOpsError:
+            if not self._has_chosen(device):
+                raise
+            self._plan_on(HOST, calls)
+
+    def _plan_on(self, device: int, calls: int) -> None:
+        self.request, executable = self.fitting.fitted(device, calls)
         self.withdraw()
         self.runner = self.runner_of(executable, device)
+
+    def _has_chosen(self, device: int) -> bool:
+        """Whether this is a GPU that nobody asked for. Host arrays must not fail because of it."""
+        return device != HOST and required_device(self.fitting.options, home_of(self.fitting.arrays)) is None
 
     def publish(self, table: Table, front: Any, operands: Sequence[Any], out: Any) -> None:
         """Let the compiled path take later calls like this one, if it can."""
@@ -117,6 +129,9 @@ class Binding(Published):
 
     def _shrink(self, stream: Any, calls: int = MANY_CALLS) -> bool:
         """Plan for the memory that is free now, which may be less than there was. Tells whether that needs less."""
+        if self._has_chosen(self.runner.device):
+            self._plan_on(HOST, calls)
+            return True
         before, options = self.runner.executable.workspace_bytes, self.fitting.options
         is_open = options.memory_limit is None and not options.deterministic and before > budget.SURELY_FREE_BYTES
         if is_open and not self.runner.is_capturing(stream):

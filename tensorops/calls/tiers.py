@@ -15,7 +15,7 @@ from ..builder.fitting import Fitting
 from ..builder.placement import home_of
 from ..builder.recipes.recipe import Bound, Recipe
 from ..builder.recipes.toolbox import is_compiling
-from ..core.errors import OutOfMemoryError
+from ..core.errors import LibraryError, OutOfMemoryError
 from ..runtime.linking import Executable
 from .binding import Binding
 from .compiled import NEVER, Table
@@ -73,6 +73,8 @@ class TieredBinding(Binding):
         self._review_at = min(self.calls + calls, NEVER)
         for entry in self.entries:
             entry.limit = entry.calls + calls
+        if calls and self._challenger:  # The background has made its offer meanwhile.
+            self._review_in(0)
 
     def executable_for(self, stream: Any) -> Executable:
         if self._awaited and not self.runner.is_capturing(stream) and (challenger := self._with_kernels()):
@@ -91,8 +93,11 @@ class TieredBinding(Binding):
             return self.runner.run(*arguments)
         try:
             return trial.run(stream, arguments)
-        except OutOfMemoryError:
-            trial.ratio = math.inf
+        except (OutOfMemoryError, LibraryError) as error:
+            # Host arrays that nobody sent to a GPU must not fail there.
+            if isinstance(error, LibraryError) and trial.old.device == trial.new.device:
+                raise
+            trial.give_up()
             return self.runner.run(*arguments)
 
     def _shrink(self, stream: Any, calls: int = 1) -> bool:

@@ -1,5 +1,6 @@
 """Two runners timed in turns on the user's own calls. Nothing is run for the timing's sake, and no caller waits."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ _TURNS = (True, True, False, True, False, True, False, True)
 class Trial:
     def __init__(self, old: Runner, new: Runner, is_on_gpu: bool) -> None:
         """If the arrays are not `is_on_gpu`, a call has ended when it returns, and the host's clock times it."""
-        self.old, self.new = old, new
+        self.old, self.new, self._is_given_up = old, new, False
         self.ratio: float | None = None  # in the end, the new runner's least time over the old one's
         self._device = get_device(new.device) if is_on_gpu else None
         self._turns, self._timed = iter(_TURNS), list[tuple[bool, Any]]()
@@ -42,6 +43,9 @@ class Trial:
         finally:
             self._note(is_new, timing)
 
+    def give_up(self) -> None:
+        self._is_given_up, self.ratio = True, math.inf
+
     def _note(self, is_new: bool, timing: Any) -> None:
         self._timed.append((is_new, timing))
         if len(self._timed) == len(_TURNS):
@@ -55,7 +59,7 @@ class Trial:
 
     def _judge(self, timed: Sequence[tuple[bool, float | None]]) -> None:
         new, old = ([s for is_new, s in timed if is_new == side and s is not None] for side in (True, False))
-        self.ratio = min(new) / max(min(old), 1e-9) if new and old else float("inf")
+        self.ratio = min(new) / max(min(old), 1e-9) if new and old and not self._is_given_up else math.inf
 
 
 class _Mark:

@@ -2,7 +2,7 @@
 
 import platform
 
-from .. import store
+from .. import native, store
 from ..core import needs
 from ..core.errors import LibraryError
 from ..core.process_limits import free_host_bytes, usable_cores
@@ -13,6 +13,8 @@ from ..cuda import libraries
 from ..cuda.device import driver_only, get_device, survey
 
 _FRAMEWORKS = ("numpy", "opt_einsum", "torch", "cupy-cuda13x", "cupy-cuda12x", "jax")
+_BUILT = "compiled call path: in use"
+_NOT_BUILT = "compiled call path: not built, so small calls are slower; install a C compiler, and tensorops again"
 
 
 def _lacks(target: Target) -> list[str]:
@@ -35,6 +37,7 @@ def info() -> list[str]:
     installed = [f"{name} {found.version}" for name in _FRAMEWORKS for found in metadata.distributions(name=name)]
     lines = [f"tensorops {__version__} on Python {platform.python_version()}", ", ".join(installed)]
     lines.append(f"CPU: {usable_cores()} core(s) and {format_bytes(free_host_bytes())} of free memory may be used")
+    lines.append(_BUILT if native.call_path else _NOT_BUILT)
     (count, reason), machine = survey(), driver_only()
     if machine.driver:
         lines.append(f"driver for CUDA {needs.show(machine.driver)}")

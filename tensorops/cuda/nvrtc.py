@@ -22,13 +22,8 @@ def _key(source: str, architecture: int) -> str:
     return f"{_compiler_identity()} sm_{architecture}\n{source}"
 
 
-def cached_cubin(source: str, architecture: int) -> bytes | None:
-    """What `compile_cubin` would return, if the disk cache has it. Nothing is compiled."""
-    return store.read("kernels", _key(source, architecture))
-
-
 def compile_cubin(source: str, architecture: int) -> bytes:
-    cubin = cached_cubin(source, architecture)
+    cubin = store.read("kernels", _key(source, architecture))
     if cubin is None:
         cubin = _run_nvrtc(source, architecture)
         store.write("kernels", _key(source, architecture), cubin)

@@ -12,7 +12,7 @@ from support.tiers import hurry, is_planned, settle, tiered_bindings
 import tensorops as to
 from tensorops import native, store
 from tensorops.arrays import to_host
-from tensorops.builder import ahead, background, compiler
+from tensorops.builder import ahead, background, compiler, fitting
 from tensorops.calls import cache, dispatcher, trial
 
 KINDS = ["numpy-cpu", "torch-cpu", *(pytest.param(f"{kind}-cuda", marks=needs_gpu) for kind in ("torch", "cupy"))]
@@ -222,3 +222,10 @@ def test_the_background_does_not_spoil_a_capture(hurried):
         settle()
     graph.replay()
     assert torch.equal(doubled, a * 2)
+
+
+def test_host_arrays_do_not_fail_because_of_a_gpu_that_nobody_asked_for(monkeypatch):
+    monkeypatch.setattr(fitting, "gpu_that_wins", lambda *arguments: 9999)
+    a = np.arange(6.0).reshape(2, 3)
+    plan = to.plan("ij,kj->ki", a, a)
+    assert plan.device == "cpu" and np.array_equal(plan(a, a), a @ a.T)

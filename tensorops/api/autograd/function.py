@@ -19,6 +19,7 @@ from ...core.errors import ArrayError
 from ...core.semirings import ORDINARY
 from ...planner.request import MANY_CALLS
 from ...program.steps import Path
+from . import vectorised
 from .steps import OperatorStep, gradient_path
 
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
@@ -128,7 +129,7 @@ def gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | No
     found: list[torch.Tensor | None] = [None] * len(ctx.looks)
     if gradient is None:
         return found
-    step, saved = ctx.step, ctx.saved_tensors
+    step, saved, is_vectorised = ctx.step, ctx.saved_tensors, internals().is_vectorised(gradient)
     if dtypes.is_complex(step.options.dtype):
         saved = [tensor if tensor is None else tensor.conj() for tensor in saved]
     for position, look in enumerate(ctx.looks):
@@ -140,7 +141,8 @@ def gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | No
             _long_axes(*(tuple(map(hint, sizes)) for sizes in look[:2])) if is_symbolic else _long_axes(shape, strides)
         )
         own = _gradient_step(step.text, position, axes)
-        values = apply(own, gradient, *saved[:position], *saved[position + 1 :])
+        others = *saved[:position], *saved[position + 1 :]
+        values = vectorised.compute(own, (gradient, *others)) if is_vectorised else apply(own, gradient, *others)
         if values.dtype != dtype or values.device != device:
             values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
         is_whole = own.output == term and values.shape == shape

@@ -23,7 +23,7 @@ from ...program.steps import Path
 # An intermediate that outgrows what it is made from, and sums no more than this, is cheaper to compute again.
 _SHORT_SUM = 16
 # One that is huge, and dwarfs what it is made from, is worth a longer sum for the memory that it would hold.
-_HUGE_ELEMENTS, _HUGE_GROWTH, _HUGE_SUM = 2**23, 8, 128
+_HUGE_ELEMENTS, _HUGE_GROWTH, _HUGE_SUM = 2**22, 8, 128
 _EXPECTED_CALLS = 1000
 _IN_TEXT = ("dtype", "order", "optimize", "memory_limit", "precision", "device", "engine", "tune", "semiring")
 

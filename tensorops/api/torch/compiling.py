@@ -1,0 +1,93 @@
+"""einsum under torch.compile: our path, with each step in the form that suits Inductor, or else as our operator."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.functional import einsum as torch_einsum
+
+from ...arrays.torch_private import internals
+from ...builder.recipes.order import MOST_OPERANDS, quick_tree
+from ...core import notation
+from ...core.errors import ShapeError
+from .. import autograd
+from ..autograd import operator  # noqa: F401  # It must not be defined in the middle of a trace.
+from ..autograd.function import hint
+from . import OPTIONS, equations
+from .equations import Term
+
+# A matrix product is at its worst on a long batch of matrices with no more than this on their short side, in terms.
+_TINY_PRODUCT, _LONG_BATCH = 64, 1024
+# Inductor fuses many copies with their neighbours, and an operator costs the host a call from Python.
+_LEAST_COPIED_BYTES = 2**26
+
+
+def einsum_in_graph(*args: Any) -> torch.Tensor:
+    """torch.compile reads this, so it only picks out what `_lowered` may take."""
+    equation, operands = equations.split(args)
+    is_plain = all(type(operand) is torch.Tensor or type(operand) is torch.nn.Parameter for operand in operands)
+    if equation is None or not is_plain or not 2 <= len(operands) <= MOST_OPERANDS or torch.compiler.is_exporting():
+        return torch_einsum(*args)
+    return _lowered(equation, *operands)
+
+
+@torch.compiler.allow_in_graph
+def _lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
+    """It runs on stand-ins for the tensors. Sizes are read as hints, so that other sizes need no new compilation."""
+    read = equations.read(equation, tuple(operand.ndim for operand in operands))
+    if read is None or not equations.are_ours(operands, set(map(type, operands))) or internals().is_transforming():
+        return torch_einsum(equation, *operands)
+    (terms, output), shapes = read, [tuple(map(hint, operand.shape)) for operand in operands]
+    try:
+        extents = list(notation.extents_of(terms, shapes).values())
+    except ShapeError:
+        return torch_einsum(equation, *operands)
+    is_regular = all(len(set(t)) == len(t) and s == tuple(extents[m] for m in t) for t, s in zip(terms, shapes))
+    if not is_regular or 0 in extents or len(extents) > 52:
+        return torch_einsum(equation, *operands)
+    kind = operands[0].device.type
+    is_cast = torch.is_autocast_enabled(kind) and operands[0].dtype.itemsize <= 4
+    values = [operand.to(torch.get_autocast_dtype(kind)) if is_cast else operand for operand in operands]
+    tree = quick_tree(terms, output, extents, "auto")
+    for number, reads in tree.steps.items():
+        kept = output if number == len(tree.terms) - 1 else tree.terms[number]
+        values.append(_step([values[n] for n in reads], [tree.terms[n] for n in reads], kept, extents))
+    return values[-1]
+
+
+def _step(values: Sequence[torch.Tensor], terms: Sequence[Term], kept: Term, extents: Sequence[int]) -> torch.Tensor:
+    summed = [mode for mode in terms[0] if mode not in kept]
+    if len(values) == 2 and summed and values[0].is_cuda:
+        batch = [mode for mode in kept if mode in terms[0] and mode in terms[1]]
+        sides = [[mode for mode in kept if mode in term and mode not in batch] for term in terms]
+        count, k, m, n = (math.prod(extents[mode] for mode in group) for group in (batch, summed, *sides))
+        if count >= _LONG_BATCH and k * min(m, n) <= _TINY_PRODUCT:
+            return _as_one_loop(values, terms, kept, summed)
+        copied = (v for v, term, side in zip(values, terms, sides) if not _merges(v, term, (batch, side, summed)))
+        if sum(math.prod(map(hint, value.shape)) * value.element_size() for value in copied) >= _LEAST_COPIED_BYTES:
+            return autograd.contract(
+                (tuple(terms), kept), OPTIONS["cuda", internals().allows_tf32()], (), (), 1, *values
+            )
+    return torch_einsum(*(item for value, term in zip(values, terms) for item in (value, list(term))), list(kept))
+
+
+def _merges(value: torch.Tensor, term: Term, groups: Sequence[Sequence[int]]) -> bool:
+    """Whether each group of modes is one axis of a view, as PyTorch's batched product needs."""
+    layout = {mode: (hint(extent), hint(stride)) for mode, extent, stride in zip(term, value.shape, value.stride())}
+    longs = ([layout[mode] for mode in group if layout[mode][0] > 1] for group in groups)
+    return all(outer[1] == inner[0] * inner[1] for axes in longs for outer, inner in zip(axes, axes[1:]))
+
+
+def _as_one_loop(
+    values: Sequence[torch.Tensor], terms: Sequence[Term], kept: Term, summed: Sequence[int]
+) -> torch.Tensor:
+    """A broadcast product and a sum, which Inductor makes one kernel of, together with their neighbours."""
+    modes, wide = (*kept, *summed), torch.promote_types(values[0].dtype, torch.float32)
+    a, b = (
+        value.permute([term.index(m) for m in modes if m in term])[
+            tuple(slice(None) if m in term else None for m in modes)
+        ]
+        for value, term in zip(values, terms)
+    )
+    return (a.to(wide) * b.to(wide)).sum(tuple(range(len(kept), len(modes)))).to(values[0].dtype)

@@ -1,0 +1,31 @@
+"""Putting our einsum in the place of PyTorch's, for code that the user did not write."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from opt_einsum.backends import dispatch
+
+from ...arrays.torch_private import internals
+from . import einsum
+
+_OPT_EINSUM_KEY = "tensordot", "torch"
+
+
+def _tensordot(x: torch.Tensor, y: torch.Tensor, axes: Any = 2) -> torch.Tensor:
+    """opt_einsum sends most of its steps to tensordot, and always names their axes."""
+    if isinstance(axes, int) or x.ndim + y.ndim > 52 or not axes[0]:
+        return torch.tensordot(x, y, axes)
+    partners = dict(zip(axes[1], axes[0]))
+    first, second = list(range(x.ndim)), [partners.get(axis, x.ndim + axis) for axis in range(y.ndim)]
+    return einsum(x, first, y, second, [mode for mode in first + second if mode not in axes[0]])
+
+
+def patch() -> ExitStack:
+    """From now on `torch.einsum` is ours. In a `with` statement it is so until the block ends."""
+    undoing, functions = ExitStack(), dispatch._cached_funcs
+    undoing.callback(setattr, torch, "einsum", torch.einsum)
+    undoing.callback(functions.__setitem__, _OPT_EINSUM_KEY, dispatch.get_func(*_OPT_EINSUM_KEY))
+    internals().script_as(einsum, "aten::einsum")
+    torch.einsum, functions[_OPT_EINSUM_KEY] = einsum, _tensordot
+    return undoing

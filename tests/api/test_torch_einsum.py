@@ -1,0 +1,199 @@
+"""tensorops.torch.einsum against torch.einsum itself."""
+
+import pytest
+from support.backends import needs_gpu
+from support.problems import random_expression
+
+import tensorops as to
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("torch.utils.flop_counter")
+
+from tensorops.api.torch import compiling  # noqa: E402
+from tensorops.torch import einsum, patch  # noqa: E402
+
+
+def our_calls():
+    return sum(to.cache_info()[:2])
+
+
+def outcome(function, *arguments):
+    """The result and its gradients, or the error."""
+    try:
+        result = function(*arguments)
+    except Exception as error:
+        return type(error), str(error)
+    flat = [x for argument in arguments for x in (argument if isinstance(argument, list) else [argument])]
+    wanted = [x for x in flat if isinstance(x, torch.Tensor) and x.requires_grad]
+    weights = (torch.arange(result.numel(), device=result.device) % 3).reshape(result.shape).to(result.dtype)
+    return result, torch.autograd.grad(result, wanted, weights) if wanted else ()
+
+
+def agree(*arguments, tolerance=None):
+    ours, theirs = outcome(einsum, *arguments), outcome(torch.einsum, *arguments)
+    if isinstance(theirs[0], type):
+        assert ours == theirs
+    else:
+        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+
+
+def whole(shape, dtype, device):
+    values = torch.randint(-2, 3, tuple(shape), device=device).to(dtype)
+    return values.requires_grad_(values.is_floating_point() or values.is_complex())
+
+
+def test_random_equations_types_and_mistakes(device, rng):
+    torch.manual_seed(0)
+    types, before = [torch.float32] * 4 + [torch.float64, torch.complex64, torch.uint8, torch.bool], our_calls()
+    for _ in range(400):
+        equation, extents = random_expression(rng, sizes=(1, 2, 3, 3, 4, 4, 0) if rng.random() < 0.1 else (1, 2, 3, 4))
+        shapes = [[extents[mode] for mode in term] for term in equation.split("->")[0].split(",")]
+        dtype = rng.choice(types)
+        # Some of these changes give another meaning, and some a mistake.
+        for old, new in (("a", "..."), ("b", "B"), (",", " , "), ("->", ""), ("c", "?")):
+            equation = equation.replace(old, new, int(rng.choice([0, 0, 0, 0, 0, 1, 9])))
+        equation = equation.split("->")[0] if rng.random() < 0.2 else equation
+        shapes = [[1 if rng.random() < 0.05 else n + (rng.random() < 0.01) for n in shape] for shape in shapes]
+        operands = [whole(shape, rng.choice(types) if rng.random() < 0.05 else dtype, device) for shape in shapes]
+        for _ in range(2):  # The second call is a known one.
+            agree(equation, *([operands] if rng.random() < 0.2 else operands))
+    assert our_calls() > before + 200
+
+
+def test_the_samples_of_pytorchs_own_tests(device):
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    (info,) = (op for op in op_db if op.name == "einsum")
+    for dtype in info.supported_dtypes(device):
+        for sample in info.sample_inputs(device, dtype, requires_grad=dtype.is_floating_point or dtype.is_complex):
+            agree(
+                *sample.args,
+                list(sample.input),
+                tolerance=0.3 if dtype.itemsize == 2 and dtype.is_floating_point else 1e-3,
+            )
+
+
+def test_the_sublist_form_and_an_omitted_ellipsis(device):
+    a, b, before = whole((2, 5, 3), torch.float32, device), whole((5, 3), torch.float32, device), our_calls()
+    for arguments in ((a, [..., 30], b, [..., 30]), (a, [..., 1], b, [..., 2], [2, 1]), ("...i,...j->ij", a, b)):
+        agree(*arguments)
+    assert our_calls() >= before + 9
+    agree(a, [..., 52], b, [..., 1])
+    agree("ij,jk")
+
+
+@pytest.mark.parametrize("equation", ["ij,jk->ik", "ij,jk->ijk", "ij,jk,kj->i"])
+def test_autocast(equation, device):
+    operands = [whole((4, 4), torch.float32, device) for _ in equation.split(",")]
+    for types in ([torch.float32] * 3, [torch.bfloat16, torch.float32, torch.float16], [torch.float64] * 3) * 2:
+        with torch.autocast(device, torch.bfloat16):
+            agree(
+                equation, *(x.detach().to(dtype).requires_grad_() for x, dtype in zip(operands, types)), tolerance=0.05
+            )
+
+
+@needs_gpu
+def test_the_setting_for_tf32_is_followed(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    a = torch.randn(1024, 1024, device="cuda")
+    for setting in ("highest", "high") * 3:
+        torch.set_float32_matmul_precision(setting)
+        error = (einsum("ij,jk->ik", a, a) - a.double() @ a.double()).abs().max()
+        assert (error > 3e-3) == (setting == "high")
+
+
+def test_what_we_cannot_run_goes_to_pytorch():
+    class Tagged(torch.Tensor):
+        pass
+
+    a = torch.randn(3, 3)
+    for _ in range(3):
+        einsum("ij,jk->ik", a, a)
+    before = our_calls()
+    assert type(einsum("ij,jk->ik", a.as_subclass(Tagged), a)) is Tagged
+    assert einsum("ij,jk->ik", a.to("meta"), a.to("meta")).is_meta
+    assert "einsum" in torch.fx.symbolic_trace(lambda x: einsum("ij,jk->ik", x, x)).code
+    torch.testing.assert_close(torch.func.functionalize(einsum)("ij,jk->ik", a, a), a @ a)
+    agree("ij,jk->ik", a.to_sparse(), a)
+    with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+        einsum("ij,jk->ik", a, a)
+    assert counter.get_total_flops() == 54 and our_calls() == before
+    with torch.device("cpu"):  # A default device intercepts every function, and is no reason to stand aside.
+        einsum("ij,jk->ik", a, a)
+    assert our_calls() == before + 1
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4, 5))
+
+    def forward(self, x):
+        return torch.einsum("bi,ij->jb", x, self.weight)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_patched_model_can_be_traced_scripted_and_exported():
+    layer, x = Layer(), torch.randn(3, 4)
+    expected = layer(x)
+    with patch():
+        exported = [torch.export.export(layer, (x,), strict=strict).run_decompositions() for strict in (False, True)]
+        models = [torch.jit.trace(layer, x), torch.jit.script(layer), *(program.module() for program in exported)]
+    assert not any("tensorops" in str(program.graph) for program in exported)
+    for model in models:
+        torch.testing.assert_close(model(x), expected)
+
+
+def test_patch_reaches_other_libraries_and_ends_with_its_block():
+    import opt_einsum
+
+    a, original = torch.randn(3, 3), torch.einsum
+    calls = [lambda: torch.einsum("ij,jk", a, a), lambda: opt_einsum.contract("ij,jk", a, a)]
+    for is_patched in (True, False):
+        for call in calls:
+            before = our_calls()
+            with patch() if is_patched else torch.no_grad():
+                torch.testing.assert_close(call(), a @ a)
+            assert (our_calls() > before) == is_patched
+    assert torch.einsum is original
+
+
+@pytest.mark.parametrize("function", [einsum, to.einsum])
+@pytest.mark.parametrize("equation", ["ij,jk->ik", "ii,jk,ki->j", "ij,kl->ik"])
+def test_a_vectorised_jacobian(function, equation):
+    operands = tuple(torch.randn(3, 3, dtype=torch.float64) for _ in equation.split(","))
+    ours = torch.autograd.functional.jacobian(lambda *x: function(equation, *x), operands, vectorize=True)
+    torch.testing.assert_close(
+        ours, torch.autograd.functional.jacobian(lambda *x: torch.einsum(equation, *x), operands)
+    )
+
+
+def test_compiling_needs_one_graph_for_all_sizes(device):
+    graphs = []
+
+    def block(x, y, z):
+        return einsum("bij,bjk,kl->bli", x.sin(), y, z).relu() + einsum("bij,bjk->bki", x, y)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend=backend, dynamic=True, fullgraph=True)
+    for count in (2000, 3000, 7):
+        operands = [torch.randn(s, device=device, requires_grad=True) for s in ((count, 3, 4), (count, 4, 5), (5, 5))]
+        torch.testing.assert_close(outcome(compiled, *operands), outcome(block, *operands), atol=1e-2, rtol=1e-3)
+    assert len(graphs) == 1
+
+
+@needs_gpu
+def test_compiling_keeps_an_operator_where_pytorch_would_copy(monkeypatch, spy):
+    monkeypatch.setattr(compiling, "_LEAST_COPIED_BYTES", 1)
+    loops, a = spy(compiling, "_as_one_loop"), whole((6, 7, 8, 9), torch.float32, "cuda")
+    for equation, x, is_ours in (("bihk,bjhk->bhij", a, True), ("bhik,bhjk->bhij", a, False)):
+        torch.compiler.reset()
+        compiled, before = torch.compile(lambda x, e=equation: einsum(e, x, x), backend="aot_eager"), our_calls()
+        torch.testing.assert_close(outcome(compiled, x), outcome(lambda x, e=equation: torch.einsum(e, x, x), x))
+        assert (our_calls() > before) == is_ours
+    assert not loops
