@@ -56,9 +56,9 @@ def _for_saving(tensor: torch.Tensor) -> torch.Tensor:
 def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
     private = internals()
     if private.is_transforming():
-        return _Transformable.apply(step, *tensors)
+        return Transformable.apply(step, *tensors)
     if wants_gradient(tensors) or private.may_have_tangents():
-        return _Contraction.apply(step, *map(_for_saving, tensors))
+        return Contraction.apply(step, *map(_for_saving, tensors))
     return _compute(step, tensors)
 
 
@@ -158,7 +158,7 @@ def _tangent(
     return reduce(torch.add, (apply(step, *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
 
 
-class _Contraction(torch.autograd.Function):
+class Contraction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
         remember(ctx, step, tensors, ctx.needs_input_grad[1:])
@@ -173,7 +173,7 @@ class _Contraction(torch.autograd.Function):
         return _tangent(ctx.step, ctx.saved_tensors, tangents)
 
 
-class _Transformable(_Contraction):
+class Transformable(Contraction):
     """In the form that torch.func needs, which takes several times as long to call."""
 
     @staticmethod

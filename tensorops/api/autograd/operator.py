@@ -1,20 +1,27 @@
-"""The operator that PyTorch records when it compiles, exports or traces. Its argument is a step's text."""
+"""The operator that PyTorch records when it compiles, exports or traces. Its argument is a step's text.
+
+An exported program holds the operator alone, so the operator needs every derivative of its own.
+torch.library.custom_op is not used, because it takes a tangent for zero without a word.
+"""
 
 from typing import Any
 
 import torch
 
-from .function import gradients, hint, remember, run
+from ...arrays.torch_private import internals, wants_gradient
+from .function import Contraction, Transformable, hint, remember, run
 from .steps import OperatorStep
 
+_library = torch.library.Library("tensorops", "FRAGMENT")
+_library.define("contract(str step, Tensor[] tensors) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+operator = torch.ops.tensorops.contract.default
 
-@torch.library.custom_op("tensorops::contract", mutates_args=())
-def operator(step: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    return run(OperatorStep.parse(step), tensors)
+
+def _compute(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+    return run(OperatorStep.parse(text), tensors)
 
 
-@operator.register_fake
-def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+def _outline(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
     step = OperatorStep.parse(text)
     extents: dict[int, Any] = {}
     for term, tensor in zip(step.terms, tensors):
@@ -26,10 +33,29 @@ def _(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
     return like.new_empty(shape, dtype=dtype)
 
 
-# An exported program holds the operator alone.
-operator.register_autograd(
-    lambda ctx, gradient: (None, gradients(ctx, gradient)),
-    setup_context=lambda ctx, inputs, output: remember(
-        ctx, OperatorStep.parse(inputs[0]), inputs[1], [t.requires_grad for t in inputs[1]]
-    ),
-)
+class _Recorded(Contraction):
+    """Goes on down PyTorch's dispatcher, so that a tracer below autograd still sees the operator."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, str], *tensors: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        keys, text = call
+        remember(ctx, OperatorStep.parse(text), tensors, ctx.needs_input_grad[1:])
+        return operator.redispatch(keys, text, list(tensors))
+
+
+def _under_autograd(keys: Any, text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+    below = keys.remove(keys.highestPriorityTypeId())
+    if wants_gradient(tensors) or internals().may_have_tangents():
+        return _Recorded.apply((below, text), *tensors)
+    return operator.redispatch(below, text, tensors)
+
+
+def _under_transforms(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+    return Transformable.apply(OperatorStep.parse(text), *tensors)
+
+
+torch.library.register_kernel(operator, None, _compute, lib=_library)
+torch.library.register_fake(operator, _outline, lib=_library)
+_library.impl("contract", _under_autograd, "Autograd", with_keyset=True)
+# This key comes before torch.func has begun on the call, which is the only place where it can take a Function.
+_library.impl("contract", _under_transforms, "FuncTorchDynamicLayerFrontMode")
