@@ -7,6 +7,7 @@ from ..arrays import shape_of
 from ..builder.options import checked
 from ..calls.batches import as_list, run_batch
 from ..calls.batches.gemm import MatrixCheck, gemm_subscripts
+from ..calls.batches.streamed import is_streamed, run_in_turn, side_by_side
 from ..calls.dispatcher import dispatcher_for
 from ..core.errors import ShapeError
 from ..core.options import Options, check_choice
@@ -81,18 +82,15 @@ def gemm_batched(
 
     `streams=N` runs one product at a time over N streams, which the caller's stream then waits for.
     The outcome is that of a loop, so several products may add into one `out`.
+    A generator's matrices run one by one as it yields them.
     """
+    subscripts, conj = gemm_subscripts(trans_a, trans_b)
+    options = checked(Options(dtype, order=order, conj=conj), 2)
+    dispatcher = dispatcher_for(subscripts, options, 1, MatrixCheck(trans_a, trans_b))
+    if is_streamed(a_list) or is_streamed(b_list) or is_streamed(out):
+        pairs = side_by_side(a_list, b_list, ("a_list", "b_list"))
+        return run_in_turn(dispatcher, pairs, out, alpha, beta, stream, streams)
     a_list, b_list = as_list(a_list, "a_list"), as_list(b_list, "b_list")
     if len(a_list) != len(b_list):
         raise ShapeError(f"a_list has {len(a_list)} matrices but b_list has {len(b_list)}")
-    subscripts, conj = gemm_subscripts(trans_a, trans_b)
-    options = checked(Options(dtype, order=order, conj=conj), 2)
-    return run_batch(
-        dispatcher_for(subscripts, options, 1, MatrixCheck(trans_a, trans_b)),
-        [a_list, b_list],
-        out,
-        alpha,
-        beta,
-        stream,
-        streams,
-    )
+    return run_batch(dispatcher, [a_list, b_list], out, alpha, beta, stream, streams)

@@ -120,8 +120,8 @@ class PlanWithConstants(Plan):
         with get_device(self._home).current():
             (lifetimes.hold_if_captured if stream == self._home_stream else lifetimes.hold)(self._held, stream)
 
-    def _rows(self, rows: list[Any]) -> list[Any]:
-        return super()._rows([self._with_held(row) if isinstance(row, tuple | list) else row for row in rows])
+    def _row(self, position: int, row: Any) -> Sequence[Any]:
+        return super()._row(position, self._with_held(row) if isinstance(row, tuple | list) else row)
 
     @property
     def _operand_names(self) -> list[str]:

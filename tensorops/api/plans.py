@@ -1,5 +1,6 @@
 """Plan: an operation made ready to run."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,8 @@ from ..builder import saved
 from ..builder.compiler import Compiler
 from ..builder.definition import PlanDefinition
 from ..builder.tuning import environment
-from ..calls.batches import as_list, run_batch
+from ..calls.batches import iterable, run_batch
+from ..calls.batches.streamed import is_streamed, run_in_turn
 from ..calls.binding import Binding, planned_binding
 from ..calls.dispatcher import PlanDispatcher
 from ..calls.workspace import borrow_workspace
@@ -88,18 +90,20 @@ class Plan:
         """Call the plan on each tuple of operands, with one launch a step where their layouts agree.
 
         The outcome is that of a loop, so several tuples may add into one `out`. `streams=N` runs them
-        one at a time over N streams instead.
+        one at a time over N streams instead. A generator's tuples run one by one as it yields them.
         """
-        rows = self._rows(as_list(operand_tuples, "operand_tuples"))
+        members = itertools.starmap(self._row, enumerate(iterable(operand_tuples, "operand_tuples")))
+        if is_streamed(operand_tuples) or is_streamed(out):
+            return run_in_turn(self._dispatcher, members, out, alpha, beta, stream, streams)
+        rows = list(members)
         columns = [[row[n] for row in rows] for n in range(len(self._compiler.specification.inputs))]
         return run_batch(self._dispatcher, columns, out, alpha, beta, stream, streams)
 
-    def _rows(self, rows: list[Any]) -> list[Any]:
+    def _row(self, position: int, row: Any) -> Sequence[Any]:
         count = len(self._compiler.specification.inputs)
-        for position, row in enumerate(rows):
-            if not isinstance(row, tuple | list) or len(row) != count:
-                raise SubscriptError(f"entry {position} of operand_tuples must be a tuple of {count} operand(s)")
-        return rows
+        if not isinstance(row, tuple | list) or len(row) != count:
+            raise SubscriptError(f"entry {position} of operand_tuples must be a tuple of {count} operand(s)")
+        return row
 
     @property
     def _program(self) -> Program:

@@ -31,10 +31,19 @@ MAX_STREAMS = 128
 _LARGE_MEMBER_BYTES, _MAX_ARENAS_BYTES = 2**25, 2**30
 
 
-def as_list(members: Iterable[Any], role: str) -> list[Any]:
+def iterable(members: Iterable[Any], role: str) -> Iterable[Any]:
     if not isinstance(members, Iterable):
         raise ArrayError(f"{role} must be a sequence with an entry for each member of the batch, not {members!r:.80}")
-    return list(members)
+    return members
+
+
+def as_list(members: Iterable[Any], role: str) -> list[Any]:
+    return list(iterable(members, role))
+
+
+def check_streams(streams: Any) -> None:
+    if streams is not None and not (isinstance(streams, int | np.integer) and 1 <= streams <= MAX_STREAMS):
+        raise OptionError(f"streams must be None or a count from 1 to {MAX_STREAMS}, not {streams!r:.80}")
 
 
 class _Batch:
@@ -125,8 +134,7 @@ def run_batch(
     outs, count = None if out is None else as_list(out, "out"), len(operands[0])
     if outs is not None and len(outs) != count:
         raise ShapeError(f"out has {len(outs)} array(s) for a batch of {count}")
-    if streams is not None and not (isinstance(streams, int | np.integer) and 1 <= streams <= MAX_STREAMS):
-        raise OptionError(f"streams must be None or a count from 1 to {MAX_STREAMS}, not {streams!r:.80}")
+    check_streams(streams)
     scaling, alpha, beta = scaling_of(alpha, beta, outs is not None)
     if not count:
         return []

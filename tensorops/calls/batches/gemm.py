@@ -10,6 +10,7 @@ from ...core.errors import ShapeError
 from ...core.layout import Layout, axis_order
 from ...core.options import check_choice
 from ...core.problem import Scaling
+from ...cuda import libraries
 from ...cuda.device import get_device
 from ...engines.kernels import grouped
 from ...engines.kernels.common.launch import KernelLaunch
@@ -57,6 +58,9 @@ def grouped_launch(
     check = getattr(dispatcher, "check", None)
     if not isinstance(check, MatrixCheck):
         return None
+    device = get_device(members[0][0].device)
+    if libraries.unmet("kernels", device.target):
+        return None
     compiler = dispatcher.compiler(members[0], has_out)
     dtype, result_type = compiler.specification.dtype, compiler.specification.output._dtype
     types = {tuple(array.layout.dtype for array in member) for member in members}
@@ -77,5 +81,5 @@ def grouped_launch(
         matrices.append((a, b, c))
     scalar_type = dtypes.arithmetic(dtype)
     spec, products, jobs = grouped.group(matrices, scalar_type, scaling)
-    launch = KernelLaunch.of(spec, get_device(members[0][0].device), scalar_type)
+    launch = KernelLaunch.of(spec, device, scalar_type)
     return Grouped([c for _, _, c in matrices], scalar_type, launch, products, jobs)
