@@ -99,4 +99,6 @@ class Compiler:
             choices = Choices(paths[0], self._saved[0].routes)
         if choices is None and self.options.tune and not request.repeats:
             choices = tune(request, gpu, options, paths)
+            if choices is None and not self._kept:  # A plan describes its first binding, whatever later ones do.
+                self.was_tuned = False
         return self._built.setdefault(key, build(request, gpu, options, paths, choices))

@@ -44,15 +44,17 @@ def environment(device: Device | None) -> dict[str, str]:
     return {"device": f"{device.target.name}, {device.target.processors} multiprocessors", **versions}
 
 
-def tune(request: Request, device: Device | None, options: Options, paths: Sequence[Path]) -> Choices:
-    """The quickest choices that agree with the untuned plan, from the disk if they were found before."""
+def tune(request: Request, device: Device | None, options: Options, paths: Sequence[Path]) -> Choices | None:
+    """The quickest choices that agree with the untuned plan, perhaps from the disk; None with no room to time any."""
     settings = options.engine, options.precision, options.memory_limit
     key = repr((__version__, environment(device), replace(request, names=()), settings, paths))
     if remembered := store.read("tuning", key):
         path, routes = json.loads(remembered)
         return Choices(tuple(map(tuple, path)), tuple(map(tuple, routes)))
+    if not _has_room(request, device, options.memory_limit):
+        return None
     untuned = build(request, device, options, paths)
-    if not untuned.program.tasks or not _has_room(request, device, options.memory_limit):
+    if not untuned.program.tasks:
         return untuned.program.choices
     with (
         device.current() if device else nullcontext(),

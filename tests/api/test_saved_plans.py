@@ -151,3 +151,12 @@ def test_the_shipped_plans_of_version_1_still_open(name, rng):
     conjugated = [x.conj() if entry["conjugated"] else x for x, entry in zip(operands, document["inputs"])]
     np.testing.assert_array_equal(plan(*operands), np.einsum(plan.subscripts, *conjugated, optimize=("greedy", 10**9)))
     assert [list(step) for step in plan.path] == (document["path"] or [[0]])
+
+
+@pytest.mark.parametrize(("extent", "is_tuned"), [(2000, False), (50, True)])
+def test_a_plan_says_tuned_only_if_its_limit_left_room_to_tune(extent, is_tuned, tmp_path):
+    x = np.ones((extent, extent))
+    plan = to.plan("ij,j->i", x, x[0], memory_limit="1MiB", tune=True, device="cpu")
+    plan.save(tmp_path / "plan.json")
+    for own in (plan, to.load_plan(tmp_path / "plan.json")):
+        assert own.explain().splitlines()[0].endswith(", tuned") == is_tuned
