@@ -1,6 +1,7 @@
 """A fast einsum for NumPy, CuPy, PyTorch and JAX arrays, on NVIDIA GPUs and the CPU."""
 
 from . import blas, distributed
+from .api.backend_names import abs, array, log10, max, reshape, stack, sum  # noqa: F401
 from .api.contraction import contract, plan
 from .api.loading import load_plan
 from .api.numpy_like import einsum, matmul, tensordot, transpose

@@ -1,6 +1,5 @@
 """The calls that NumPy itself must take: on Python objects, and on arrays whose own library NumPy would ask."""
 
-import numbers
 import string
 from collections.abc import Sequence
 from functools import cache
@@ -32,15 +31,15 @@ def _overrides(kind: type, protocol: str) -> bool:
 
 
 def _holds_objects(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind == "O"
-    if not isinstance(value, list | tuple | numbers.Number):
-        return False
+    if hasattr(value, "dtype"):
+        return getattr(value.dtype, "kind", None) == "O"
+    if hasattr(value, "shape") or hasattr(value, "__array__"):
+        return False  # Converting it could be costly.
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         return False  # Reading it as an operand will say what is wrong.
-    return array.dtype.kind == "O" and not any(item is None for item in array.flat)
+    return array.dtype.kind == "O" and all(hasattr(item, "__mul__") for item in array.flat)
 
 
 def is_for_numpy(arrays: Sequence[Any], out: Any = None, protocol: str = "__array_function__") -> bool:
@@ -51,12 +50,16 @@ def is_for_numpy(arrays: Sequence[Any], out: Any = None, protocol: str = "__arra
 
 
 def is_object(dtype: Any) -> bool:
-    return dtype is not None and dtype in (object, "O", "object")
+    return dtype is not None and dtype in (object, np.object_, "O", "object")
 
 
 def changed(**options: tuple[Any, Any]) -> dict[str, Any]:
     """Each comes with its default. Other libraries take few of NumPy's options, so defaults are left out."""
-    return {name: value for name, (value, default) in options.items() if value is not default}
+    return {
+        name: value
+        for name, (value, default) in options.items()
+        if value is not default and not (isinstance(value, str) and value == default)
+    }
 
 
 def einsum(
@@ -71,7 +74,9 @@ def einsum(
     given = changed(
         out=(out, None), dtype=(dtype, None), order=(order, "K"), casting=(casting, "safe"), optimize=(optimize, False)
     )
-    return numpy_einsum(_in_letters(subscripts, [np.shape(array) for array in arrays]), *arrays, **given)
+    # numpy.shape would itself be handed to the array's library, which may not have it.
+    shapes = [array.shape if hasattr(array, "shape") else np.shape(array) for array in arrays]
+    return numpy_einsum(_in_letters(subscripts, shapes), *arrays, **given)
 
 
 def _in_letters(subscripts: notation.Subscripts, shapes: Sequence[Sequence[int]]) -> str:
