@@ -73,10 +73,15 @@ class Tiling(NamedTuple):
         return KernelSpec("tile", _source(problem, self), self.blocks, self.threads, self.shared_bytes, tensors)
 
 
-def has_room_for_subtotals(problem: Problem, last: Mapped) -> bool:
-    """Whether a sum in single precision has the registers for a second set of sums, which lessens its rounding."""
-    is_rounded = problem.dtype in ("float32", "complex64") and problem.reduce == "add"
-    return is_rounded and isinstance(last, LaneStage) and count(last.sums) * dtypes.ITEMSIZE[problem.dtype] <= 32
+def _has_subtotals(problem: Problem, tiling: Tiling) -> bool:
+    """Whether a sum gains from a second set of sums, which lessens its rounding, and has the registers for it."""
+    last, dtype = tiling.stages[-1], problem.dtype
+    if dtypes.KIND[dtype] not in "fc" or problem.reduce not in ("add", "logaddexp") or not isinstance(last, LaneStage):
+        return False
+    # Double precision and log-sum-exp lose digits that matter only in a long running total.
+    is_long = problem.volume(problem.summed) > tiling.splits * last.parts * dtypes.longest_run(dtype)
+    gains = is_long or (dtype in ("float32", "complex64") and problem.reduce == "add")
+    return gains and count(last.sums) * dtypes.ITEMSIZE[dtype] <= 32
 
 
 def _offsets(name: str, digits: Sequence[Digit], slot: Slot) -> str:
@@ -195,7 +200,7 @@ def _source(problem: Problem, tiling: Tiling) -> str:
                 THREADS=tiling.threads,
                 BLOCKS_PER_PROCESSOR=tiling.blocks_per_processor,
                 DEPTH=tiling.depth,
-                HAS_SUBTOTALS=rounds >= 4 and has_room_for_subtotals(problem, tiling.stages[-1]),
+                HAS_SUBTOTALS=rounds >= 4 and _has_subtotals(problem, tiling),
                 ROUNDS_PER_SUBTOTAL=1 << rounds.bit_length() // 2,
                 IS_PERSISTENT=tiling.is_persistent,
                 PARTS=tiling.stages[-1].parts,

@@ -1,0 +1,26 @@
+"""Equal terms in a tiled kernel whose threads each take a whole sum, as they do when there are many sums."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.problems import Case
+from support.programs import plan_case, run_program
+
+
+@pytest.mark.parametrize(
+    ("dtype", "semiring", "most_roundings"), [("float64", "sum-product", 100), ("float32", "log-sum-exp", 4)]
+)
+def test_a_thread_keeps_no_long_running_total(dtype, semiring, most_roundings, rng, on_gpu):
+    terms, row = 2**14, np.linspace(0.1, 0.9, 64).astype(dtype)
+    case = Case("ij->j", [np.tile(row, (terms, 1))], options={"semiring": semiring})
+    want = row * terms if semiring == "sum-product" else row.astype(float) + math.log(terms)
+    case.expected, case.check = lambda: want.astype(dtype), lambda *_: None
+    programs = (plan_case(case, rng, "tile", semiring=semiring) for _ in range(50))
+    program = next(own for own in programs if own.tasks[0].candidate.recipe.stages[-1].parts == 1)
+    (task,) = program.tasks
+    unsplit = task.candidate.recipe._replace(splits=1, finish=None, blocks=1, is_persistent=True)
+    program = replace(program, tasks=(replace(task, candidate=replace(task.candidate, recipe=unsplit)),))
+    got = run_program(program, case, on_gpu)
+    assert np.abs(got / want - 1).max() / np.finfo(dtype).eps <= most_roundings
