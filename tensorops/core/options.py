@@ -24,5 +24,6 @@ class Options(NamedTuple):
 
 
 def check_choice(option: str, value: Any, allowed: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | bool | None) or value not in allowed:
+    # PyTorch 2.7's compiler reads this, and cannot read a union of types.
+    if not (value is None or isinstance(value, (str, bool))) or value not in allowed:
         raise OptionError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r:.80}")

@@ -170,7 +170,7 @@ def test_every_tracer_sees_the_contraction(device):
         def forward(self, x):
             return held(x, x) + to.contract("i,i->", x, x)
 
-    exported, other = torch.export.export(Square(), (x,)).module(), (x + 1).requires_grad_()
+    exported, other = torch.export.export(Square(), (x,), strict=False).module(), (x + 1).requires_grad_()
     compiled = torch.compile(Square(), fullgraph=True, backend="aot_eager")
     for traced in (torch.jit.trace(Square(), x), make_fx(Square())(x), exported, compiled):
         assert traced(x + 1) == 26 and torch.autograd.grad(traced(other), other)[0].tolist() == [8, 12]
@@ -178,8 +178,29 @@ def test_every_tracer_sees_the_contraction(device):
     assert torch.func.grad(lambda y: to.plan("i,i", y, y)(y, y))(x).tolist() == [2, 4]
     with pytest.raises(TypeError, match="can trace only"):
         make_fx(lambda y: to.contract("i->i", y, out=x))(x + 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_extent_that_depends_on_data_compiles(device):
+    x = torch.tensor([1.0, 2.0], device=device)
     chosen = torch.compile(lambda y: to.contract("i,j->", y[y > 1], y), fullgraph=True, backend="aot_eager")
-    assert chosen(x) == 6
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):  # PyTorch 2.7 must be told.
+        assert chosen(x) == 6
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("has_constants", [False, True])
+def test_strict_export_of_a_plan(has_constants):
+    if has_constants and torch.__version__ < "2.8":
+        pytest.skip("PyTorch 2.7 cannot export a plan's constants strictly")
+    x = torch.tensor([1.0, 2.0])
+    plan = to.plan("i,i->", x, x, constants=[1] * has_constants)
+
+    class Dot(torch.nn.Module):
+        def forward(self, y):
+            return plan(y) if has_constants else plan(y, y - 1)
+
+    assert torch.export.export(Dot(), (x,), strict=True).module()(x + 1) == 8
 
 
 def test_a_plan_keeps_its_results_layout_under_a_gradient():

@@ -89,6 +89,8 @@ def test_any_host_array_with_dlpack():
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "bfloat16", "float16", "complex128"])
 @pytest.mark.parametrize("version", [None, (1, 0)])
 def test_dlpack_capsules_both_ways(dtype, version, torch):
+    if version and torch.__version__ < "2.8":
+        pytest.skip("PyTorch 2.7 reads no capsule of DLPack 1.0")
     tensor = torch.arange(24).reshape(4, 6).to(getattr(torch, dtype))[1:, ::2].T
     capsule, pointer, layout, writable = dlpack.borrow(tensor, None)
     assert (pointer, layout.shape, layout.strides, layout.dtype, writable) == (
