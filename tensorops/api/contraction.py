@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .. import native
 from ..arrays import aliases_of, outline
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_dynamo_reading, is_watched, wants_gradient
@@ -10,7 +11,7 @@ from ..builder.definition import definition_of
 from ..builder.options import checked, checked_once, positions_of
 from ..builder.placement import described
 from ..calls.cache import cached
-from ..calls.compiled import run_known
+from ..calls.compiled import SHARED
 from ..calls.dispatcher import FEWEST_TO_SHARE, dispatcher_for
 from ..core import notation
 from ..core.descriptor import TensorDescriptor
@@ -60,7 +61,8 @@ def contract(
         and (alpha is _ONE and beta is _ZERO and stream is None and dtype is None and casting is _SAFE)
         and (order is _C and optimize is _AUTO and memory_limit is None and precision is _FULL and device is None)
         and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY)
-        and (result := run_known(front := subscripts, operands, out)) is not None
+        and native.call_path is not None
+        and (result := native.call_path.run(front := subscripts, operands, out, False, SHARED)) is not None
     ):
         return result
     notation.check_operand_count(len(operands))

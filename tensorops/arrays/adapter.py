@@ -21,6 +21,8 @@ LOW_BITS = FULL_ALIGNMENT - 1
 Key = tuple[Any, ...]
 # Given a stream, makes a fresh array and tells its address.
 Maker = Callable[[int], tuple[Any, int]]
+# A function of a shape, strides and a type that makes a dense array on the current GPU, and the type to give it.
+Allocator = tuple[Callable[[tuple[int, ...], tuple[int, ...], Any], Any], Any]
 
 
 class ArrayInfo(NamedTuple):
@@ -92,8 +94,8 @@ class ArrayAdapter:
     def maker(self, layout: Layout, device: int) -> Maker:
         raise NotImplementedError
 
-    def allocator(self, dtype: str) -> Callable[[tuple[int, ...], tuple[int, ...]], tuple[Any, int]]:
-        """Given a shape and strides, makes a dense array on the current GPU and stream, and tells its address."""
+    def allocator(self, dtype: str) -> Allocator:
+        """For the compiled path, which takes the adapters that follow the current stream."""
         raise NotImplementedError
 
     def scratch_maker(self, nbytes: int, device: int) -> Maker:

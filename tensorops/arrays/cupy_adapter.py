@@ -1,14 +1,13 @@
 """CuPy's arrays. The adapter is made when the first one is seen, so CuPy is never imported first."""
 
 import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ..core import dtypes
 from ..core.layout import Layout
 from ..cuda.device import get_device
-from .adapter import ALIGNMENTS, LOW_BITS, ArrayAdapter, ArrayInfo, Key, Maker
+from .adapter import ALIGNMENTS, LOW_BITS, Allocator, ArrayAdapter, ArrayInfo, Key, Maker
 
 
 class _RawStream:
@@ -51,14 +50,12 @@ class CuPyAdapter(ArrayAdapter):
 
         return make
 
-    def allocator(self, dtype: str) -> Callable[[tuple[int, ...], tuple[int, ...]], tuple[Any, int]]:
-        cupy, own, itemsize = self._cupy, dtypes.to_numpy(dtype), dtypes.ITEMSIZE[dtype]
+    def allocator(self, dtype: str) -> Allocator:
+        return self._empty, dtypes.to_numpy(dtype)
 
-        def allocate(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, int]:
-            data = cupy.cuda.alloc(math.prod(shape) * itemsize)
-            return cupy.ndarray(shape, own, data, tuple([stride * itemsize for stride in strides])), data.ptr
-
-        return allocate
+    def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        data = self._cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
+        return self._cupy.ndarray(shape, dtype, data, tuple([stride * dtype.itemsize for stride in strides]))
 
     def cached_bytes(self, device: int) -> int:
         with self._cupy.cuda.Device(device):

@@ -15,7 +15,7 @@ from ..core.errors import ArrayError, DTypeError
 from ..core.layout import FULL_ALIGNMENT, Layout, dense_strides
 from ..core.units import round_up
 from ..cuda.device import get_device
-from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Column, Key, Maker
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, Allocator, ArrayAdapter, ArrayInfo, Column, Key, Maker
 from .host import out_of_host_memory
 from .torch_private import internals
 
@@ -99,9 +99,8 @@ class TorchAdapter(ArrayAdapter):
         layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
         return ArrayInfo(self, layout, device if isinstance(device, int) else HOST)
 
-    def allocator(self, dtype: str) -> Callable[[tuple[int, ...], tuple[int, ...]], tuple[Any, int]]:
-        empty, own = self._internals.empty_on_gpu, getattr(self._torch, dtype, None)
-        return lambda shape, strides: (array := empty(shape, strides, own), array.data_ptr())
+    def allocator(self, dtype: str) -> Allocator:
+        return self._internals.empty_on_gpu, getattr(self._torch, dtype, None)
 
     def _empty_on_host(self, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
         return self._torch.empty_strided(shape, strides, dtype=dtype, device="cpu")

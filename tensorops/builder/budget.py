@@ -11,13 +11,16 @@ SURELY_FREE_BYTES = 64 * 2**20
 # Under a lower limit the pieces would be too small to move, so host arrays are copied whole, as operands.
 _LEAST_STREAMING_BYTES = 64 * 2**10
 _DATASET_BYTES = 2**30
+# The driver loads each library's kernels on first use, and fails if a plan has left it no memory for that.
+_DRIVER_BYTES = 2**28
 
 
 def room(device: int, allocator: ArrayAdapter) -> int:
-    """Bytes that could be allocated now, less a tenth for fragmentation."""
+    """Bytes that could be allocated now, less a tenth for fragmentation, or on a GPU what the driver needs."""
     if device == HOST:
         return free_host_bytes() * 9 // 10
-    return (get_device(device).free_bytes() + allocator.cached_bytes(device)) * 9 // 10
+    free = get_device(device).free_bytes() + allocator.cached_bytes(device)
+    return min(free * 9 // 10, max(free - _DRIVER_BYTES, free // 2))
 
 
 def apportion(

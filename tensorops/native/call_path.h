@@ -22,6 +22,8 @@ typedef struct {
 bool intern_names(void);
 // False if the call is not for this path. It leaves no exception set.
 bool read_call(Call *call, PyObject *operands, PyObject *out, bool ignores_autocast);
+// Of a PyTorch or CuPy array. False with an exception set if it has none.
+bool read_address(PyObject *array, uintptr_t *address);
 PyObject *know_numpy(PyObject *module, PyObject *arguments);
 PyObject *know_torch(PyObject *module, PyObject *arguments);
 PyObject *know_cupy(PyObject *module, PyObject *type);

@@ -106,16 +106,14 @@ static PyObject *tuple_of(const int64_t *numbers, Py_ssize_t count) {
     return tuple;
 }
 
-// An allocator takes a shape and strides, and gives a fresh array with its address.
+// An allocator is a function of a shape, strides and a type, paired with that type.
 static PyObject *allocate(PyObject *allocator, const int64_t *extents_then_strides, Py_ssize_t rank, uintptr_t *address) {
     PyObject *shape = tuple_of(extents_then_strides, rank), *strides = shape ? tuple_of(extents_then_strides + rank, rank) : NULL;
-    PyObject *made = strides ? PyObject_CallFunctionObjArgs(allocator, shape, strides, NULL) : NULL;
-    PyObject *number = made ? PyTuple_GetItem(made, 1) : NULL, *array = NULL;
-    if (number) *address = (uintptr_t)PyLong_AsVoidPtr(number);
-    if (number && !PyErr_Occurred()) array = Py_NewRef(PyTuple_GetItem(made, 0));
+    PyObject *type = strides ? PyTuple_GetItem(allocator, 1) : NULL;
+    PyObject *array = type ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(allocator, 0), shape, strides, type, NULL) : NULL;
+    if (array && !read_address(array, address)) Py_CLEAR(array);
     Py_XDECREF(shape);
     Py_XDECREF(strides);
-    Py_XDECREF(made);
     return array;
 }
 

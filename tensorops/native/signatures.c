@@ -148,6 +148,19 @@ static bool read_cupy(Call *call, PyObject *array, uintptr_t *address) {
     return is_read;
 }
 
+bool read_address(PyObject *array, uintptr_t *address) {
+    TensorView view;
+    if ((PyObject *)Py_TYPE(array) == torch.type && torch.exchange) {
+        if (torch.exchange->view(array, &view)) return false;
+        *address = (uintptr_t)view.data + view.byte_offset;
+        return true;
+    }
+    PyObject *data = PyObject_GetAttr(array, names.data);
+    if (data) *address = (uintptr_t)number_of(PyObject_GetAttr(data, names.ptr));
+    Py_XDECREF(data);
+    return !PyErr_Occurred();
+}
+
 // False if PyTorch is recording or transforming the call.
 static bool read_modes(Call *call, bool ignores_autocast) {
     for (Py_ssize_t n = 0; n < PyTuple_Size(torch.watchers); n++)

@@ -169,7 +169,8 @@ def test_a_vectorised_jacobian(function, equation):
     )
 
 
-def test_compiling_needs_one_graph_for_all_sizes(device):
+def test_compiling_needs_one_graph_for_all_sizes(device, monkeypatch):
+    monkeypatch.setattr(compiling, "_GPUS", (device,))
     graphs = []
 
     def block(x, y, z):
@@ -187,10 +188,10 @@ def test_compiling_needs_one_graph_for_all_sizes(device):
     assert len(graphs) == 1
 
 
-@needs_gpu
-def test_compiling_keeps_an_operator_where_pytorch_would_copy(monkeypatch, spy):
+def test_compiling_keeps_an_operator_where_pytorch_would_copy(device, monkeypatch, spy):
+    monkeypatch.setattr(compiling, "_GPUS", (device,))
     monkeypatch.setattr(compiling, "_LEAST_COPIED_BYTES", 1)
-    loops, a = spy(compiling, "_as_one_loop"), whole((6, 7, 8, 9), torch.float32, "cuda")
+    loops, a = spy(compiling, "_as_one_loop"), whole((6, 7, 8, 9), torch.float32, device)
     for equation, x, is_ours in (("bihk,bjhk->bhij", a, True), ("bhik,bhjk->bhij", a, False)):
         torch.compiler.reset()
         compiled, before = torch.compile(lambda x, e=equation: einsum(e, x, x), backend="aot_eager"), our_calls()

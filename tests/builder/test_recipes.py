@@ -146,6 +146,9 @@ def test_products_that_sum_nothing(dtype, rng, toolbox, on_gpu):
         subscripts, extents = random_permutation(rng, 6, int(rng.choice([300, 5000, 20_000])))
         first, output = subscripts.split("->")
         second = "".join(mode for mode in rng.permutation(list(first)) if rng.random() < 0.6)
+        extents = {mode: -(-n // 16) * 16 if n > 8 and rng.random() < 0.7 else n for mode, n in extents.items()}
+        if rng.random() < 0.6:  # All three in one order, which allows whole vectors.
+            second, output = "".join(sorted(second)), first
         first = "".join(mode for mode in first if mode not in second or rng.random() < 0.6)
         case = make_case(rng, f"{first},{second}->{output}", extents, dtype, rng.random() < 0.4, rng.random() < 0.4)
         assert [step.kernel for step in run(case, toolbox, on_gpu)] == ["multiply"]

@@ -64,6 +64,10 @@ call_path.know_cublas(tuple(ctypes.cast(f, c_void_p).value for f in cublas), fai
 call_path.know_cupy(Array)
 
 
+def fresh(shape, strides, address):
+    return SimpleNamespace(sizes=(shape, strides), data=SimpleNamespace(ptr=address))
+
+
 def script_of(rows=20, number=7, hazards=()):
     script = Script(1)
     script.add([1, 64, 0 if hazards else 1, len(hazards) // 3, *(hazards or (rows, 1))])
@@ -75,8 +79,8 @@ def script_of(rows=20, number=7, hazards=()):
     return script
 
 
-def entry_of(script, make_result=lambda shape, strides: ((shape, strides), 2000), sheet=None, repeats=10**6):
-    functions = lambda device: 4, lambda *sizes: (None, 3000), make_result, noting, tuple(script.functions)
+def entry_of(script, make_result=(fresh, 2000), sheet=None, repeats=10**6):
+    functions = lambda device: 4, (fresh, 3000), make_result, noting, tuple(script.functions)
     formulas = (*(sheet.as_words() if sheet else (b"", b"")), pack(f"{len(script.patches)}q", script.patches))
     return call_path.launch_entry(0, CONTEXT, *functions, bytes(script.text), *formulas, repeats, None)
 
@@ -88,7 +92,7 @@ def run(entry, out=None, shape=(20, 3), is_exact=True):
 
 
 entry = entry_of(script_of())
-assert run(entry) == ((20,), (1,)) and entry.calls == 1
+assert run(entry).sizes == ((20,), (1,)) and entry.calls == 1
 assert notes == [
     (5, (7, 1, 1, 256, 1, 1, 1024, 4, 1), (1032, 3016, 7)),
     *[(9, 4), (9, 3256, 99), (9, 0, 1, 20, 3, 4, 30, 1024, 5, 7, 3000, 5, 8, 34, 2004, 6, 9, 68, -1)],
@@ -109,7 +113,8 @@ assert run(entry) is None and entry.calls == 1
 into_out, far, near = entry_of(script_of(hazards=(0, -24, 24)), None), Array(2048), Array(1040)
 assert run(into_out, far) is far and notes[-1] == (far, far, 4)
 assert run(into_out, near) is None and run(into_out) is None
-assert run(entry_of(script_of(), lambda *sizes: (_ for _ in ()).throw(MemoryError))) is None
+assert run(entry_of(script_of(), (lambda *sizes: (_ for _ in ()).throw(MemoryError), 0))) is None
+assert run(entry_of(script_of(), (lambda *sizes: "no array", 0))) is None
 
 
 def mixed(rows, columns):
@@ -126,7 +131,7 @@ for rows in range(16, 33):
         assert (result is None) == (rows > 29)
         if result:
             run(entry_of(script_of(rows, mixed(rows, columns))))
-            assert result == ((rows,), (1,)) and noted == notes
+            assert result.sizes == ((rows,), (1,)) and noted == notes
 assert [run(by_formulas, shape=(29, 3), is_exact=False) is None for _ in range(3)] == [False, True, True]
 
 # A script that is cut short, or has a word out of range, is refused before anything reads past it.

@@ -111,13 +111,12 @@ def test_new_extents_of_a_known_structure_stay_in_c(kind, rng, spy):
     backend, slow = make_backend(kind), spy(binding.Binding, "run")
     expressions = "bqhk,bshk->bhqs", "qhs->shq", "qs,sh->hqs", "qs,qs->", "qh,hs,sk->kq", "qsb,sqb->bq"
     for subscripts, dtype in zip(expressions * 2, ["float16", "complex64", "float64", "float32", "int32"] * 3):
-        for n in range(40):
+        for _ in range(40):
             extents = {"b": 2, "h": 24, "k": 32, "q": int(rng.integers(128, 256)), "s": int(rng.integers(64, 128))}
             case = make_case(rng, subscripts, extents, dtype)
             case.options = {}
             case.check(to_host(to.contract(subscripts, *map(backend.put, case.operands))), case.expected())
-            if n == 1:
-                settle()
+            settle()
     assert len(slow) < 12 * 8
 
 

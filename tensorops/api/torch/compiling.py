@@ -21,6 +21,7 @@ from .equations import Term
 _TINY_PRODUCT, _LONG_BATCH = 64, 1024
 # Inductor fuses many copies with their neighbours, and an operator costs the host a call from Python.
 _LEAST_COPIED_BYTES = 2**26
+_GPUS = ("cuda",)
 
 
 def einsum_in_graph(*args: Any) -> torch.Tensor:
@@ -58,7 +59,7 @@ def _lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
 
 def _step(values: Sequence[torch.Tensor], terms: Sequence[Term], kept: Term, extents: Sequence[int]) -> torch.Tensor:
     summed = [mode for mode in terms[0] if mode not in kept]
-    if len(values) == 2 and summed and values[0].is_cuda:
+    if len(values) == 2 and summed and values[0].device.type in _GPUS:
         batch = [mode for mode in kept if mode in terms[0] and mode in terms[1]]
         sides = [[mode for mode in kept if mode in term and mode not in batch] for term in terms]
         count, k, m, n = (math.prod(extents[mode] for mode in group) for group in (batch, summed, *sides))
@@ -67,7 +68,7 @@ def _step(values: Sequence[torch.Tensor], terms: Sequence[Term], kept: Term, ext
         copied = (v for v, term, side in zip(values, terms, sides) if not _merges(v, term, (batch, side, summed)))
         if sum(math.prod(map(hint, value.shape)) * value.element_size() for value in copied) >= _LEAST_COPIED_BYTES:
             return autograd.contract(
-                (tuple(terms), kept), OPTIONS["cuda", internals().allows_tf32()], (), (), 1, *values
+                (tuple(terms), kept), OPTIONS[values[0].device.type, internals().allows_tf32()], (), (), 1, *values
             )
     return torch_einsum(*(item for value, term in zip(values, terms) for item in (value, list(term))), list(kept))
 

@@ -1,24 +1,36 @@
 """What a recipe launches on one GPU, for the arrays of one framework."""
 
+import math
 from functools import cache, partial
 from typing import Any
 
 from ...arrays import ArrayAdapter
 from ...arrays.torch_adapter import TorchAdapter
-from ...core.problem import Problem
+from ...core import dtypes
+from ...core.problem import Access, Problem
 from ...cuda import libraries
 from ...cuda.device import Device
 from ...cuda.kernels import is_loaded, load_kernel
 from ...engines.base import Launch
 from ...engines.cublas import Gemm, GemmLaunch
+from ...engines.kernels import any_shape, general
 from ...engines.kernels.common.launch import KernelLaunch
 from ...engines.kernels.common.spec import KernelSpec
 from .. import background
 from ..ahead import compile_kernel
+from ..options import is_deterministic
 from .stand_ins import TorchLaunch
 
 # For each kernel's source that was asked for, the job that compiles it.
 _asked: dict[tuple[str, Device], background.Job] = {}
+# Those of the jobs that a call has needed.
+_awaited: set[background.Job] = set()
+_USUAL_TYPES = ("bfloat16", "float32", "float64", "complex64", "complex128")
+
+
+def _worth(key: tuple[str, Device]) -> float:
+    """A kernel that no call has needed yet comes after every plan."""
+    return math.inf if _asked.get(key) in _awaited else 0.0
 
 
 class Toolbox:
@@ -28,6 +40,24 @@ class Toolbox:
         self.has_stand_ins = isinstance(adapter, TorchAdapter)
         self._kernels: dict[str, Any] = {}
         self._features: dict[str, bool] = {}
+        if self.has_stand_ins and not is_deterministic():
+            background.submit(self._ask_for_the_usual)
+
+    def _ask_for(self, spec: KernelSpec) -> background.Job:
+        key = spec.source, self._device
+        if key not in _asked:
+            _asked[key] = background.submit(partial(compile_kernel, spec, self._device), partial(_worth, key))
+        return _asked[key]
+
+    def _ask_for_the_usual(self, ask: background.Ask) -> None:
+        """Nearly every program soon needs some of these, and until they are there its calls gain little."""
+        processors = self.target.processors
+        for dtype in _USUAL_TYPES:
+            line, arithmetic = Access((1,), dtype), dtypes.arithmetic(dtype)
+            self._ask_for(any_shape.transposition(Problem((2,), (line,), line, arithmetic), processors))
+            self._ask_for(any_shape.multiplication(Problem((2,), (line, line), line, arithmetic), processors))
+            dot = Problem((2,), (line, line), Access((0,), dtype), arithmetic)
+            self._ask_for(general.choose(dot, self.target).specs(dot)[0])
 
     def has(self, feature: str) -> bool:
         if feature not in self._features:
@@ -39,8 +69,8 @@ class Toolbox:
         source, device = spec.source, self._device
         if (kernel := self._kernels.get(source)) is None:
             if not is_loaded(source, spec.shared_bytes, device):
-                if not may_wait and (source, device) not in _asked:
-                    _asked[source, device] = background.submit(partial(compile_kernel, spec, device))
+                if not may_wait:
+                    _awaited.add(self._ask_for(spec))
                 if not may_wait or not self.has("kernels"):
                     return None
             kernel = self._kernels[source] = load_kernel(source, spec.name, spec.shared_bytes, device)
@@ -57,4 +87,5 @@ toolbox_for = cache(Toolbox)
 
 
 def is_compiling() -> bool:
-    return not all(job.is_done for job in list(_asked.values()))
+    """Whether a kernel that a call has needed is still to come."""
+    return not all(job.is_done for job in list(_awaited))

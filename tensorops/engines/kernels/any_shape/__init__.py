@@ -57,23 +57,38 @@ def transposition(problem: Problem, processors: int) -> KernelSpec:
 
 
 @cache
-def _multiplying_source(a: str, b: str, out: str, dtype: str) -> str:
+def _multiplying_source(a: str, b: str, out: str, dtype: str, width: int) -> str:
     return (
         printing.prelude(Problem((), (), Access((), out), dtype), wide_indices=False)
         + "".join(f"using {name} = {printing.C_TYPES[own]};\n" for name, own in (("A", a), ("B", b), ("Out", out)))
-        + printing.constants("constexpr int", ITEMS=_items(dtypes.ITEMSIZE[dtype]))
+        + printing.constants("constexpr int", ITEMS=_items(dtypes.ITEMSIZE[dtype]), WIDTH=width)
         + printing.header("any_shape/boxes")
         + printing.header("any_shape/multiply")
     )
 
 
+def _in_vectors(problem: Problem, width: int) -> list[Column] | None:
+    """The columns with so many neighbours in the result as one item, if every tensor allows that."""
+    (extent, *units), *others = _columns(problem)
+    if width == 1 or problem.scaling or units[-1] != 1 or any(unit != 0 and unit != 1 for unit in units):
+        return None
+    bits = extent
+    for n, tensor in enumerate(problem.tensors):
+        if units[n] == 1:
+            bits |= tensor.alignment // tensor.itemsize
+            for column in others:
+                bits |= column[1 + n]
+    return None if bits % width else [(extent // width, units[0] * width, units[1] * width, width), *others]
+
+
 def multiplication(problem: Problem, processors: int) -> KernelSpec:
     """For a product of two inputs that sums nothing. The problem's modes are in the result's order."""
-    a, b = problem.inputs
-    leader = int(problem.size(b) > problem.size(a))
-    layout, words, boxes = walk(_columns(problem), leader, _items(dtypes.ITEMSIZE[problem.dtype]), reads_in_order=False)
-    shape = pack("3i" + layout, [problem.scaling, a.conj, b.conj, *words])
-    source = _multiplying_source(a.dtype, b.dtype, problem.output.dtype, problem.dtype)
-    return KernelSpec(
-        "multiply", source, min(boxes, processors * _BLOCKS_PER_PROCESSOR), THREADS, 0, (0, 1, OUTPUT), shape
-    )
+    (a, b), width = problem.inputs, _WIDEST_ITEM // max(tensor.itemsize for tensor in problem.tensors)
+    vectors, leader = _in_vectors(problem, width), int(problem.size(b) > problem.size(a))
+    items = _items(_WIDEST_ITEM if vectors else dtypes.ITEMSIZE[problem.dtype])
+    layout, words, boxes = walk(vectors or _columns(problem), leader, items, reads_in_order=False)
+    runs_along = [bool(stride) for stride in vectors[0][1:3]] if vectors else (0, 0)
+    shape = pack("6i" + layout, [problem.scaling, a.conj, b.conj, bool(vectors), *runs_along, *words])
+    source = _multiplying_source(a.dtype, b.dtype, problem.output.dtype, problem.dtype, width)
+    blocks = min(boxes, processors * _BLOCKS_PER_PROCESSOR)
+    return KernelSpec("multiply", source, blocks, THREADS, 0, (0, 1, OUTPUT), shape)
