@@ -28,7 +28,7 @@ def einsum_in_graph(*args: Any) -> torch.Tensor:
     """torch.compile reads this, so it only picks out what `_lowered` may take."""
     equation, operands = equations.split(args)
     is_plain = all(type(operand) is torch.Tensor or type(operand) is torch.nn.Parameter for operand in operands)
-    if equation is None or not is_plain or not 2 <= len(operands) <= MOST_OPERANDS or torch.compiler.is_exporting():
+    if equation is None or not is_plain or not 2 <= len(operands) <= MOST_OPERANDS:
         return torch_einsum(*args)
     return _lowered(equation, *operands)
 
@@ -36,7 +36,8 @@ def einsum_in_graph(*args: Any) -> torch.Tensor:
 @torch.compiler.allow_in_graph
 def _lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
     """It runs on stand-ins for the tensors. Sizes are read as hints, so that other sizes need no new compilation."""
-    read = equations.read(equation, tuple(operand.ndim for operand in operands))
+    # An exported program gets PyTorch's own operator. Asked from traced code, PyTorch 2.11 always says that it exports.
+    read = None if torch.compiler.is_exporting() else equations.read(equation, tuple(x.ndim for x in operands))
     if read is None or not equations.are_ours(operands, set(map(type, operands))) or internals().is_transforming():
         return torch_einsum(equation, *operands)
     (terms, output), shapes = read, [tuple(map(hint, operand.shape)) for operand in operands]
