@@ -1,4 +1,4 @@
-"""Handing a call to `autograd` when PyTorch must see it. torch.compile traces this code, so it stays plain."""
+"""Handing a call to PyTorch or JAX when it must see it. torch.compile traces this code, so it stays plain."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +19,12 @@ def through_torch(
     front: Any = None,
 ) -> Any:
     """`form` has the leading arguments of autograd.contract, or is None if only `plainly` will do."""
+    if not is_dynamo_reading() and _has_jax_tracer((*operands, alpha)):
+        if form is None:
+            return plainly(*arguments)  # Reading the tracer raises the error that says what it cannot take.
+        from .jax.traced import contract
+
+        return contract(*form, alpha, *operands)
     torch = sys.modules["torch"]
     has_tensors = any(isinstance(operand, torch.Tensor) for operand in (*operands, alpha))
     if is_dynamo_reading():
@@ -32,6 +38,11 @@ def through_torch(
     if has_tensors:
         refuse_recording()
     return plainly(*arguments)
+
+
+def _has_jax_tracer(values: Sequence[Any]) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and any(isinstance(value, jax.core.Tracer) for value in values)
 
 
 @cache

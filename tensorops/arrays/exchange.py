@@ -15,6 +15,14 @@ from . import dlpack
 from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Key, Maker
 from .device_array import DEVICE_ARRAY
 from .host import NUMPY
+from .torch_adapter import TracedTensorError
+
+
+def locate(buffer: Any) -> tuple[int, int]:
+    """The device and address of a buffer whose layout is known, and which is ready on the caller's stream."""
+    capsule = buffer.__dlpack__()
+    tensor, _ = dlpack._open(capsule)
+    return HOST if tensor.device_type in dlpack.HOST_DEVICES else tensor.device_index, tensor.data + tensor.offset_bytes
 
 
 class ExchangeAdapter(ArrayAdapter):
@@ -85,8 +93,9 @@ class JaxAdapter(ExchangeAdapter):
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         if isinstance(array, self._jax.core.Tracer):
-            raise ArrayError(
-                "a JAX tracer has no data; call tensorops outside jit, grad and vmap, and jax.numpy.einsum inside"
+            raise TracedTensorError(
+                "a JAX tracer has no data, so under jit, grad and vmap only a contraction can be called, with no "
+                "out=, beta, stream=, workspace= or batch; do anything else outside jit, and plan from descriptors"
             )
         if len(array.devices()) != 1:
             raise ArrayError("a JAX array is spread over several devices; gather it with jax.device_put")

@@ -62,11 +62,11 @@ def test_tensors_without_plain_memory_are_refused(torch):
             to.contract("ij->ji", tensor)
 
 
-def test_jax_tracers_and_out_are_refused():
+def test_jax_arrays_cannot_be_out():
     jax = pytest.importorskip("jax")
     a = jax.numpy.ones(3)
     with pytest.raises(to.TensorOpsError, match="outside jit"):
-        jax.jit(lambda x: to.contract("i->", x))(a)
+        jax.jit(lambda x: to.contract("i->i", x, out=x))(a)
     with pytest.raises(to.TensorOpsError, match="writable"):
         to.contract("i->i", a, out=a)
 

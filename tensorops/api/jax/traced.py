@@ -1,0 +1,106 @@
+"""`contract` and plans on JAX's tracers, by `contract`'s own rules."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import Precision
+
+from ...arrays import to_host
+from ...builder.definition import definition_of
+from ...builder.options import checked
+from ...builder.specification import Specification
+from ...calls.scalars import fetched, scaling_of
+from ...core import dtypes
+from ...core.descriptor import TensorDescriptor
+from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
+from ...core.notation import Subscripts
+from ...core.options import Options
+from ...core.semirings import ORDINARY
+from .contraction import Contraction
+from .preparing import INEXACT_TYPES, evaluate, numbered, without_broadcasts
+
+# For each option that a trace cannot honour: the values that ask for nothing, and the reason.
+_REFUSED = {
+    "memory_limit": ((None,), "XLA owns the memory"),
+    "device": ((None, "auto"), "JAX chooses the device"),
+    "engine": ((None,), "XLA itself may run the contraction"),
+    "tune": ((False,), "nothing is timed while XLA compiles"),
+    "semiring": ((ORDINARY,), "only sums of products have rules for JAX's transformations"),
+}
+# For more operands than this, our search for a path is better than the one that JAX would make.
+_FEW_OPERANDS = 4
+
+
+def contract(
+    subscripts: Subscripts,
+    given: tuple[Any, ...],
+    planned: tuple[tuple[tuple[int, ...], str], ...],
+    restoring: tuple[int, ...],
+    alpha: Any,
+    *operands: Any,
+) -> Any:
+    """A plan gives the shapes and types of its operands and result, and the permutation that restores the result."""
+    options = checked(Options(*given), len(operands))
+    for name, (neutral, reason) in _REFUSED.items():
+        if (value := getattr(Options(*given), name)) not in neutral:
+            raise OptionError(f"{name}={value!r} cannot be used under jit, grad or vmap, where {reason}")
+    arrays = [x if isinstance(x, jax.Array) else to_host(x) for x in operands]
+    if planned:
+        _check_against_plan(arrays, planned[:-1])
+    tensors = [TensorDescriptor(range(x.ndim), x.shape, x.dtype) for x in arrays]
+    specification = definition_of(subscripts, options, tensors, False).specification
+    dtype = _in_jax(specification.dtype)
+    is_scaled = not (isinstance(alpha, int | float) and alpha == 1)
+    result = _contracted(specification, options, arrays, dtype, is_scaled)
+    if is_scaled:
+        result = result.astype(dtypes.arithmetic(dtype)) * _scalar(alpha, dtypes.arithmetic(dtype))
+    result = result.astype(_in_jax(planned[-1][1]) if planned else dtype)
+    return result.transpose(restoring) if restoring else result
+
+
+def _in_jax(dtype: str) -> str:
+    """JAX narrows 64-bit types unless they are enabled."""
+    return jax.dtypes.canonicalize_dtype(dtypes.to_numpy(dtype)).name
+
+
+def _check_against_plan(arrays: list[Any], planned: tuple[tuple[tuple[int, ...], str], ...]) -> None:
+    if len(arrays) != len(planned):
+        raise SubscriptError(f"the plan takes {len(planned)} operand(s) but {len(arrays)} were passed")
+    for position, (array, (shape, dtype)) in enumerate(zip(arrays, planned)):
+        if array.shape != shape:
+            raise ShapeError(f"operand {position} has shape {array.shape} but the plan is for {shape}")
+        if array.dtype.name != dtype:
+            raise DTypeError(f"operand {position} is {array.dtype.name} but the plan is for {dtype}")
+
+
+def _contracted(specification: Specification, options: Options, arrays: list[Any], dtype: str, is_scaled: bool) -> Any:
+    operands = []
+    for tensor, array in zip(specification.inputs, map(jnp.asarray, arrays)):
+        # A narrower float stays as it is, so that it is widened only as it is read.
+        name = array.dtype.name
+        stays = dtype in INEXACT_TYPES and dtypes.KIND[name] == dtypes.KIND[dtype] and dtypes.can_cast(name, dtype)
+        array = array if stays else array.astype(dtype)
+        operands.append(jnp.conj(array) if tensor.conjugated else array)
+    level = Precision.HIGHEST if options.precision == "full" else Precision.HIGH
+    terms, output = numbered([tensor.modes for tensor in specification.inputs], specification.output.modes)
+    contraction, operands = without_broadcasts(Contraction(terms, output, dtype, (level, level)), operands)
+    tensors = (*contraction.terms, output)
+    sums_alone = any(sum(mode in other for other in tensors) == 1 for term in contraction.terms for mode in term)
+    if dtype == "float16" and (len(operands) > 2 or sums_alone or is_scaled):  # It must not overflow between steps.
+        contraction = contraction._replace(dtype="float32")
+    if len(operands) > (_FEW_OPERANDS if options.optimize == "auto" else 1):
+        contraction = contraction._replace(path=contraction.path_by(options.optimize, [x.shape for x in operands]))
+    return evaluate(contraction, operands)
+
+
+def _scalar(alpha: Any, dtype: str) -> Any:
+    if not isinstance(alpha, jax.core.Tracer):
+        number = fetched(scaling_of(alpha, 0, False)[1])
+        return np.asarray(dtypes.scalar_for(number, dtype, "alpha"), dtype)
+    if alpha.shape:
+        raise DTypeError(f"alpha must be a number or a 0-d array, not an array of shape {alpha.shape}")
+    if not dtypes.can_cast(dtypes.name_of(alpha.dtype), dtype, "same_kind"):
+        raise DTypeError(f"alpha is {alpha.dtype}, which does not fit a result of type {dtype}")
+    return alpha.astype(dtype)
