@@ -78,8 +78,10 @@ def _has_one_order(problem):
 @np.errstate(all="ignore")
 def _judge(problem, what, got, expected, has_one_order, rounded_to=()):
     assert got.shape == expected.value.shape, f"{what} has shape {got.shape}, not {expected.value.shape}"
-    if kind_of(problem.dtype) in "biu":
+    if kind_of(got.dtype) in "biu":
         wrong = got != expected.value
+    elif kind_of(problem.dtype) in "biu":  # Only the scaling into `out` rounds.
+        wrong = reference.disagreement(got, expected.value, reference.allowance(expected, got.dtype, 1, ()), True)
     else:
         count = len(problem.operands)
         is_held = problem.dtype == "bfloat16" or (problem.dtype, problem.options.get("precision")) == (
