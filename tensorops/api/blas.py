@@ -6,7 +6,7 @@ from typing import Any
 from ..arrays import shape_of
 from ..builder.options import checked
 from ..calls.batches import as_list, run_batch
-from ..calls.batches.gemm import MatrixCheck, gemm_subscripts
+from ..calls.batches.gemm import MatrixCheck, check_matrices, gemm_subscripts
 from ..calls.batches.streamed import is_streamed, run_in_turn, side_by_side
 from ..calls.dispatcher import dispatcher_for
 from ..core.errors import ShapeError
@@ -29,7 +29,7 @@ def gemm(
 ) -> Any:
     """alpha * op(a) @ op(b) + beta * out, where op leaves alone ("N"), transposes ("T") or also conjugates ("C")."""
     subscripts, conj = gemm_subscripts(trans_a, trans_b)
-    MatrixCheck(trans_a, trans_b)(shape_of(a), shape_of(b))
+    check_matrices(shape_of(a), shape_of(b), trans_a, trans_b)
     return contract(
         subscripts, a, b, out=out, alpha=alpha, beta=beta, dtype=dtype, order=order, conj=conj, stream=stream
     )

@@ -28,19 +28,21 @@ def gemm_subscripts(trans_a: str, trans_b: str) -> tuple[str, tuple[int, ...]]:
     return subscripts, (0,) * (trans_a == "C") + (1,) * (trans_b == "C")
 
 
+def check_matrices(a: tuple[int, ...], b: tuple[int, ...], trans_a: str, trans_b: str) -> None:
+    """Unlike einsum, a matrix product does not broadcast its sum."""
+    if len(a) != 2 or len(b) != 2 or a[1 if trans_a == "N" else 0] != b[0 if trans_b == "N" else 1]:
+        raise ShapeError(f"cannot multiply matrices of shape {a} (trans_a={trans_a!r}) and {b} (trans_b={trans_b!r})")
+
+
 @dataclass(frozen=True)
 class MatrixCheck:
-    """Unlike einsum, a matrix product does not broadcast its sum."""
+    """`check_matrices` as a value that a dispatcher can be cached under."""
 
     trans_a: str
     trans_b: str
 
     def __call__(self, a: tuple[int, ...], b: tuple[int, ...]) -> None:
-        trans_a, trans_b = self.trans_a, self.trans_b
-        if len(a) != 2 or len(b) != 2 or a[trans_a == "N"] != b[trans_b != "N"]:
-            raise ShapeError(
-                f"cannot multiply matrices of shape {a} (trans_a={trans_a!r}) and {b} (trans_b={trans_b!r})"
-            )
+        check_matrices(a, b, self.trans_a, self.trans_b)
 
 
 def _oriented(layout: Layout, trans: str) -> Layout:
