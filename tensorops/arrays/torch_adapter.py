@@ -62,7 +62,7 @@ class TorchAdapter(ArrayAdapter):
             )
         except RuntimeError as error:
             if self._internals.is_vectorised(array):
-                raise ArrayError("vectorize=True and is_grads_batched=True are not supported; use torch.func") from None
+                raise ArrayError("vectorize=True is not supported in forward mode; use torch.func") from None
             error_type = TracedTensorError if self._internals.is_transformed(array) else ArrayError
             raise error_type(f"only dense tensors with memory of their own can be read: {error}") from None
         if not pointer and array.numel():

@@ -75,6 +75,7 @@ class Internals:
         self.is_transformed = find("_functorch.is_functorch_wrapped_tensor", _assume_so)
         self.is_vectorised = find("_functorch.is_legacy_batchedtensor", _assume_not)
         self._precision_of = _find(torch._C, "_get_fp32_precision_getter")
+        self._will_run = find("_will_engine_execute_node", _assume_so)
         self.is_all_zeros = find("TensorBase._is_zerotensor", _assume_not)
         self.is_deterministic = find("_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
         self.is_forward_mode_enabled = find("_is_fwd_grad_enabled", _assume_so)
@@ -90,6 +91,13 @@ class Internals:
             "_dynamo.guards._empty_strided_cuda",
             lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
         )
+
+    def is_awaited(self, node: Any) -> bool:
+        """Whether the backward pass that is under way will use a gradient that it passes to this node."""
+        try:
+            return self._will_run(node)
+        except RuntimeError:  # It is a leaf whose gradient torch.autograd.grad returns, or no pass is under way.
+            return True
 
     def allows_tf32(self) -> bool:
         """In a GPU's products of single precision. PyTorch has two sets of switches, and the newer reflects both."""

@@ -131,7 +131,7 @@ class EinsumDispatcher(Dispatcher):
 
     def _call_on_small_arrays(self, operands: Sequence[Any], front: Any) -> Any:
         for operand in operands:
-            if type(operand) is not np.ndarray or operand.size > MOST_ELEMENTS:
+            if type(operand) is not np.ndarray or not 0 < operand.size <= MOST_ELEMENTS:
                 return None
         key = self, *[(operand.ndim, operand.dtype) for operand in operands]
         binding = bindings.get(key, self._bind_small, operands)

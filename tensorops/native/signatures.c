@@ -84,12 +84,12 @@ static int64_t number_of(PyObject *value) {
     return number;
 }
 
-// A small array's extents are left out, since its entry takes any.
+// A small array's extents are left out, since its entry takes any but 0.
 static bool read_numpy(Call *call, PyObject *array) {
     Py_buffer view;
     if (PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)) return false;
     const char look[] = {(char)view.ndim, (char)PyBuffer_IsContiguous(&view, 'C'), (char)PyBuffer_IsContiguous(&view, 'F')};
-    const bool is_read = view.len <= numpy.most_elements * view.itemsize && add(call, look, sizeof look) && add_text(call, view.format);
+    const bool is_read = view.len > 0 && view.len <= numpy.most_elements * view.itemsize && add(call, look, sizeof look) && add_text(call, view.format);
     PyBuffer_Release(&view);
     return is_read;
 }

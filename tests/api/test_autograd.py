@@ -11,6 +11,7 @@ import tensorops as to
 from tensorops.calls import binding
 
 torch = pytest.importorskip("torch")
+function = pytest.importorskip("tensorops.api.autograd.function")
 
 
 def tensors_for(rng, subscripts, extents, device, dtypes=("float64", "complex128"), broadcasts=0.0):
@@ -220,3 +221,21 @@ print(f(a).item(), g(a).item())
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "4.0 12.0\n", run.stderr[-3000:]
+
+
+def test_only_the_gradients_that_a_pass_wants_are_computed(spy):
+    x, w = (torch.randn(3, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    steps = spy(function, "_compute")
+    for wanted, count in (([x], 2), ([w], 2), ([x, w], 3)):
+        steps.clear()
+        ours = torch.autograd.grad(to.einsum("ij,jk->ik", x.sin(), w.cos()).sum(), wanted)
+        torch.testing.assert_close(ours, torch.autograd.grad((x.sin() @ w.cos()).sum(), wanted))
+        assert len(steps) == count
+
+
+def test_a_small_view_of_a_large_tensor_is_not_saved_as_a_view():
+    big, w, saved = torch.randn(2**10, 2**11), torch.randn(4, 4, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result = to.einsum("ij,jk->ik", big[:, :4], w)
+    assert [t.untyped_storage().nbytes() for t in saved] == [2**14]
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), w)[0], big[:, :4].sum(0)[:, None].expand(4, 4))

@@ -104,7 +104,11 @@ def test_small_arrays_of_any_extents(dtype, call_path, rng):
                 if own.out is None:
                     result = to.contract(own.subscripts, *own.operands, **own.options)
                     own.check(np.asarray(result), own.expected())
-                    assert result.flags.c_contiguous and not any(np.shares_memory(result, x) for x in own.operands)
+                    assert (
+                        result.flags.c_contiguous
+                        and result.base is None
+                        and not any(np.shares_memory(result, x) for x in own.operands)
+                    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -229,3 +233,7 @@ def test_host_arrays_do_not_fail_because_of_a_gpu_that_nobody_asked_for(monkeypa
     a = np.arange(6.0).reshape(2, 3)
     plan = to.plan("ij,kj->ki", a, a)
     assert plan.device == "cpu" and np.array_equal(plan(a, a), a @ a.T)
+
+
+def test_an_empty_sum_is_zero_whatever_it_is_multiplied_by(call_path):
+    assert [to.einsum("d,->", np.ones(n), np.array(np.inf)) for n in (2, 2, 2, 0)] == [np.inf] * 3 + [0]

@@ -26,6 +26,7 @@ _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 # Stands in for a size that depends on data, in choosing a path.
 _UNKNOWN_SIZE = 1024
 _FEW_OPERANDS = 6
+_WORTH_ASKING_ELEMENTS = 2**22
 _SPARSEST_VIEW, _LEAST_SPAN = 4, 2**20
 
 
@@ -125,14 +126,27 @@ def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], sha
     return values.permute([order[ranks.index(axis)] for axis in range(len(term))])
 
 
-def gradients(ctx: Any, gradient: torch.Tensor | None) -> list[torch.Tensor | None]:
+def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
+    """The looks of only those operands whose gradients this pass wants. Forces, for one, need none of the weights'."""
+    looks = ctx.looks
+    if len(looks) - looks.count(None) < 2 or type(gradient) not in _PLAIN or gradient is None:
+        return looks
+    # Asking about a leaf can take PyTorch a tenth of a millisecond.
+    is_large, is_awaited = gradient.numel() >= _WORTH_ASKING_ELEMENTS, internals().is_awaited
+    return [
+        look if look is None or (hasattr(node, "variable") and not is_large) or is_awaited(node) else None
+        for look, (node, _) in zip(looks, ctx.next_functions)
+    ]
+
+
+def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> list[torch.Tensor | None]:
     found: list[torch.Tensor | None] = [None] * len(ctx.looks)
     if gradient is None:
         return found
     step, saved, is_vectorised = ctx.step, ctx.saved_tensors, internals().is_vectorised(gradient)
     if dtypes.is_complex(step.options.dtype):
         saved = [tensor if tensor is None else tensor.conj() for tensor in saved]
-    for position, look in enumerate(ctx.looks):
+    for position, look in enumerate(looks):
         if look is None:
             continue
         (shape, strides, dtype, device), term = look, step.terms[position]
@@ -166,7 +180,7 @@ class Contraction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *gradients(ctx, gradient)
+        return None, *gradients(ctx, gradient, _awaited(ctx, gradient))
 
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
@@ -179,6 +193,10 @@ class Transformable(Contraction):
     @staticmethod
     def forward(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         return _compute(step, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *gradients(ctx, gradient, ctx.looks)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

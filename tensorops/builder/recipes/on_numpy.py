@@ -37,7 +37,8 @@ def _in_chunks(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     count, run = a.shape[-1] // dtypes.LONGEST_RUN, dtypes.LONGEST_RUN
     left = a[..., : count * run].reshape(*a.shape[:-1], count, run).swapaxes(-2, -3)
     right = b[..., : count * run, :].reshape(*b.shape[:-2], count, run, b.shape[-1])
-    return sum_over(left @ right, (a.ndim - 2,), a.dtype) + a[..., count * run :] @ b[..., count * run :, :]
+    rest = a[..., count * run :] @ b[..., count * run :, :]
+    return np.add(sum_over(left @ right, (a.ndim - 2,), a.dtype), rest, out=rest)
 
 
 def _for_blas(stack: np.ndarray) -> np.ndarray:
@@ -72,7 +73,11 @@ def _pair(first: Term, second: Term, kept: Term, wanted: Term | None) -> tuple[F
         if stack or not (a.flags.forc and b.flags.forc):
             a, b = _for_blas(a), _for_blas(b)
         is_chunked = k > longest_run and a.dtype.kind in "fc" and is_long(k, m, n, a.dtype.name)
-        return (_in_chunks(a, b) if is_chunked else matmul(a, b)).reshape(stack + tall + wide)
+        product = _in_chunks(a, b) if is_chunked else matmul(a, b)
+        if stack:
+            return product.reshape(stack + tall + wide)
+        product.resize(tall + wide, refcheck=False)  # Unlike a reshaped view, it still owns its memory.
+        return product
 
     def as_they_are(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Vectors and matrices need no reshaping."""

@@ -61,12 +61,13 @@ def small_recipe(subscripts: Subscripts, options: Options, arrays: Sequence[np.n
         tree = _order_of(terms, output, [array.shape for array in arrays], options.optimize)
         compute = on_numpy.contraction(tree, terms, output, types, conj, dtype)
     result_type, order = dtypes.to_numpy(dtype), "F" if options.order == "F" else "C"
+    array, is_scalar, quiet = np.array, not output, _QUIET.copy
     may_be_view = len(arrays) == 1 and len(set(terms[0])) == len(output)
-    array, is_scalar, quiet, copy = np.array, not output, _QUIET.copy, may_be_view or None
-    layout: Any = "K" if options.order == "any" and not may_be_view else order
+    layout: Any = "K" if options.order == "any" else order
 
     def finished(*operands: np.ndarray) -> Any:
-        result = array(compute(*operands), result_type, copy=copy, order=layout)
+        value = compute(*operands)
+        result = array(value, result_type, copy=may_be_view or value.base is not None or None, order=layout)
         return result[()] if is_scalar else result
 
     def run(*operands: np.ndarray) -> Any:
