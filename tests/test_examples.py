@@ -9,7 +9,7 @@ from support.problems import ROOT
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_example(example, tmp_path):
-    if "import dask" in example.read_text():
+    if "import dask" in (ROOT / "examples" / example).read_text():
         pytest.importorskip("dask")
     run = subprocess.run([sys.executable, ROOT / "examples" / example], capture_output=True, text=True)
     assert run.returncode == 0 and "matches NumPy" in run.stdout, run.stdout + run.stderr

@@ -19,7 +19,6 @@ def put(backend):
 @pytest.mark.parametrize("sliced", ["", "j", "l", "ilk"])
 @pytest.mark.parametrize("strips", [False, True])
 def test_slices_and_stripped_exponents(sliced, strips, backend, put, rng):
-    pytest.importorskip("cotengra", "0.8.1")  # Before it, a tree fails on any backend that is named.
     arrays = [whole_numbers(rng, shape, "float64") + 3 for shape in ((2, 3), (3, 4), (4, 2))]
     tree = cotengra.einsum_tree("ij,jk,kl->il", *(x.shape for x in arrays), optimize="greedy", canonicalize=False)
     for mode in sliced:
