@@ -4,6 +4,7 @@ python benchmarks/overhead.py
 """
 
 import itertools
+import time
 from functools import partial
 
 import harness
@@ -14,6 +15,7 @@ import vendors
 from cuda.bindings import driver
 
 import tensorops as to
+from tensorops.builder import background
 from tensorops.cli.peers import Job
 from tensorops.cli.timing import Call, by_turns, seconds
 from tensorops.cuda.device import get_device
@@ -43,8 +45,13 @@ def tiny_calls(subscripts: str, *shapes: tuple[int, ...]) -> None:
     }
     if len(operands) < 3:
         calls["raw cuTENSOR"] = vendors.cutensor(Job(subscripts, operands, "cuda"))
-    times = {name: 1e6 * time for name, time in by_turns(calls, "cuda", ROUNDS).items()}
-    print(f"{subscripts}, us a call:", "; ".join(f"{name} {time:.1f}" for name, time in times.items()))
+    for _ in range(3):  # The figure is for a program under way, whose calls have reached their last tier.
+        for call in calls.values():
+            seconds(call, "cuda", 5000 if call is not calls["torch"] else 10)
+        while background.is_busy():
+            time.sleep(0.01)
+    times = {name: 1e6 * taken for name, taken in by_turns(calls, "cuda", ROUNDS).items()}
+    print(f"{subscripts}, us a call:", "; ".join(f"{name} {taken:.1f}" for name, taken in times.items()))
     extra = times["contract"] - times["bare launch"]
     print(f"  contract, with its result's allocation: a bare launch {extra:+.1f} us; target +{MOST_EXTRA_MICROSECONDS}")
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -15,7 +16,9 @@ def run_page(page, folder, more_code=""):
     """Runs a page's code as one program, apart from this process, whose engines it may change. Gives its output."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
-    code = "".join(block for block in blocks if find_spec("torch") or "import torch" not in block)
+    has_jax = find_spec("jax") and tuple(map(int, version("jax").split(".")[:2])) >= (0, 10)
+    missing = ["import torch"] * (not find_spec("torch")) + ["import jax"] * (not has_jax)
+    code = "".join(block for block in blocks if not any(line in block for line in missing))
     run = subprocess.run([sys.executable, "-c", code + more_code], cwd=folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return run.stdout

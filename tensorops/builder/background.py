@@ -122,7 +122,8 @@ _crew = _Crew()
 def is_available() -> bool:
     # In a frozen or embedding program, sys.executable would start that program again.
     is_python = not hasattr(sys, "frozen") and os.path.basename(sys.executable or "").lower().startswith("python")
-    return is_python and os.environ.get(VARIABLE) != "0" and _crew.losses < _MOST_LOSSES and not _crew.is_closed
+    is_wanted = os.name == "posix" and os.environ.get(VARIABLE) != "0"
+    return is_python and is_wanted and _crew.losses < _MOST_LOSSES and not _crew.is_closed
 
 
 def submit(action: Callable[[Ask], None], worth: Callable[[], float] = lambda: float("inf")) -> Job:
