@@ -137,6 +137,23 @@ class PlanWithConstants(Plan):
     def path(self) -> list[tuple[int, ...]]:
         return list(self._path) or [(0,)]
 
+    def _saved_rest(self) -> saved.Saved:
+        """The plan that is left, whose constants are the folded arrays. The original ones are not kept."""
+        rest = super()._saved()
+        specification = rest.definition.specification
+        if specification.dtype != self._whole.dtype:  # Widened arithmetic is rounded to the result's type.
+            specification = replace(specification, casting="unsafe")
+        count = len(specification.inputs)
+        return rest._replace(
+            definition=replace(rest.definition, specification=specification),
+            constants=tuple(range(count - len(self._held), count)),
+        )
+
+    def _stand_for(self, whole: saved.Saved) -> None:
+        """Describe the operation that this plan's constants were folded from."""
+        self._whole, self._path = whole.definition.specification, whole.choices.path
+        self._positions = list(whole.constants)
+
     def _saved(self) -> saved.Saved:
         rest = super()._saved()
         laid_out = rest.definition.specification

@@ -23,12 +23,30 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
 
     On another card or with other libraries the plan keeps its path, chooses the rest anew, and warns.
     """
-    definition, operands_on_host, environment, choices, positions = saved.read(path)
+    stored = saved.read(path)
+    positions = stored.constants
     arrays = list(constants) if isinstance(constants, list | tuple) else [constants]
     if len(arrays) != len(positions):
         raise OptionError(
             f"{path} has constants at positions {list(positions)}, but constants= lists {len(arrays)} array(s)"
         )
+    return restored(stored, path, device, arrays, [read_one(array)[2] for array in arrays])
+
+
+def restored(
+    stored: saved.Saved,
+    path: str | os.PathLike[str],
+    device: str | None,
+    arrays: Sequence[Any],
+    places: Sequence[ArrayInfo],
+) -> Plan:
+    """`arrays` have the constants' values, and `places` their kind and device. `path` names the source in messages."""
+    definition, environment, choices, positions = (
+        stored.definition,
+        stored.environment,
+        stored.choices,
+        stored.constants,
+    )
     was_tuned = definition.options.tune
     options, notes = definition.options._replace(tune=False), []
     if device is not None:
@@ -40,10 +58,10 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         notes.append("asks for a GPU that is not here")
 
     tensors: list[Any] = [*definition.specification.inputs, definition.specification.output]
-    for position, array in zip(positions, arrays):
-        tensors[position] = read_one(array)[2]
+    for position, place in zip(positions, places):
+        tensors[position] = place
     *inputs, out = described(tensors, options)
-    if not positions and operands_on_host:
+    if not positions and stored.operands_on_host:
         *inputs, out = (ArrayInfo(NUMPY, tensor._layout(), HOST) for tensor in tensors)
     definition, example_out = (
         replace(definition, options=options),
@@ -70,7 +88,7 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         notes.append("holds choices that this release does not offer")
     if notes:
         plan._note = f"{path} {' and '.join(notes)}; its path is kept, and the rest is replanned for {plan.device}"
-        warnings.warn(plan._note, stacklevel=2)
+        warnings.warn(plan._note, stacklevel=3)
     else:
         plan._compiler.was_tuned = was_tuned
     return plan

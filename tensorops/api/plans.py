@@ -20,7 +20,7 @@ from ..calls.batches.streamed import is_streamed, run_in_turn
 from ..calls.binding import Binding, planned_binding
 from ..calls.dispatcher import PlanDispatcher
 from ..calls.workspace import borrow_workspace
-from ..core.errors import OptionError, SubscriptError
+from ..core.errors import SubscriptError
 from ..core.notation import shortened
 from ..cuda.device import get_device
 from ..planner.request import Aliases
@@ -208,7 +208,12 @@ class Plan:
         return saved.Saved(laid_out_definition, on_host, self._environment, self._program.choices)
 
     def __reduce__(self) -> Any:
-        raise OptionError("a Plan holds compiled code, so it cannot be pickled; use Plan.save and load_plan")
+        from .pickling import reduced  # It builds plans, so it imports this module.
+
+        return reduced(self)
+
+    def __copy__(self) -> "Plan":
+        return self
 
     def __deepcopy__(self, memo: Any) -> "Plan":
         return self  # Nothing that a caller can see ever changes.

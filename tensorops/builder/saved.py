@@ -46,7 +46,7 @@ def _tensor_entry(tensor: TensorDescriptor) -> dict[str, Any]:
     return {"dtype": tensor._dtype, **{name: getattr(tensor, name) for name in fields}}
 
 
-def write(path: str | os.PathLike[str], saved: Saved) -> None:
+def to_json(saved: Saved) -> str:
     specification, options = saved.definition.specification, saved.definition.options
     document = {
         "format": FORMAT,
@@ -68,9 +68,11 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         is_table = key in ("inputs", "routes") and value
         return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]" if is_table else json.dumps(value)
 
-    content = (
-        "{\n" + ",\n".join(f'  "{key}": {laid_out(key, value)}' for key, value in document.items()) + "\n}\n"
-    ).encode()
+    return "{\n" + ",\n".join(f'  "{key}": {laid_out(key, value)}' for key, value in document.items()) + "\n}\n"
+
+
+def write(path: str | os.PathLike[str], saved: Saved) -> None:
+    content = to_json(saved).encode()
     if len(content) > MAX_FILE_BYTES:
         raise PlanFileError(f"the plan would take more than a plan file's limit of {format_bytes(MAX_FILE_BYTES)}")
     try:
@@ -151,6 +153,11 @@ def read(path: str | os.PathLike[str]) -> Saved:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise PlanFileError(f"{path} is larger than a plan file's limit of {format_bytes(MAX_FILE_BYTES)}")
+    return from_json(content, path)
+
+
+def from_json(content: str | bytes, path: str | os.PathLike[str]) -> Saved:
+    """`path` names the source in errors."""
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:

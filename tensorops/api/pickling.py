@@ -1,0 +1,54 @@
+"""Pickles of plans: a saved plan's JSON and the constants' bytes, which need no GPU or framework to be read."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from ..arrays import DEVICE_ARRAY, HOST, NUMPY, ArrayAdapter, ArrayInfo, read_one, to_host
+from ..builder import saved
+from ..cuda.device import device_count
+from .constants import PlanWithConstants
+from .loading import restored
+from .plans import Plan
+
+_SOURCE = "the pickled plan"
+_MODULES = {"PyTorch": "torch", "CuPy": "cupy", "JAX": "jax.numpy"}
+
+
+def reduced(plan: Plan) -> tuple[Any, ...]:
+    document = saved.to_json(plan._saved())
+    if not isinstance(plan, PlanWithConstants):
+        return unpickle_plan, (document,)
+    folded = {
+        "plan": saved.to_json(plan._saved_rest()),
+        "values": [to_host(array).tobytes() for array in plan._held],
+        "module": _MODULES.get(plan._adapter.name),
+        "gpu": None if plan._home == HOST else plan._home,
+    }
+    return unpickle_plan, (document, folded)
+
+
+def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:
+    """Stored pickles name this function, so its module, its name and its arguments must stay."""
+    whole = saved.from_json(document, _SOURCE)
+    if folded is None:
+        return restored(whole, _SOURCE, None, (), ())
+    rest = saved.from_json(folded["plan"], _SOURCE)
+    home = HOST if folded["gpu"] is None or folded["gpu"] >= device_count() else folded["gpu"]
+    adapter = _adapter(folded["module"], home)
+    tensors = [rest.definition.specification.inputs[position] for position in rest.constants]
+    arrays = [np.frombuffer(values, t.dtype).reshape(t.extents) for values, t in zip(folded["values"], tensors)]
+    plan = restored(rest, _SOURCE, None, arrays, [ArrayInfo(adapter, tensor._layout(), home) for tensor in tensors])
+    assert isinstance(plan, PlanWithConstants)
+    plan._stand_for(whole)
+    return plan
+
+
+def _adapter(module: str | None, home: int) -> ArrayAdapter:
+    """The constants' kind decides the result's, so it is kept wherever it can be had."""
+    if module is None or not find_spec(module.partition(".")[0]) or (module == "cupy" and home == HOST):
+        return NUMPY if home == HOST else DEVICE_ARRAY
+    example = import_module(module).zeros(1, **{"device": "cpu"} if module == "torch" else {})
+    return read_one(example)[2].adapter
