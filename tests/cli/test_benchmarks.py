@@ -98,3 +98,9 @@ def test_the_cost_model_can_describe_every_candidate_that_is_measured(monkeypatc
         _, offers = pickle.loads(pickle.dumps(measure_costs.prepare(pickle.loads(pickle.dumps((case, H100, False))))))
         families |= {fit_costs.family_and_terms(p, offer, H100)[0] for p, own in offers.items() for offer in own}
     assert families >= {"tile", "permute", "general", "cutensor"}
+
+
+def test_public_models_agree_under_patch(rows_of):
+    pytest.importorskip("transformers")
+    rows = rows_of("public_models.py")
+    assert len(rows) == 3 and all(max(row["errors"]) < 1e-5 for row in rows)
