@@ -1,13 +1,14 @@
 """contract and plan: einsum's notation in front of the builder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .. import native
 from ..arrays import aliases_of, outline
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_dynamo_reading, is_watched, wants_gradient
-from ..builder.definition import definition_of
+from ..builder.definition import PlanDefinition, definition_of
 from ..builder.options import checked, checked_once, positions_of
 from ..builder.placement import described
 from ..calls.cache import cached
@@ -16,11 +17,16 @@ from ..calls.dispatcher import FEWEST_TO_SHARE, dispatcher_for
 from ..core import notation
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import OptionError
+from ..core.groups import Axes
+from ..core.layout import axis_order, dense_strides
 from ..core.notation import Subscripts
 from ..core.options import Options
 from ..core.semirings import ORDINARY
 from ..planner import paths
+from . import views
 from .constants import PlanWithConstants
+from .grouped import contract_grouped, grouping_of, split_all
+from .grouped_plans import GroupedPlan
 from .plans import Plan, make_plan
 from .tracing import is_zero, through_torch
 
@@ -45,6 +51,7 @@ def contract(
     tune: bool = False,
     conj: Iterable[int] = (),
     semiring: str = ORDINARY,
+    sizes: Mapping[Any, int] | None = None,
     stream: Any = None,
 ) -> Any:
     """Return alpha * einsum(subscripts, *operands) + beta * out, as a fresh array of the operands' kind or in `out`.
@@ -60,12 +67,35 @@ def contract(
         # Tests of identity are the quickest, and call no method of whatever was passed.
         and (alpha is _ONE and beta is _ZERO and stream is None and dtype is None and casting is _SAFE)
         and (order is _C and optimize is _AUTO and memory_limit is None and precision is _FULL and device is None)
-        and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY)
+        and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY and sizes is None)
         and native.call_path is not None
         and (result := native.call_path.run(front := subscripts, operands, out, False, SHARED)) is not None
     ):
         return result
     notation.check_operand_count(len(operands))
+    if sizes is not None or (isinstance(subscripts, str) and "(" in subscripts):
+        grouping = grouping_of(subscripts, operands, sizes)
+        if grouping is not None:
+            return contract_grouped(
+                contract,
+                grouping,
+                operands,
+                out,
+                order,
+                alpha=alpha,
+                beta=beta,
+                dtype=dtype,
+                casting=casting,
+                optimize=optimize,
+                memory_limit=memory_limit,
+                precision=precision,
+                device=device,
+                engine=engine,
+                tune=tune,
+                conj=conj,
+                semiring=semiring,
+                stream=stream,
+            )
     if type(optimize) is not str:
         optimize = paths.frozen(optimize)
     if type(conj) is not tuple or conj:
@@ -126,21 +156,53 @@ def plan(
     tune: bool = False,
     conj: Iterable[int] = (),
     semiring: str = ORDINARY,
+    sizes: Mapping[Any, int] | None = None,
     constants: Iterable[int] = (),
 ) -> Plan:
     """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors."""
     subscripts, operands = notation.split_arguments(subscripts, operands)
     notation.check_operand_count(len(operands))
+    options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
+    options, positions = checked(options, len(operands)), positions_of(constants, "constants", len(operands))
+    grouping = grouping_of(subscripts, operands, sizes)
+    if grouping is None:
+        return _plan(subscripts, operands, out, options, positions)
+    output = grouping.output
+    modes = tuple(axes.modes for axes in grouping.inputs), output.modes
+    view = None if out is None else views.split(out, output, "out")
+    merging = output if max(output.counts, default=0) > 1 else None
+    if merging and order == "any":
+        options = options._replace(order="C")
+    plain = _plan(modes, split_all(operands, grouping.inputs), view, options, positions, merging)
+    return GroupedPlan(plain, grouping, positions)
+
+
+def _in_fortran_order(definition: PlanDefinition, axes: Axes) -> PlanDefinition:
+    """With a result that is in Fortran's order once its modes are merged."""
+    strides = views.split_strides(axes, dense_strides(axes.shape, axis_order(len(axes.shape), "F")))
+    output = TensorDescriptor(axes.modes, axes.extents, definition.specification.output._dtype, strides=strides)
+    return replace(definition, specification=replace(definition.specification, output=output))
+
+
+def _plan(
+    subscripts: Subscripts,
+    operands: Sequence[Any],
+    out: Any,
+    options: Options,
+    positions: Sequence[int],
+    merging: Axes | None = None,
+) -> Plan:
     given = operands if out is None else (*operands, out)
     # A descriptor stands for an array at an address of its own.
     found = [(-1 - n, t) if isinstance(t, TensorDescriptor) else outline(t) for n, t in enumerate(given)]
     pointers, tensors = [pointer for pointer, _ in found], [tensor for _, tensor in found]
-    options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
-    definition = definition_of(subscripts, checked(options, len(operands)), tensors, out is not None)
+    definition = definition_of(subscripts, options, tensors, out is not None)
+    if merging and out is None and options.order == "F":
+        definition = _in_fortran_order(definition, merging)
     placed = described(tensors, definition.options)
     example_out = None if out is None else placed[-1]._replace(writable=True)
     inputs = tuple(placed[: len(operands)])
-    if positions := positions_of(constants, "constants", len(operands)):
+    if positions:
         for position in positions:
             if isinstance(operands[position], TensorDescriptor):
                 raise OptionError(f"operand {position} is a constant, so it must be an array and not a descriptor")

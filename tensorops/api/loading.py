@@ -14,7 +14,9 @@ from ..builder.placement import described
 from ..calls.binding import planned_binding
 from ..core.errors import OptionError, PlanFileError, ShapeError
 from ..cuda.device import device_count, gpu_index
+from . import views
 from .constants import PlanWithConstants
+from .grouped_plans import saved_grouping, with_saved_groups
 from .plans import Plan
 
 
@@ -30,7 +32,10 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         raise OptionError(
             f"{path} has constants at positions {list(positions)}, but constants= lists {len(arrays)} array(s)"
         )
-    return restored(stored, path, device, arrays, [read_one(array)[2] for array in arrays])
+    if stored.groups:
+        inputs = saved_grouping(stored).inputs
+        arrays = [views.split(array, inputs[n], f"operand {n}") for n, array in zip(positions, arrays)]
+    return with_saved_groups(restored(stored, path, device, arrays, [read_one(array)[2] for array in arrays]), stored)
 
 
 def restored(

@@ -10,6 +10,7 @@ from ..arrays import DEVICE_ARRAY, HOST, NUMPY, ArrayAdapter, ArrayInfo, read_on
 from ..builder import saved
 from ..cuda.device import device_count
 from .constants import PlanWithConstants
+from .grouped_plans import GroupedPlan, with_saved_groups
 from .loading import restored
 from .plans import Plan
 
@@ -19,6 +20,7 @@ _MODULES = {"PyTorch": "torch", "CuPy": "cupy", "JAX": "jax.numpy"}
 
 def reduced(plan: Plan) -> tuple[Any, ...]:
     document = saved.to_json(plan._saved())
+    plan = plan._plain if isinstance(plan, GroupedPlan) else plan
     if not isinstance(plan, PlanWithConstants):
         return unpickle_plan, (document,)
     folded = {
@@ -34,7 +36,7 @@ def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:
     """Stored pickles name this function, so its module, its name and its arguments must stay."""
     whole = saved.from_json(document, _SOURCE)
     if folded is None:
-        return restored(whole, _SOURCE, None, (), ())
+        return with_saved_groups(restored(whole, _SOURCE, None, (), ()), whole)
     rest = saved.from_json(folded["plan"], _SOURCE)
     home = HOST if folded["gpu"] is None or folded["gpu"] >= device_count() else folded["gpu"]
     adapter = _adapter(folded["module"], home)
@@ -43,7 +45,7 @@ def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:
     plan = restored(rest, _SOURCE, None, arrays, [ArrayInfo(adapter, tensor._layout(), home) for tensor in tensors])
     assert isinstance(plan, PlanWithConstants)
     plan._stand_for(whole)
-    return plan
+    return with_saved_groups(plan, whole)
 
 
 def _adapter(module: str | None, home: int) -> ArrayAdapter:

@@ -14,6 +14,7 @@ from ..core.errors import OptionError
 from ..core.notation import Term
 from ..core.semirings import ORDINARY
 from .contraction import contract
+from .grouped import grouping_of, split_all
 
 # Past this, or past its 52 labels, NumPy's one loop gives way to NumPy's steps along a path.
 _ONE_LOOP_TERMS = 10**8
@@ -159,7 +160,12 @@ def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
     scalars = [options.get("alpha", 1), options.get("beta", 0)]
     scalars = [to_host(scalar) if hasattr(scalar, "shape") else scalar for scalar in scalars]
     got = to_host(contract(subscripts, *operands, **options))
-    terms, output = notation.parse(written, [array.shape for array in arrays])
+    if grouping := grouping_of(written, arrays, options.get("sizes")):
+        terms, output = tuple(axes.modes for axes in grouping.inputs), grouping.output.modes
+        arrays, got = split_all(arrays, grouping.inputs), got.reshape(grouping.output.extents)
+        old = None if old is None else old.reshape(got.shape)
+    else:
+        terms, output = notation.parse(written, [array.shape for array in arrays])
 
     given = [array.dtype.name for array in (*arrays, got)]
     dtype = dtypes.promote(given) if options.get("dtype") is None else dtypes.name_of(options["dtype"])

@@ -1,6 +1,7 @@
 """DeviceArray: enough of a GPU array to keep data there when NumPy is all that is installed."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,13 @@ class DeviceArray:
     @property
     def device(self) -> str:
         return f"cuda:{self._memory.device.index}"
+
+    def _view(self, shape: Sequence[int], strides: Sequence[int]) -> "DeviceArray":
+        """The same memory under other axes. Like every DeviceArray, the view must cover it with no gaps."""
+        view, layout = object.__new__(DeviceArray), self._layout
+        byte_strides = tuple(stride * layout.itemsize for stride in strides)
+        view._layout, view._memory = layout._replace(shape=tuple(shape), byte_strides=byte_strides), self._memory
+        return view
 
     def to_numpy(self) -> np.ndarray:
         """A copy on the host. Waits for the work that writes this array."""

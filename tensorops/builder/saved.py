@@ -7,6 +7,7 @@ make a kernel, a stride or a size that planning would not have made.
 import json
 import os
 import zlib
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from .. import store
 from ..core import dtypes
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import PlanFileError, TensorOpsError
+from ..core.groups import cut
+from ..core.notation import MAX_MODES
 from ..core.options import Options, check_choice
 from ..core.units import format_bytes
 from ..program.steps import Choices
@@ -21,7 +24,9 @@ from .definition import PlanDefinition
 from .options import checked
 from .specification import OPERATORS, Specification, arithmetic_type
 
-FORMAT, VERSION = "tensorops plan", 2
+FORMAT, VERSION = "tensorops plan", 3
+# Only groups need version 3, so other plans are written for earlier releases to open too.
+_VERSION_WITHOUT_GROUPS = 2
 MAX_FILE_BYTES = 8 * 2**20
 _ADDED_IN_VERSION_2 = {"semiring": "sum-product", "constants": []}
 
@@ -34,6 +39,7 @@ class Saved(NamedTuple):
     environment: dict[str, str]
     choices: Choices  # with constants, the routes are those of the plan that is left once they are folded
     constants: tuple[int, ...] = ()
+    groups: tuple[tuple[int, ...], ...] = ()  # for each input and then the output, how many modes each axis holds
 
 
 def _checksum(document: dict[str, Any]) -> str:
@@ -50,12 +56,13 @@ def to_json(saved: Saved) -> str:
     specification, options = saved.definition.specification, saved.definition.options
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if saved.groups else _VERSION_WITHOUT_GROUPS,
         "inputs": [_tensor_entry(tensor) for tensor in specification.inputs],
         "output": _tensor_entry(specification.output),
         **{name: getattr(specification, name) for name in ("dtype", "casting", "reduce", "combine", "any_order")},
         "semiring": specification.semiring,
         "constants": saved.constants,
+        **({"groups": saved.groups} if saved.groups else {}),
         **{name: getattr(options, name) for name in ("precision", "device", "engine", "tune", "memory_limit")},
         "operands_on_host": saved.operands_on_host,
         "environment": saved.environment,
@@ -115,6 +122,23 @@ def _tensor(entry: dict[str, Any]) -> TensorDescriptor:
     return tensor.conj() if _field(entry, "conjugated", bool) else tensor
 
 
+def _groups(document: dict[str, Any], tensors: tuple[TensorDescriptor, ...]) -> tuple[tuple[int, ...], ...]:
+    groups = _field(document, "groups", [[int]])
+    fit = (
+        len(counts) <= MAX_MODES and min(counts, default=0) >= 0 and sum(counts) == len(tensor.modes)
+        for counts, tensor in zip(groups, tensors)
+    )
+    if len(groups) != len(tensors) or not all(fit):
+        raise PlanFileError(f"'groups' cannot be {groups!r:.60}")
+    result = tensors[-1]._layout().compacted()
+    for group in cut(list(zip(result.shape, result.strides)), groups[-1]):
+        long = [(extent, stride) for extent, stride in group if extent > 1]
+        is_apart = any(outer != extent * stride for (_, outer), (extent, stride) in pairwise(long))
+        if len(group) > 1 and (document["any_order"] or (is_apart and result.nbytes)):
+            raise PlanFileError("'groups' merges modes that do not lie together in the output")
+    return tuple(map(tuple, groups))
+
+
 def _interpret(document: dict[str, Any]) -> Saved:
     inputs, output = tuple(map(_tensor, _field(document, "inputs", [dict]))), _tensor(_field(document, "output", dict))
     casting, reduce, combine = (_field(document, name, str) for name in ("casting", "reduce", "combine"))
@@ -145,6 +169,7 @@ def _interpret(document: dict[str, Any]) -> Saved:
         environment,
         choices,
         tuple(constants),
+        _groups(document, (*inputs, output)) if document["version"] > _VERSION_WITHOUT_GROUPS else (),
     )
 
 
@@ -168,7 +193,7 @@ def from_json(content: str | bytes, path: str | os.PathLike[str]) -> Saved:
     if type(version) is int and version > VERSION:
         raise PlanFileError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade tensorops")
     try:
-        if version not in (1, VERSION) or document.get("checksum") != _checksum(document):
+        if version not in (1, 2, 3) or document.get("checksum") != _checksum(document):
             raise PlanFileError("its content does not match its version and checksum")
         return _interpret(document | _ADDED_IN_VERSION_2 if version == 1 else document)
     except (TensorOpsError, RecursionError) as error:

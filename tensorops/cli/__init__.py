@@ -22,6 +22,7 @@ _EXAMPLES = """examples:
   tensorops explain "ik,kj->ij" --shapes 512x64 64x512
   tensorops bench "nij,njk->nik" --sizes n=100000 i=3 j=3 k=3 --plot speed.png
   tensorops verify "ij->ji" matrix.npy
+  tensorops verify "b (h p) -> (b h) p" --shapes 8x6 --sizes p=2
   tensorops tune --cases cases.json --only ladder"""
 
 
@@ -35,11 +36,16 @@ def _parser() -> argparse.ArgumentParser:
         add("subscripts", nargs="?", help='in quotes, such as "ik,kj->ij"')
         add("files", nargs="*", metavar="FILE.npy", help="the operands")
         add("--shapes", nargs="+", metavar="2x3", help="of each operand; () for a scalar")
-        add("--sizes", nargs="+", metavar="i=2", help="the extent of each mode")
+        add(
+            "--sizes",
+            nargs="+",
+            metavar="i=2",
+            help="the extent of each mode; beside shapes or files, of those in groups",
+        )
         add(
             "--cases",
             metavar="FILE.json",
-            help="a list of objects with expr and shapes, and perhaps name, dtype and path",
+            help="a list of objects with expr and shapes, and perhaps name, dtype, path and sizes",
         )
         add(
             "--only",

@@ -5,14 +5,16 @@ import math
 import re
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..api import views
+from ..api.grouped import grouping_of, split_all
 from ..arrays.host import out_of_host_memory
-from ..core import dtypes, notation
+from ..core import dtypes, groups, notation
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import OptionError, TensorOpsError
 from ..core.notation import Term
@@ -22,6 +24,8 @@ _MAX_FILE_BYTES = 64 * 2**20
 
 
 class Case(NamedTuple):
+    """The tensors and arrays have an axis for each mode, as other libraries take them."""
+
     name: str
     subscripts: str
     tensors: Sequence[TensorDescriptor]
@@ -29,6 +33,13 @@ class Case(NamedTuple):
     path: Any = None
     arrays: Sequence[np.ndarray] | None = None  # from .npy files; without them the operands are random
     field: str = ""  # the science that the case comes from, if its file says
+    sizes: Mapping[str, int] | None = None
+    grouping: groups.Grouping | None = None
+    written: Sequence[TensorDescriptor] = ()  # the tensors, with the axes that the subscripts give them
+
+    def merged(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """The operands with the axes that the subscripts give them."""
+        return list(map(views.merged, operands, self.grouping.inputs)) if self.grouping else operands
 
     @property
     def extents(self) -> dict[notation.Mode, int]:
@@ -58,9 +69,21 @@ def _random_array(rng: np.random.Generator, tensor: TensorDescriptor, scale: flo
         raise out_of_host_memory(tensor._layout().nbytes) from None
 
 
-def make_case(name: str, subscripts: str, shapes: Sequence[Sequence[int]], dtype: Any, path: Any = None) -> Case:
-    terms, output = notation.parse(subscripts, shapes)
-    return Case(name, subscripts, [TensorDescriptor(t, shape, dtype) for t, shape in zip(terms, shapes)], output, path)
+def make_case(
+    name: str, subscripts: str, shapes: Sequence[Sequence[int]], dtype: Any, path: Any = None, sizes: Any = None
+) -> Case:
+    written = [TensorDescriptor(range(len(shape)), shape, dtype) for shape in shapes]
+    return _case(name, subscripts, written, sizes)._replace(path=path)
+
+
+def _case(name: str, subscripts: str, written: Sequence[TensorDescriptor], sizes: Any) -> Case:
+    if grouping := grouping_of(subscripts, written, sizes):
+        terms, output = tuple(axes.modes for axes in grouping.inputs), grouping.output.modes
+    else:
+        terms, output = notation.parse(subscripts, [tensor.shape for tensor in written])
+    split = split_all(written, grouping.inputs) if grouping else written
+    tensors = [TensorDescriptor(term, t.extents, t._dtype, strides=t.strides) for term, t in zip(terms, split)]
+    return Case(name, subscripts, tensors, output, sizes=sizes, grouping=grouping, written=written)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -70,19 +93,26 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, filter(None, extents)))
 
 
-def _shapes_from_sizes(subscripts: str, given: Sequence[str]) -> list[list[int]]:
+def _sizes(given: Sequence[str]) -> dict[str, int]:
     sizes = {}
     for entry in _as_typed(" ".join(given)).replace(",", " ").split():
         if not (match := re.fullmatch("([^=]+)=([0-9]{1,19})", entry)):
             raise OptionError(f"a size is written like i=2, not {entry!r:.80}")
         sizes[match[1]] = int(match[2])
+    return sizes
+
+
+def _shapes_from_sizes(subscripts: str, sizes: Mapping[str, int]) -> list[list[int]]:
     if "..." in subscripts:
         raise OptionError("--sizes cannot tell what '...' stands for; pass --shapes")
-    has_names = any(len(mode) > 1 for mode in sizes)
-    terms = [term.split() if has_names else term.replace(" ", "") for term in subscripts.partition("->")[0].split(",")]
-    if missing := sorted({mode for term in terms for mode in term} - sizes.keys()):
+    if groups.has_groups(subscripts):
+        terms = groups.read(subscripts, groups.checked_sizes(sizes))[:-1]
+    else:
+        has_names, texts = any(len(mode) > 1 for mode in sizes), subscripts.partition("->")[0].split(",")
+        terms = [[(mode,) for mode in (text.split() if has_names else text.replace(" ", ""))] for text in texts]
+    if missing := sorted({mode for term in terms for group in term for mode in group} - sizes.keys()):
         raise OptionError(f"--sizes lacks {', '.join(missing):.200}")
-    return [[sizes[mode] for mode in term] for term in terms]
+    return [[math.prod(sizes[mode] for mode in group) for group in term] for term in terms]
 
 
 def _array(file: str) -> np.ndarray:
@@ -121,7 +151,8 @@ def read_cases(file: str | Path, dtype: str | None = None, only: str = "") -> li
         name = str(entry.get("name", entry["expr"])).encode(errors="backslashreplace").decode()
         if only in name:
             try:
-                case = make_case(name, entry["expr"], shapes, dtype or entry.get("dtype", "float32"), entry.get("path"))
+                own_type = dtype or entry.get("dtype", "float32")
+                case = make_case(name, entry["expr"], shapes, own_type, entry.get("path"), entry.get("sizes"))
             except TensorOpsError as error:
                 raise OptionError(f"{file}, case {number} ({name:.60}): {error}") from None
             cases.append(case._replace(field=str(entry.get("field", ""))))
@@ -139,23 +170,25 @@ def _as_typed(argument: str) -> str:
 
 
 def cases_of(given: Namespace) -> list[Case]:
-    subscripts, sources = given.subscripts, sum(map(bool, (given.files, given.shapes, given.sizes, given.cases)))
+    subscripts, has_groups = given.subscripts, groups.has_groups(given.subscripts)
+    # Beside shapes or files, sizes tell how the groups split.
+    only_splits = has_groups and (given.files or given.shapes)
+    sources = sum(map(bool, (given.files, given.shapes, given.sizes and not only_splits, given.cases)))
     if subscripts and subscripts.endswith(".json") and not sources:
         return read_cases(subscripts, given.dtype, _as_typed(given.only))
     if sources != 1 or (subscripts is None) != bool(given.cases):
         raise OptionError("pass subscripts and then one of --shapes, --sizes and .npy files; or pass --cases alone")
     if given.cases:
         return read_cases(given.cases, given.dtype, _as_typed(given.only))
-    subscripts = _as_typed(subscripts)
+    subscripts, sizes = _as_typed(subscripts), _sizes(given.sizes or ())
     if not given.files:
-        shapes = list(map(_shape, given.shapes)) if given.shapes else _shapes_from_sizes(subscripts, given.sizes)
-        return [make_case(subscripts, subscripts, shapes, given.dtype or "float32")]
+        shapes = list(map(_shape, given.shapes)) if given.shapes else _shapes_from_sizes(subscripts, sizes)
+        return [
+            make_case(subscripts, subscripts, shapes, given.dtype or "float32", sizes=sizes if has_groups else None)
+        ]
     arrays = list(map(_array, given.files))
     if given.dtype:
         arrays = [array.astype(dtypes.to_numpy(dtypes.name_of(given.dtype))) for array in arrays]
-    terms, output = notation.parse(subscripts, [array.shape for array in arrays])
-    tensors = [
-        TensorDescriptor(term, array.shape, array.dtype, order="F" if np.isfortran(array) else "C")
-        for term, array in zip(terms, arrays)
-    ]
-    return [Case(subscripts, subscripts, tensors, output, arrays=arrays)]
+    written = [TensorDescriptor(range(x.ndim), x.shape, x.dtype, order="F" if np.isfortran(x) else "C") for x in arrays]
+    case = _case(subscripts, subscripts, written, sizes or None)
+    return [case._replace(arrays=split_all(arrays, case.grouping.inputs) if case.grouping else arrays)]

@@ -38,6 +38,7 @@ def _optimize(text: str) -> Any:
 def _options(given: Namespace, case: Case) -> dict[str, Any]:
     options = {name: getattr(given, name) for name in ("device", "engine", "precision", "memory_limit")}
     options["optimize"] = _optimize(given.optimize) if given.optimize else case.path
+    options["sizes"] = case.sizes
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -64,14 +65,16 @@ def _save_figure(ax: Any, file: str) -> None:
 
 
 def _explain(case: Case, given: Namespace) -> tuple[Report, str]:
-    plan = contraction.plan(case.subscripts, *case.tensors, **_options(given, case))
+    plan = contraction.plan(case.subscripts, *case.written, **_options(given, case))
     if given.plot:
         _save_figure(plan.plot(), given.plot)
     return _described(plan), plan.explain()
 
 
 def _verify(case: Case, given: Namespace) -> tuple[Report, str]:
-    found = verification.verify(case.subscripts, *case.operands(), **_on_best_device(_options(given, case)))
+    found = verification.verify(
+        case.subscripts, *case.merged(case.operands()), **_on_best_device(_options(given, case))
+    )
     report = {
         "ok": found.ok,
         "error": found.error if math.isfinite(found.error) else None,
@@ -82,20 +85,20 @@ def _verify(case: Case, given: Namespace) -> tuple[Report, str]:
 
 def _tune(case: Case, given: Namespace) -> tuple[Report, str]:
     plans = [
-        contraction.plan(case.subscripts, *case.tensors, **_options(given, case), tune=tune) for tune in (False, True)
+        contraction.plan(case.subscripts, *case.written, **_options(given, case), tune=tune) for tune in (False, True)
     ]
     if given.save:
         plans[1].save(given.save)
     job = peers.job_of(case, plans[0].device)
-    before, after = (steady_seconds(partial(plan, *job.operands), job.device) for plan in plans)
+    before, after = (steady_seconds(partial(plan, *case.merged(job.operands)), job.device) for plan in plans)
     text = f"{plans[1].explain()}\nmeasured {format_seconds(after)}, against {format_seconds(before)} untuned"
     return {**_described(plans[1]), "seconds": after, "untuned_seconds": before}, text
 
 
 def _bench(case: Case, given: Namespace) -> tuple[Report, str]:
-    plan = contraction.plan(case.subscripts, *case.tensors, **_options(given, case))
+    plan = contraction.plan(case.subscripts, *case.written, **_options(given, case))
     job = peers.job_of(case, plan.device, plan.path)
-    call = partial(plan, *job.operands)
+    call = partial(plan, *case.merged(job.operands))
     ours = steady_seconds(call, job.device)
     outcome = peers.compare(job, peers.installed(job.device), call(), _PEER_TOLERANCE)
     seconds, failed = {"tensorops": ours, **outcome.seconds}, outcome.failed

@@ -100,7 +100,7 @@ def test_a_plan_from_elsewhere_keeps_its_path_and_says_so(file, operands):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3}, "version 3.* upgrade"),
+        ({"version": 4}, "version 4.* upgrade"),
         ({"semiring": "max-max"}, "semiring must be one of"),
         ({"constants": [3]}, "'constants' cannot be"),
         ({"format": "other"}, "not a tensorops plan"),

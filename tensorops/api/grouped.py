@@ -1,0 +1,71 @@
+"""A call whose axes split and merge, as a plain one on views. torch.compile traces this code, so it stays plain."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import caches
+from ..arrays.torch_private import is_dynamo_reading
+from ..core import groups
+from ..core.groups import Axes, Grouping, Sizes
+from ..core.notation import Mode, Subscripts
+from . import views
+
+# Every character from here on is a label.
+_FIRST_LABEL = 0x100
+
+
+def grouping_of(subscripts: Subscripts, operands: Sequence[Any], sizes: Any) -> Grouping | None:
+    """None if the subscripts have no group. The sizes are checked either way."""
+    if sizes is None and not groups.has_groups(subscripts):
+        return None
+    shapes, checked = tuple([views.shape_of(operand) for operand in operands]), groups.checked_sizes(sizes)
+    if isinstance(subscripts, str) and groups.has_groups(subscripts):
+        is_plain = not is_dynamo_reading() and all(type(extent) is int for shape in shapes for extent in shape)
+        # Symbolic extents cannot be keys.
+        return (_remembered if is_plain else groups.resolve)(subscripts, shapes, checked)
+    if checked:
+        groups.check_plain(subscripts, shapes, checked)
+    return None
+
+
+_remembered: Callable[[str, tuple[tuple[int, ...], ...], Sizes], Grouping] = caches.bounded(256)(groups.resolve)
+
+
+def split_all(operands: Sequence[Any], inputs: Sequence[Axes]) -> list[Any]:
+    return [views.split(operand, axes, f"operand {n}") for n, (operand, axes) in enumerate(zip(operands, inputs))]
+
+
+def contract_grouped(
+    contract: Callable[..., Any], grouping: Grouping, operands: Sequence[Any], out: Any, order: Any, **options: Any
+) -> Any:
+    arrays, output = split_all(operands, grouping.inputs), grouping.output
+    if out is not None:
+        view = views.split(out, output, "out")
+        contract(_in_letters(grouping.inputs, output), *arrays, out=view, order=order, **options)
+        return out
+    # Modes merge without a copy only in C order, so Fortran's is had as the transpose of that.
+    merges = isinstance(order, str) and any(count > 1 for count in output.counts)
+    is_transposed = merges and order == "F"
+    if merges and order in ("F", "any"):
+        output, order = output.reversed() if is_transposed else output, "C"
+    result = views.merged(contract(_in_letters(grouping.inputs, output), *arrays, order=order, **options), output)
+    return views.transposed(result) if is_transposed else result
+
+
+def _in_letters(inputs: Sequence[Axes], output: Axes) -> str:
+    """Only a string reaches the compiled path, and words might be read as letters."""
+    letters: dict[Mode, str] = {}
+    terms = []
+    for axes in (*inputs, output):
+        term = ""
+        for group in axes.groups:
+            for mode in group:
+                if mode not in letters:
+                    letters[mode] = str(mode) if _is_letter(mode) else chr(_FIRST_LABEL + len(letters))
+                term += letters[mode]
+        terms.append(term)
+    return ",".join(terms[:-1]) + "->" + terms[-1]
+
+
+def _is_letter(mode: Mode) -> bool:
+    return isinstance(mode, str) and len(mode) == 1 and mode.isascii() and mode.isalpha()
