@@ -3,6 +3,7 @@
 import _thread
 import io
 import re
+import signal
 import sys
 import threading
 import time
@@ -181,7 +182,10 @@ class Terminal(io.StringIO):
         return True
 
 
-def test_a_long_run_is_sliced_shows_progress_and_stops_on_an_interrupt(device, monkeypatch):
+def test_a_long_run_is_sliced_shows_progress_and_stops_on_an_interrupt(device, monkeypatch, request):
+    # A shell starts its background jobs with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     """Uninterrupted it would take minutes."""
     extent = 200_000 if device == "cpu" else 6_000_000
     a, terminal = np.ones((extent, 64), "int32"), Terminal()
