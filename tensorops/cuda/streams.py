@@ -1,5 +1,6 @@
 """Streams, and ordering between them."""
 
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -165,8 +166,9 @@ class Event:
         """What is queued on `stream` from now on comes after this moment."""
         check(driver().cuStreamWaitEvent(stream, self._handle, 0))
 
-    def __del__(self) -> None:
-        if hasattr(self, "_handle"):
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        # At exit the bindings may already be gone.
+        if hasattr(self, "_handle") and not exiting():
             self._destroy(self._handle)
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -78,9 +79,9 @@ def test_constants_from_a_missing_gpu_stay_on_the_host(rng):
     np.testing.assert_array_equal(plan(arrays[0], arrays[3]), np.einsum(CHAIN, *arrays))
 
 
-@pytest.mark.filterwarnings("ignore:the pickled plan")
 def test_a_stored_pickle_still_opens():
-    plan = pickle.loads((ROOT / "tests/stored/plan_with_constants.pickle").read_bytes())
+    with warnings.catch_warnings(action="ignore"):  # On another machine it says that it plans again.
+        plan = pickle.loads((ROOT / "tests/stored/plan_with_constants.pickle").read_bytes())
     x, b, c = np.arange(6.0).reshape(2, 3), np.arange(12.0).reshape(3, 4), np.arange(20.0).reshape(4, 5)
     np.testing.assert_array_equal(plan(x), x @ b @ c)
 
