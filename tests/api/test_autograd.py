@@ -239,3 +239,9 @@ def test_a_small_view_of_a_large_tensor_is_not_saved_as_a_view():
         result = to.einsum("ij,jk->ik", big[:, :4], w)
     assert [t.untyped_storage().nbytes() for t in saved] == [2**14]
     torch.testing.assert_close(torch.autograd.grad(result.sum(), w)[0], big[:, :4].sum(0)[:, None].expand(4, 4))
+
+
+def test_an_empty_sum_is_zero_beside_an_infinity():
+    empty, infinite = torch.ones(0, requires_grad=True), torch.full((2,), torch.inf, requires_grad=True)
+    result = to.einsum("b,a,f->a", empty, infinite, infinite)
+    assert not result.any() and not torch.autograd.grad(result.sum(), infinite)[0].any()

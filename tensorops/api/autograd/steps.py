@@ -111,7 +111,8 @@ def steps_of(
     whole = OperatorStep(request.terms, request.output, settled, is_planned)
     # Saved intermediates would break a limit on memory, and in float16 they could overflow.
     is_unsplit = options.memory_limit is not None or (request.dtype == "float16" and options.precision != "fp16")
-    if not has_gradient or count < 3 or is_unsplit:
+    # An empty sum is zero, which a later step could multiply by an infinity.
+    if not has_gradient or count < 3 or is_unsplit or 0 in request.extents:
         return [(tuple(range(count)), whole)]
 
     tree = StepTree(request.terms, request.output, request.extents).follow(optimize)
