@@ -173,7 +173,8 @@ def test_every_tracer_sees_the_contraction(device):
 
     exported, other = torch.export.export(Square(), (x,), strict=False).module(), (x + 1).requires_grad_()
     compiled = torch.compile(Square(), fullgraph=True, backend="aot_eager")
-    for traced in (torch.jit.trace(Square(), x), make_fx(Square())(x), exported, compiled):
+    scripted = [torch.jit.trace(Square(), x)] if hasattr(torch.jit, "trace") else []  # PyTorch 2.16 has none.
+    for traced in (*scripted, make_fx(Square())(x), exported, compiled):
         assert traced(x + 1) == 26 and torch.autograd.grad(traced(other), other)[0].tolist() == [8, 12]
     assert torch.func.linearize(Square(), x)[1](x) == 20
     assert torch.func.grad(lambda y: to.plan("i,i", y, y)(y, y))(x).tolist() == [2, 4]

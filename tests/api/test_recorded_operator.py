@@ -28,8 +28,9 @@ RECORDERS = {
     "export": lambda module, x: torch.export.export(module, (x,), strict=False).module(),
     "decomposed": lambda module, x: torch.export.export(module, (x,), strict=False).run_decompositions().module(),
     "make_fx": made_fx,
-    "jit": torch.jit.trace,
 }
+if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has no TorchScript.
+    RECORDERS["jit"] = torch.jit.trace
 
 
 def dual_tangent(function, x):

@@ -139,7 +139,9 @@ def test_a_patched_model_can_be_traced_scripted_and_exported():
     expected = layer(x)
     with patch():
         exported = [torch.export.export(layer, (x,), strict=strict).run_decompositions() for strict in (False, True)]
-        models = [torch.jit.trace(layer, x), torch.jit.script(layer), *(program.module() for program in exported)]
+        models = [program.module() for program in exported]
+        if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has no TorchScript.
+            models += torch.jit.trace(layer, x), torch.jit.script(layer)
     assert not any("tensorops" in str(program.graph) for program in exported)
     for model in models:
         torch.testing.assert_close(model(x), expected)

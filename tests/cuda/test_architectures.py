@@ -56,7 +56,7 @@ def test_offered_kernels_compile(architecture):
     specs.append(any_shape.transposition(Problem((70, 90), (across,), along, "float32"), target.processors))
     specs.append(any_shape.multiplication(Problem((70, 90), (across, along), along, "float32"), target.processors))
     tiled = {"tile", "permute"} if architecture >= 80 else set()
-    assert {spec.name for spec in specs} == {"general", "merged", "grouped", "transpose", *tiled}
+    assert {spec.name for spec in specs} == {"general", "merged", "grouped", "transpose", "multiply", *tiled}
     for spec in specs:
         assert spec.shared_bytes <= target.shared_bytes - 1024
         assert nvrtc.compile_cubin(spec.source, architecture).startswith(b"\x7fELF")
