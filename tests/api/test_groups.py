@@ -184,7 +184,7 @@ def test_only_plans_with_groups_take_version_3(tmp_path):
 
 @pytest.mark.parametrize("way", ["eager", "compiled", "dynamic"])
 def test_gradients_in_pytorch(rng, device, way):
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", "2.7" if way == "eager" else "2.11")
     x, w = (torch.tensor(numbers(rng, *shape), device=device, requires_grad=True) for shape in [(2, 12), (15,)])
     plan = to.plan(HEADS, x, w, sizes=SIZES)
 
@@ -201,7 +201,7 @@ def test_gradients_in_pytorch(rng, device, way):
 
 
 def test_gradients_in_jax(rng):
-    jax = pytest.importorskip("jax")
+    jax = pytest.importorskip("jax", "0.10")
     x, w = numbers(rng, 2, 12).astype("float32"), numbers(rng, 15).astype("float32")
     got = jax.jit(jax.grad(lambda x, w: (to.contract(HEADS, x, w, sizes=SIZES) ** 2).sum()))(x, w)
     np.testing.assert_array_equal(got, jax.grad(lambda x: (heads(x, w, jax.numpy.einsum) ** 2).sum())(x))
