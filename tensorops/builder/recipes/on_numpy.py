@@ -60,6 +60,7 @@ def _pair(first: Term, second: Term, kept: Term, wanted: Term | None) -> tuple[F
     batch_of, rows_of, summed_of = (_picker(first, group) for group in (batch, rows, summed))
     columns_of = _picker(second, columns)
     left, right = _reordering(first, batch + rows + summed), _reordering(second, batch + summed + columns)
+    is_matrix = len(rows) == len(columns) == 1
     prod, matmul, longest_run = math.prod, np.matmul, dtypes.LONGEST_RUN
 
     def by_matrices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -76,7 +77,8 @@ def _pair(first: Term, second: Term, kept: Term, wanted: Term | None) -> tuple[F
         product = _in_chunks(a, b) if is_chunked else matmul(a, b)
         if stack:
             return product.reshape(stack + tall + wide)
-        product.resize(tall + wide, refcheck=False)  # Unlike a reshaped view, it still owns its memory.
+        if not is_matrix:
+            product.resize(tall + wide, refcheck=False)  # Unlike a reshaped view, it still owns its memory.
         return product
 
     def as_they_are(a: np.ndarray, b: np.ndarray) -> np.ndarray:

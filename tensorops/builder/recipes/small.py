@@ -64,9 +64,12 @@ def small_recipe(subscripts: Subscripts, options: Options, arrays: Sequence[np.n
     array, is_scalar, quiet = np.array, not output, _QUIET.copy
     may_be_view = len(arrays) == 1 and len(set(terms[0])) == len(output)
     layout: Any = "K" if options.order == "any" else order
+    may_be_ready = bool(output) and not may_be_view and order == "C" and dtype not in dtypes.HALVES
 
     def finished(*operands: np.ndarray) -> Any:
         value = compute(*operands)
+        if may_be_ready and value.base is None and value.flags.c_contiguous:
+            return value
         result = array(value, result_type, copy=may_be_view or value.base is not None or None, order=layout)
         return result[()] if is_scalar else result
 
