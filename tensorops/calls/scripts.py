@@ -10,6 +10,7 @@ from .. import native
 from ..arrays import ArrayAdapter
 from ..core import dtypes
 from ..core.formulas import Worksheet, pack
+from ..core.units import ceil_div
 from ..cuda import cublas
 from ..cuda.device import check, driver, get_device
 from ..engines.base import unit_scalars
@@ -64,7 +65,7 @@ class Script:
         self, kind: int, function: Any, places: Sequence[Any], details: Sequence[int], shape: bytes = b""
     ) -> None:
         words = [word for base, offset in places for word in (base % self._base_count, offset)]
-        count = 4 + len(words) + len(details) + -(-len(shape) // 8)
+        count = 4 + len(words) + len(details) + ceil_div(len(shape), 8)
         self.add([kind, count, len(self.functions), len(places), *words, *details])
         self.add(shape)
         self.functions.append(function)

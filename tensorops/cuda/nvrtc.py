@@ -18,15 +18,12 @@ def _compiler_identity() -> str:
     return " ".join([str(libraries.version("nvrtc")), *(wheel.version for wheel in wheels), *_OPTIONS])
 
 
-def _key(source: str, architecture: int) -> str:
-    return f"{_compiler_identity()} sm_{architecture}\n{source}"
-
-
 def compile_cubin(source: str, architecture: int) -> bytes:
-    cubin = store.read("kernels", _key(source, architecture))
+    key = f"{_compiler_identity()} sm_{architecture}\n{source}"
+    cubin = store.read("kernels", key)
     if cubin is None:
         cubin = _run_nvrtc(source, architecture)
-        store.write("kernels", _key(source, architecture), cubin)
+        store.write("kernels", key, cubin)
     return cubin
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...core import dtypes
 from ...core.problem import Access, Problem, Scaling
 from ...core.target import Target
+from ...core.units import round_up
 from ...engines.base import CUDA_TYPES
 from ...engines.costs import predict
 from ...engines.costs.libraries import cublas_terms
@@ -36,7 +37,7 @@ def packed_strides(groups: Groups, extents: Sequence[int]) -> tuple[dict[int, in
         for mode in modes:
             strides[mode] = step
             step *= extents[mode]
-        step = -(-step // unit) * unit
+        step = round_up(step, unit)
     return strides, step
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ... import caches
 from ...core import dtypes
 from ...core.problem import Access, Problem, Scaling
+from ...core.units import round_up
 from ...engines.cublas import Gemm, lean_workspace
 from ...engines.kernels import any_shape, general
 from ...engines.matrices import Factor, Product
@@ -166,7 +167,7 @@ class Multiplication(NamedTuple):
 
     def gemm(self, sizes: Sizes) -> Gemm:
         (a, b, c), volume, (tall, wide) = self[:3], sizes.volume, self.padding
-        m, n, k = -(-volume(self.rows) // tall) * tall, -(-volume(self.columns) // wide) * wide, volume(self.summed)
+        m, n, k = round_up(volume(self.rows), tall), round_up(volume(self.columns), wide), volume(self.summed)
         in_a, in_b, in_c = sizes.strides[a.value.number], sizes.strides[b.value.number], sizes.strides[c.value.number]
         left = Factor(0, a.operation, in_a[a.across[0]] if a.across else m if a.operation == "N" else k)
         right = Factor(1, b.operation, in_b[b.across[0]] if b.across else k if b.operation == "N" else n)

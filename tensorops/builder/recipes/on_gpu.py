@@ -8,6 +8,7 @@ from ...core.formulas import value_of
 from ...core.layout import Layout, axis_order
 from ...core.options import Options
 from ...core.problem import Scaling
+from ...core.units import round_up
 from ...engines.base import CUDA_TYPES
 from ...planner.paths.step_tree import StepTree
 from ...program.arena import ARENA_ALIGNMENT
@@ -179,7 +180,7 @@ class GpuRecipe(Recipe):
             if elements >= MOST_ELEMENTS:
                 return None
             if slot >= 0:
-                slot_bytes[slot] = max(slot_bytes[slot], -(-elements * itemsize // ARENA_ALIGNMENT) * ARENA_ALIGNMENT)
+                slot_bytes[slot] = max(slot_bytes[slot], round_up(elements * itemsize, ARENA_ALIGNMENT))
         if out is None:
             own, itemsize = strides[form.result.number], dtypes.ITEMSIZE[structure.dtype]
             shape = tuple([extents[mode] for mode in structure.output])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....core.formulas import reciprocal
+from ....core.units import ceil_div, round_up
 
 THREADS = 256
 # Where each of the two overhanging modes, and the place in the source's order, lie in the kernel's packed word.
@@ -37,8 +38,8 @@ def _box(extents: Sequence[int], read_order: Sequence[int], capacity: int) -> li
             others = volume // taken[mode]
             taken[mode] = min(extents[mode], capacity // others)
             if _SHORTEST_RUN < taken[mode] < extents[mode]:  # Whole sectors, and boxes of about one size.
-                even = -(-extents[mode] // -(-extents[mode] // (taken[mode] // 8 * 8)))
-                taken[mode] = -(-even // 8) * 8
+                even = ceil_div(extents[mode], ceil_div(extents[mode], taken[mode] // 8 * 8))
+                taken[mode] = round_up(even, 8)
             volume = others * taken[mode]
             if taken[mode] < extents[mode]:
                 break
@@ -60,7 +61,7 @@ def walk(columns: Sequence[Column], leader: int, items: int, reads_in_order: boo
     grid, boxes, last_places = [], 1, 0
     for mode, ((extent, *strides), length) in enumerate(zip(columns, taken)):
         if length < extent:
-            count, tag = -(-extent // length), overhang.get(mode, 0)
+            count, tag = ceil_div(extent, length), overhang.get(mode, 0)
             grid.append((count, *reciprocal(count), *[stride * length for stride in strides], (-extent % length) * tag))
             boxes, last_places = boxes * count, last_places + (length - 1) * tag
     digits, volume = {}, 1
