@@ -6,7 +6,6 @@ from functools import cache
 from ..core import needs
 from ..core.target import Library, Target
 from . import cublas
-from .device import driver_only
 
 NAMES = {library: needs.LIBRARY_NAMES[library] for library in ("nvrtc", "cublas", "cutensor")}
 
@@ -43,12 +42,6 @@ def found(library: str) -> Library:
 
 def version(library: str) -> str | None:
     return needs.show(found(library).version) or None
-
-
-def missing(library: str) -> str:
-    return str(
-        needs.unmet("kernels" if library == "nvrtc" else library, replace(driver_only(), libraries=(Library(library),)))
-    )
 
 
 def unmet(feature: str, target: Target) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..core import dtypes
 from ..core.problem import Problem, Scaling
 from ..core.target import Target
-from ..cuda import cublas, libraries
+from ..cuda import cublas
 from ..cuda.device import Device
 from .base import (
     CUDA_TYPES,
@@ -153,8 +153,6 @@ class GemmLaunch(Launch):
 
 
 def compile(problem: Problem, recipe: Gemm, device: Device, workspace_limit: int | None) -> Compiled | Declined:
-    if libraries.version("cublas") is None:
-        return Declined(libraries.missing("cublas"), always=True)
     types = problem.inputs[0].dtype, problem.output.dtype, problem.dtype
     launch = GemmLaunch(device, recipe, *types, bool(problem.scaling), problem.indirect)
     return Compiled((launch,), recipe.workspace_bytes)
