@@ -129,6 +129,12 @@ class Internals:
         mode_of, key = (_find(self._torch._C, path) for path in ("_get_dispatch_mode", "_TorchDispatchModeKey.PROXY"))
         return bool(self.dispatch_modes() if mode_of is None or key is None else mode_of(key))
 
+    def is_lowering(self) -> bool:
+        """Whether an exported program is being decomposed. Only then does torch.export functionalise it."""
+        mode_of = _find(self._torch._C, "_get_dispatch_mode")
+        key = _find(self._torch._C, "_TorchDispatchModeKey.FUNCTIONAL")
+        return self._torch.compiler.is_exporting() and (mode_of is None or key is None or bool(mode_of(key)))
+
     def may_have_tangents(self) -> bool:
         """Whether forward-mode differentiation is under way."""
         return getattr(self._forward_mode, "_current_level", 0) >= 0

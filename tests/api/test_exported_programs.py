@@ -10,17 +10,20 @@ pytest.importorskip("torch", "2.9")  # Older ones cannot open the archive.
 
 SCRIPT = """
 import sys, torch, tensorops.autograd
-block = torch.export.load(sys.argv[1]).module()
-x, w = torch.tensor([[1.0, 2, -1], [0, 3, 1]], requires_grad=True), block.w
-squares, best = block(x)
-expected = (x @ w @ w.T @ w).square().sum(1)
-assert torch.equal(squares, expected) and torch.equal(best, (x[:, None] + x).amax(2))
-for got, want in zip(*(torch.autograd.grad(result.sum(), (x, w)) for result in (squares, expected))):
-    assert torch.equal(got, want)
+program = torch.export.load(sys.argv[1])
+lowered = program.run_decompositions()
+assert "torch.ops.tensorops" not in lowered.graph_module.code
+for block in (program.module(), lowered.module()):
+    x, w = torch.tensor([[1.0, 2, -1], [0, 3, 1]], requires_grad=True), block.w
+    squares, best = block(x)
+    expected = (x @ w @ w.T @ w).square().sum(1)
+    assert torch.equal(squares, expected) and torch.equal(best, (x[:, None] + x).amax(2))
+    for got, want in zip(*(torch.autograd.grad(result.sum(), (x, w)) for result in (squares, expected))):
+        assert torch.equal(got, want)
 """
 
 
-def test_a_program_exported_under_b91bee3_runs_and_has_gradients():
+def test_a_program_exported_under_b91bee3_runs_lowers_and_has_gradients():
     """In a new process, where only the import of tensorops.autograd registers the operator."""
     file = ROOT / "tests/stored/exported_b91bee3.pt2"
     run = subprocess.run([sys.executable, "-c", SCRIPT, file], capture_output=True, text=True)

@@ -26,7 +26,7 @@ def made_fx(module, x):
 
 RECORDERS = {
     "export": lambda module, x: torch.export.export(module, (x,), strict=False).module(),
-    "decomposed": lambda module, x: torch.export.export(module, (x,), strict=False).run_decompositions().module(),
+    "decomposed": lambda module, x: torch.export.export(module, (x,), strict=False).run_decompositions({}).module(),
     "make_fx": made_fx,
 }
 if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has no TorchScript.
@@ -74,11 +74,13 @@ def test_a_tangent_through_another_semiring_is_refused():
             DERIVATIVES[name](recorded, x)
 
 
-def test_the_operator_keeps_its_schema_and_passes_torchs_checks():
+def test_the_operator_keeps_its_schema_and_both_pass_torchs_checks():
     import tensorops.autograd  # noqa: F401
 
     operator, x = torch.ops.tensorops.contract.default, torch.ones(2, 3, requires_grad=True)
     assert str(operator._schema) == "tensorops::contract(str step, Tensor[] tensors) -> Tensor"
+    step_operator = torch.ops.tensorops.contract_step.default
     graph = made_fx(lambda y: to.contract("ij,kj->ik", y, y), x).graph
-    (text,) = (node.args[0] for node in graph.nodes if node.target is operator)
-    assert set(torch.library.opcheck(operator, (text, [x, x.detach() + 1])).values()) == {"SUCCESS"}
+    (text,) = (node.args[0] for node in graph.nodes if node.target is step_operator)
+    for checked in (operator, step_operator):
+        assert set(torch.library.opcheck(checked, (text, [x, x.detach() + 1])).values()) == {"SUCCESS"}

@@ -163,9 +163,12 @@ def test_patch_reaches_other_libraries_and_ends_with_its_block():
 
 @pytest.mark.parametrize("function", [einsum, to.einsum])
 @pytest.mark.parametrize("equation", ["ij,jk->ik", "ii,jk,ki->j", "ij,kl->ik"])
-def test_a_vectorised_jacobian(function, equation):
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorised_jacobian(function, equation, strategy):
     operands = tuple(torch.randn(3, 3, dtype=torch.float64) for _ in equation.split(","))
-    ours = torch.autograd.functional.jacobian(lambda *x: function(equation, *x), operands, vectorize=True)
+    ours = torch.autograd.functional.jacobian(
+        lambda *x: function(equation, *x), operands, vectorize=True, strategy=strategy
+    )
     torch.testing.assert_close(
         ours, torch.autograd.functional.jacobian(lambda *x: torch.einsum(equation, *x), operands)
     )

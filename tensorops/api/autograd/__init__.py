@@ -5,6 +5,7 @@ It is imported only once a call needs it, since it imports PyTorch.
 
 from collections.abc import Sequence
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from ... import caches
 from ...arrays import to_host
+from ...arrays.torch_private import internals
 from ...builder.options import checked_once
 from ...builder.recipes.order import likeness
 from ...calls.cache import bindings
@@ -21,11 +23,12 @@ from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.semirings import ORDINARY
-from .function import apply, are_plain, check_differentiable, hint
-from .steps import Described, Steps, steps_of
+from .function import apply, are_plain, as_operator, check_differentiable, hint
+from .steps import Described, OperatorStep, Steps, steps_of
 
 _NARROW = (*dtypes.HALVES, "float32")
 _MOST_REMEMBERED = 4096
+_RECORDABLE_ALPHAS = (Real, torch.SymInt, torch.SymFloat, torch.Tensor)
 
 
 def _check(given: Described, planned: Described, any_type: bool) -> None:
@@ -43,6 +46,7 @@ class _Prepared(NamedTuple):
     conjugated: frozenset[int]
     steps: Steps
     result_type: torch.dtype
+    follows_autocast: bool  # by its own casts, or by those of what made its operands
 
 
 _remembered: dict[Any, _Prepared] = {}
@@ -77,7 +81,7 @@ def _prepare(
     if (dtype in dtypes.HALVES and result_type != dtype) or (dtype == "float16" and is_scaled):
         steps[-1] = steps[-1][0], steps[-1][1].changed(dtype="float32")
     casts = {n: getattr(torch, dtype) for n, (_, name) in enumerate(given) if not dtypes.can_cast(name, dtype)}
-    return _Prepared(casts, frozenset(options.conj), steps, getattr(torch, result_type))
+    return _Prepared(casts, frozenset(options.conj), steps, getattr(torch, result_type), is_open and is_narrow)
 
 
 def _as_tensor(array: Any) -> torch.Tensor:
@@ -119,8 +123,12 @@ def contract(
     alpha: Any,
     *operands: Any,
     front: Any = None,
+    is_replayed: bool = False,
 ) -> Any:
-    """`planned` is empty, or else describes a plan's operands and then its result. `axes`, if any, permute it."""
+    """`planned` is empty, or else describes a plan's operands and then its result. `axes`, if any, permute it.
+
+    A call is replayed if it comes from a stored program's operator, and then it must not become that operator again.
+    """
     values = [x if isinstance(x, torch.Tensor) else _as_tensor(x) for x in operands]
     looks, is_plain = [(tensor.shape, tensor.dtype) for tensor in values], are_plain(values)
     if not is_plain:
@@ -130,6 +138,8 @@ def contract(
     kind, has_gradient = "cpu", False
     for tensor in values:
         kind, has_gradient = "cuda" if tensor.is_cuda else kind, has_gradient or tensor.requires_grad
+    # torch.jit.trace checks itself by tracing again without gradients, and wants the same steps.
+    has_gradient = has_gradient and (is_plain or not internals().is_tracing())
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     is_scaled = not isinstance(alpha, (int, float)) or alpha != 1
     manner = autocast, has_gradient and torch.is_grad_enabled(), is_scaled
@@ -140,6 +150,11 @@ def contract(
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
         prepared = _remembered[key] = _prepare(form, looks, *manner)
+    is_stored = not is_plain and not is_replayed and (torch.compiler.is_exporting() or internals().is_tracing())
+    if is_stored and prepared.follows_autocast and autocast is None and isinstance(alpha, _RECORDABLE_ALPHAS):
+        ((_, whole),) = _prepare(form, looks, None, has_gradient=False, is_scaled=False).steps
+        result = _recorded_without_type(whole, values, alpha)
+        return result.permute(_concrete(axes)) if axes else result
     try:
         result = _follow(prepared, values)
     except ShapeError:
@@ -159,6 +174,15 @@ def contract(
         result = _scaled(result.to(torch.promote_types(result.dtype, prepared.result_type)), alpha, form[1].semiring)
     result = result.permute(_concrete(axes)) if axes else result
     return result if result.dtype == prepared.result_type else result.to(prepared.result_type)
+
+
+def _recorded_without_type(step: OperatorStep, tensors: list[torch.Tensor], alpha: Any) -> torch.Tensor:
+    """So that autocast may choose one when the program runs. Alpha goes along, since it comes before the rounding."""
+    if isinstance(alpha, torch.Tensor):
+        tensors = [*tensors, alpha]
+    elif not isinstance(alpha, Real) or alpha != 1:
+        tensors = [*tensors, torch.scalar_tensor(alpha, dtype=torch.float32, device="cpu")]
+    return as_operator(step.changed(dtype=None), tensors)
 
 
 def _scaled(result: torch.Tensor, alpha: Any, semiring: str) -> torch.Tensor:

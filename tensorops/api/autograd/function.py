@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from operator import index as operator_index
 from typing import Any, cast
 
 import torch
@@ -33,7 +34,7 @@ _SPARSEST_VIEW, _LEAST_SPAN = 4, 2**20
 def hint(size: Any) -> int:
     """An extent or stride; if torch.compile keeps it symbolic, its present value, with no promise that it stays."""
     if not isinstance(size, torch.SymInt):
-        return int(size)
+        return operator_index(size)  # Under torch.jit.trace it is a tensor, which `int` would warn of.
     return _UNKNOWN_SIZE if size.node.hint is None else size.node.hint
 
 
@@ -58,7 +59,8 @@ def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
     private = internals()
     if private.is_transforming():
         return Transformable.apply(step, *tensors)
-    if wants_gradient(tensors) or private.may_have_tangents():
+    # torch.jit.trace cannot save a Function, and the operator has derivatives of its own.
+    if (wants_gradient(tensors) or private.may_have_tangents()) and not private.is_tracing():
         return Contraction.apply(step, *map(_for_saving, tensors))
     return _compute(step, tensors)
 
@@ -72,6 +74,10 @@ def _compute(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tenso
             return run(step, tensors, front)
         except TracedTensorError:  # A wrapper that has outlived its transform, which an operator unwraps.
             pass
+    return as_operator(step, tensors)
+
+
+def as_operator(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     from .operator import operator
 
     return operator(step.changed(order="F" if step.options.order == "F" else "C").text, list(tensors))
@@ -169,7 +175,9 @@ def _tangent(
 ) -> torch.Tensor:
     check_differentiable(step.options.semiring)
     given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
-    return reduce(torch.add, (apply(step, *tensors[:n], t, *tensors[n + 1 :]) for n, t in given))
+    rows, is_vectorised = ((*tensors[:n], t, *tensors[n + 1 :]) for n, t in given), internals().is_vectorised
+    terms = (vectorised.compute(step, row) if any(map(is_vectorised, row)) else apply(step, *row) for row in rows)
+    return reduce(torch.add, terms)
 
 
 class Contraction(torch.autograd.Function):

@@ -1,61 +1,43 @@
-"""The operator that PyTorch records when it compiles, exports or traces. Its argument is a step's text.
+"""The operator that exported and traced programs hold. Its name, its schema and a step's text are a stored format.
 
-An exported program holds the operator alone, so the operator needs every derivative of its own.
-torch.library.custom_op is not used, because it takes a tangent for zero without a word.
+PyTorch may decompose it. For torch.export it then becomes standard operators, and otherwise our step operator.
 """
-
-from typing import Any
 
 import torch
 
-from ...arrays.torch_private import internals, wants_gradient
-from .function import Contraction, Transformable, hint, remember, run
-from .steps import OperatorStep
+from ...arrays.torch_private import internals
+from ...core import dtypes
+from . import contract
+from .function import hint
+from .lowering import lowered
+from .step_operator import step_operator
+from .steps import Described, OperatorStep
 
 _library = torch.library.Library("tensorops", "FRAGMENT")
 _library.define("contract(str step, Tensor[] tensors) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 operator = torch.ops.tensorops.contract.default
 
 
-def _compute(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    return run(OperatorStep.parse(text), tensors)
-
-
-def _outline(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+def _decomposed(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
     step = OperatorStep.parse(text)
-    extents: dict[int, Any] = {}
-    for term, tensor in zip(step.terms, tensors):
-        extents.update({mode: extent for mode, extent in zip(term, tensor.shape) if hint(extents.get(mode, 1)) == 1})
-    like = max(tensors, key=lambda tensor: tensor.device.type != "cpu")
-    shape, dtype = [extents[mode] for mode in step.output], getattr(torch, step.options.dtype)
-    if step.options.order == "F":
-        return like.new_empty(shape[::-1], dtype=dtype).permute(list(reversed(range(len(shape)))))
-    return like.new_empty(shape, dtype=dtype)
+    if step.options.dtype is None:
+        return _replayed(step, tensors)
+    return lowered(step, tensors) if internals().is_lowering() else step_operator(text, tensors)
 
 
-class _Recorded(Contraction):
-    """Goes on down PyTorch's dispatcher, so that a tracer below autograd still sees the operator."""
-
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Any, str], *tensors: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        keys, text = call
-        remember(ctx, OperatorStep.parse(text), tensors, ctx.needs_input_grad[1:])
-        return operator.redispatch(keys, text, list(tensors))
-
-
-def _under_autograd(keys: Any, text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    below = keys.remove(keys.highestPriorityTypeId())
-    if wants_gradient(tensors) or internals().may_have_tangents():
-        return _Recorded.apply((below, text), *tensors)
-    return operator.redispatch(below, text, tensors)
+def _replayed(step: OperatorStep, tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A step that names no type is a whole call, which autocast may change. A tensor after its operands is alpha."""
+    count = len(step.terms)
+    operands, alpha = tensors[:count], tensors[count] if len(tensors) > count else 1
+    options = step.options
+    planned: Described = ()
+    if step.is_planned:
+        given = tuple((tuple(map(hint, x.shape)), dtypes.name_of(x.dtype)) for x in operands)
+        options = options._replace(dtype=dtypes.promote(dtype for _, dtype in given))
+        planned = (*given, ((), options.dtype))
+    return contract((step.terms, step.output), options, planned, (), alpha, *operands, is_replayed=True)
 
 
-def _under_transforms(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    return Transformable.apply(OperatorStep.parse(text), *tensors)
-
-
-torch.library.register_kernel(operator, None, _compute, lib=_library)
-torch.library.register_fake(operator, _outline, lib=_library)
-_library.impl("contract", _under_autograd, "Autograd", with_keyset=True)
-# This key comes before torch.func has begun on the call, which is the only place where it can take a Function.
-_library.impl("contract", _under_transforms, "FuncTorchDynamicLayerFrontMode")
+_library.impl("contract", _decomposed, "CompositeImplicitAutograd")
+# vmap does not decompose an operator by itself.
+_library.impl("contract", _decomposed, "FuncTorchDynamicLayerFrontMode")

@@ -1,5 +1,6 @@
 """torch.einsum's arguments and rules, on our engines."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def einsum(*args: Any) -> torch.Tensor:
     private = internals()
     equation, operands = (args[0], args[1:]) if len(args) > 2 and type(args[0]) is str else equations.split(args)
     if equation is None or not operands or (has_torch_function(operands) and not private.has_only_device_modes()):
-        return torch_einsum(*args)
+        return _by_pytorch(args, equation, operands)
     is_allowed = private.allows_tf32()
     front = equation, is_allowed, "torch"
     if (result := run_known(front, operands)) is not None:
@@ -42,4 +43,12 @@ def einsum(*args: Any) -> torch.Tensor:
                 return contract_behind(front, subscripts, operands, OPTIONS[operands[0].device.type, is_allowed])
             except (ArrayError, OutOfMemoryError, ShapeError):
                 pass
-    return torch_einsum(*args)
+    return _by_pytorch(args, equation, operands)
+
+
+def _by_pytorch(args: Sequence[Any], equation: str | None, operands: Sequence[Any]) -> torch.Tensor:
+    if equation is None or len(operands) < 3 or not torch.compiler.is_exporting():
+        return torch_einsum(*args)
+    from .symbolic import einsum_for_any_extents
+
+    return einsum_for_any_extents(equation, operands)
