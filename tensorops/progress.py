@@ -1,5 +1,6 @@
 """The progress bar of a long call."""
 
+import threading
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ def _bar_type() -> Any:
     return type("Bar", (tqdm,), {"monitor_interval": 0})
 
 
-def progress_bar(doing: str, unit: str, total: int) -> Any:
-    """A tqdm bar that shows only on a terminal, and only after half a second."""
-    return _bar_type()(desc=doing, unit=f" {unit}", total=total, disable=None, leave=False, delay=0.5)
+def progress_bar(doing: str, unit: str, total: int | None) -> Any:
+    """A tqdm bar that shows only on a terminal, only after half a second, and never for work in the background."""
+    is_hidden = threading.current_thread().name.startswith("tensorops") or None
+    return _bar_type()(desc=doing, unit=f" {unit}", total=total, disable=is_hidden, leave=False, delay=0.5)

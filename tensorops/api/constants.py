@@ -19,14 +19,14 @@ from ..calls.binding import planned_binding
 from ..calls.dispatcher import PlanDispatcher
 from ..core import dtypes, notation
 from ..core.descriptor import TensorDescriptor
-from ..core.errors import SubscriptError
+from ..core.errors import OptionError, SubscriptError
 from ..core.layout import dense_strides
 from ..core.problem import Scaling
 from ..core.target import CPU
 from ..cuda import lifetimes, streams
 from ..cuda.device import get_device
 from ..planner import folding
-from ..program.steps import Choices, Path
+from ..program.steps import Choices, Path, Slices
 from .plans import Plan
 
 
@@ -39,8 +39,10 @@ class PlanWithConstants(Plan):
         inputs: Sequence[ArrayInfo],
         out: ArrayInfo | None,
         constants: Mapping[int, Any],
-        restored: tuple[Choices, dict[str, str]] | None = None,
+        restored: tuple[Choices, dict[str, str], Slices] | None = None,
     ) -> None:
+        if definition.specification.strip_exponent:
+            raise OptionError("strip_exponent=True takes no constants, since contracting them could overflow")
         whole = Compiler(definition)
         whole.check(inputs, out)
         home = home_of([*inputs, out] if out else inputs)

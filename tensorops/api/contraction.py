@@ -51,6 +51,7 @@ def contract(
     tune: bool = False,
     conj: Iterable[int] = (),
     semiring: str = ORDINARY,
+    strip_exponent: bool = False,
     sizes: Mapping[Any, int] | None = None,
     stream: Any = None,
 ) -> Any:
@@ -68,6 +69,7 @@ def contract(
         and (alpha is _ONE and beta is _ZERO and stream is None and dtype is None and casting is _SAFE)
         and (order is _C and optimize is _AUTO and memory_limit is None and precision is _FULL and device is None)
         and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY and sizes is None)
+        and strip_exponent is False
         and native.call_path is not None
         and (result := native.call_path.run(front := subscripts, operands, out, False, SHARED)) is not None
     ):
@@ -94,6 +96,7 @@ def contract(
                 tune=tune,
                 conj=conj,
                 semiring=semiring,
+                strip_exponent=strip_exponent,
                 stream=stream,
             )
     if type(optimize) is not str:
@@ -101,7 +104,8 @@ def contract(
     if type(conj) is not tuple or conj:
         conj = positions_of(conj, "conj", len(operands))
     options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
-    return contract_behind(front, subscripts, operands, options, out, alpha, beta, stream)
+    given = options if strip_exponent is False else (*options, False, strip_exponent)
+    return contract_behind(front, subscripts, operands, given, out, alpha, beta, stream)
 
 
 def contract_behind(
@@ -156,6 +160,7 @@ def plan(
     tune: bool = False,
     conj: Iterable[int] = (),
     semiring: str = ORDINARY,
+    strip_exponent: bool = False,
     sizes: Mapping[Any, int] | None = None,
     constants: Iterable[int] = (),
 ) -> Plan:
@@ -163,7 +168,8 @@ def plan(
     subscripts, operands = notation.split_arguments(subscripts, operands)
     notation.check_operand_count(len(operands))
     options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
-    options, positions = checked(options, len(operands)), positions_of(constants, "constants", len(operands))
+    options = checked(options._replace(strip_exponent=strip_exponent), len(operands))
+    positions = positions_of(constants, "constants", len(operands))
     grouping = grouping_of(subscripts, operands, sizes)
     if grouping is None:
         return _plan(subscripts, operands, out, options, positions)

@@ -48,8 +48,10 @@ def contract_grouped(
     is_transposed = merges and order == "F"
     if merges and order in ("F", "any"):
         output, order = output.reversed() if is_transposed else output, "C"
-    result = views.merged(contract(_in_letters(grouping.inputs, output), *arrays, order=order, **options), output)
-    return views.transposed(result) if is_transposed else result
+    answer = contract(_in_letters(grouping.inputs, output), *arrays, order=order, **options)
+    result = views.merged(answer[0] if options["strip_exponent"] else answer, output)
+    result = views.transposed(result) if is_transposed else result
+    return (result, answer[1]) if options["strip_exponent"] else result
 
 
 def _in_letters(inputs: Sequence[Axes], output: Axes) -> str:

@@ -42,7 +42,10 @@ class GroupedPlan(Plan):
 
     def __call__(self, *operands: Any, out: Any = None, **options: Any) -> Any:
         if out is None:
-            return views.merged(self._plain(*self._split(operands), **options), self._output)
+            answer = self._plain(*self._split(operands), **options)
+            if self._compiler.specification.strip_exponent:
+                return views.merged(answer[0], self._output), answer[1]
+            return views.merged(answer, self._output)
         self._plain(*self._split(operands), out=views.split(out, self._output, "out"), **options)
         return out
 

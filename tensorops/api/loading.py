@@ -68,19 +68,17 @@ def restored(
     *inputs, out = described(tensors, options)
     if not positions and stored.operands_on_host:
         *inputs, out = (ArrayInfo(NUMPY, tensor._layout(), HOST) for tensor in tensors)
-    definition, example_out = (
-        replace(definition, options=options),
-        None if definition.specification.any_order else out,
-    )
+    is_fresh = definition.specification.any_order or definition.specification.strip_exponent
+    definition, example_out = replace(definition, options=options), None if is_fresh else out
     definition.specification.check_inputs([array.layout for array in inputs])
     try:
         if positions:
             plan: Plan = PlanWithConstants(
-                definition, inputs, example_out, dict(zip(positions, arrays)), (choices, environment)
+                definition, inputs, example_out, dict(zip(positions, arrays)), (choices, environment, stored.slices)
             )
         else:
             compiler = Compiler(definition)
-            compiler.restore(choices, environment)
+            compiler.restore(choices, environment, stored.slices)
             plan = Plan(compiler, planned_binding(compiler, inputs, example_out))
     except (OptionError, ShapeError) as error:
         raise PlanFileError(f"{path} is damaged: {error}") from None

@@ -20,7 +20,7 @@ from ..calls.batches.streamed import is_streamed, run_in_turn
 from ..calls.binding import Binding, planned_binding
 from ..calls.dispatcher import PlanDispatcher
 from ..calls.workspace import borrow_workspace
-from ..core.errors import SubscriptError
+from ..core.errors import OptionError, SubscriptError
 from ..core.notation import shortened
 from ..cuda.device import get_device
 from ..planner.request import Aliases
@@ -50,7 +50,7 @@ class Plan:
     def __init__(self, compiler: Compiler, primary: Binding) -> None:
         self._compiler, self._primary = compiler, primary
         self._dispatcher, self._note = PlanDispatcher(compiler, primary.request.aliases), ""
-        compiler.keep(primary.request, primary.runner.device, self._program.choices)
+        compiler.keep(primary.request, primary.runner.device, self._program.choices, self._program.slices)
         self._form = form_of(compiler.definition, self._program.choices.path)
 
     def __call__(
@@ -92,6 +92,8 @@ class Plan:
         The outcome is that of a loop, so several tuples may add into one `out`. `streams=N` runs them
         one at a time over N streams instead. A generator's tuples run one by one as it yields them.
         """
+        if self._compiler.specification.strip_exponent:
+            raise OptionError("a plan with strip_exponent=True has no map; call it in a loop")
         members = itertools.starmap(self._row, enumerate(iterable(operand_tuples, "operand_tuples")))
         if is_streamed(operand_tuples) or is_streamed(out):
             return run_in_turn(self._dispatcher, members, out, alpha, beta, stream, streams)
@@ -205,7 +207,9 @@ class Plan:
         options = definition.options._replace(tune=self._compiler.was_tuned)
         on_host = all(array.device == HOST for array in primary.inputs)
         laid_out_definition = PlanDefinition(laid_out, options)
-        return saved.Saved(laid_out_definition, on_host, self._environment, self._program.choices)
+        return saved.Saved(
+            laid_out_definition, on_host, self._environment, self._program.choices, slices=self._program.slices
+        )
 
     def __reduce__(self) -> Any:
         from .pickling import reduced  # It builds plans, so it imports this module.

@@ -14,11 +14,12 @@ from ..cuda.device import get_device
 from ..planner.paths.networks import horizon
 from ..planner.planning import find_paths
 from ..planner.request import Request
-from ..program.steps import Choices, Path
+from ..program.steps import Choices, Path, Slices
 from ..runtime.linking import Executable
-from .building import build, fit
+from .building import build
 from .definition import PlanDefinition
 from .placement import home_of, leading_adapter
+from .slicing import fit
 from .tuning import environment, tune
 
 
@@ -29,18 +30,20 @@ class Compiler:
         self.definition, self.specification, self.options = definition, definition.specification, definition.options
         self.was_tuned = self.options.tune
         self._paths: list[Path] = []
+        self.slices: Slices = ()  # of a saved or earlier plan, along the first path
         self._horizon = 0  # of the latest search for paths
         self._saved: tuple[Choices, dict[str, str]] | None = None
         self._kept: dict[tuple[Any, ...], Choices] = {}
         self._built: WeakValueDictionary[tuple[Any, ...], Executable] = WeakValueDictionary()
 
-    def restore(self, choices: Choices, made_in: dict[str, str]) -> None:
-        """Follow saved choices, if they were made in the environment where the plan will run."""
-        self._saved = choices, made_in
+    def restore(self, choices: Choices, made_in: dict[str, str], slices: Slices) -> None:
+        """Follow saved slices, and saved choices if they were made in the environment where the plan will run."""
+        self._saved, self.slices = (choices, made_in), slices
 
-    def keep(self, request: Request, device: int, choices: Choices) -> None:
-        """Later bindings take this path, and on the same operands' layouts these routes too."""
+    def keep(self, request: Request, device: int, choices: Choices, slices: Slices) -> None:
+        """Later bindings take this path and these slices, and on the same operands' layouts these routes too."""
         self._kept, self._paths, self._saved = {(request.inputs, device): choices}, [choices.path], None
+        self.slices = slices
 
     def check(self, inputs: Sequence[ArrayInfo], out: ArrayInfo | None) -> None:
         self.specification.check_inputs([array.layout for array in inputs])
@@ -83,20 +86,24 @@ class Compiler:
         key = request, device, limit, "fitted"
         if fitted := self._built.get(key):
             return fitted
-        return self._built.setdefault(key, fit(request, gpu, options, paths, partial(self._whole, device), limit_name))
+        make = partial(self._whole, device)
+        return self._built.setdefault(key, fit(request, gpu, options, paths, self.slices, make, limit_name))
 
     def whole(self, request: Request, device: int) -> Executable:
         """Unsliced, and with no limit on memory."""
         return self._whole(device, request, self.options._replace(memory_limit=None), self.paths_for(request))
 
-    def _whole(self, device: int, request: Request, options: Options, paths: Sequence[Path]) -> Executable:
+    def _whole(
+        self, device: int, request: Request, options: Options, paths: Sequence[Path], first: int = 0
+    ) -> Executable:
+        """`first` is the number of the request's first step among the saved routes."""
         key = request, device, options.memory_limit
         if built := self._built.get(key):
             return built
         gpu = None if device == HOST else get_device(device)
         choices = None if request.repeats else self._kept.get((request.inputs, device))
         if self._saved and self._saved[1] == environment(gpu):
-            choices = Choices(paths[0], self._saved[0].routes)
+            choices = Choices(paths[0], tuple((step - first, name) for step, name in self._saved[0].routes))
         if choices is None and self.options.tune and not request.repeats:
             choices = tune(request, gpu, options, paths)
             if choices is None and not self._kept:  # A plan describes its first binding, whatever later ones do.

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..arrays import ArrayInfo
-from ..core import notation
+from ..core import dtypes, notation
 from ..core.descriptor import TensorDescriptor
 from ..core.notation import Subscripts
 from ..core.options import Options
+from ..planner.paths.given_trees import SlicedPath
 from .specification import Specification, arithmetic_type
 
 
@@ -45,6 +46,16 @@ def definition_of(
     result = result.conj() if len(terms) in conjugated else result
     any_order = options.order == "any" and out is None
     specification = Specification(
-        tuple(inputs), result, dtype, options.casting, any_order=any_order, semiring=options.semiring
+        tuple(inputs),
+        result,
+        dtype,
+        options.casting,
+        any_order=any_order,
+        semiring=options.semiring,
+        strip_exponent=options.strip_exponent,
     )
+    if isinstance(tree := options.optimize, SlicedPath):
+        tree.check(shapes)
+        own = tree.memory_limit(dtypes.ITEMSIZE[dtypes.arithmetic(dtype)])
+        options = options._replace(memory_limit=own if options.memory_limit is None else min(own, options.memory_limit))
     return PlanDefinition(specification, options)

@@ -1,14 +1,17 @@
 """Planning for one call's arrays: on which device, and whole or in slices."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..arrays import HOST, NUMPY, ArrayInfo
+from ..core.errors import OptionError
 from ..core.layout import Layout
 from ..core.options import Options
 from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases, Request
 from ..planner.slices.cuts import LONG_SECONDS
+from ..planner.slices.schedule import least_bytes
 from ..runtime.linking import Executable
 from . import budget
 from .compiler import Compiler
@@ -57,7 +60,7 @@ class Fitting:
 
     def _apportioned(self, device: int) -> tuple[tuple[int, ...], int | None]:
         allocator = leading_adapter(self.arrays, device)
-        return budget.apportion(self._with_result(device), device, self.options.memory_limit, allocator)
+        return budget.apportion(self._with_result(device), device, self.compiler.options.memory_limit, allocator)
 
     def is_streamed(self, device: int) -> bool:
         return bool(self._apportioned(device)[0])
@@ -65,21 +68,33 @@ class Fitting:
     def workspace_limit(self, device: int) -> int | None:
         return self._apportioned(device)[1]
 
+    def _free_if_short(self, device: int, needed: float) -> int | None:
+        """The free memory, if a workspace of `needed` bytes would not fit."""
+        if needed <= budget.SURELY_FREE_BYTES or self.options.deterministic:
+            return None
+        # Copies of host arrays, and a fresh result, are still to be allocated.
+        arrays, fresh = self._with_result(device), len(self.arrays)
+        taken = sum(a.layout.nbytes for n, a in enumerate(arrays) if a.device != device or n == fresh)
+        free = budget.room(device, leading_adapter(self.arrays, device)) - taken
+        # If even those do not fit, slices would not help.
+        return max(free, budget.SURELY_FREE_BYTES) if 0 < free < needed else None
+
     def fitted(self, device: int, calls: int, result: Layout | None = None) -> tuple[Request, Executable]:
         compiler, request = self.compiler, self.request(device, calls, result)
         moved, limit = self._apportioned(device)
         name = "the free memory" if self.options.memory_limit is None else "memory_limit"
+        if compiler.options.memory_limit != self.options.memory_limit:
+            name = "twice the tree's own peak"
+        if request.exponent and len(self.inputs) in moved:
+            raise OptionError("strip_exponent=True cannot stream its result from a GPU; pass arrays that lie on it")
         if moved:
             request = replace(self.request(HOST, calls, result), moved=moved)
         elif limit is None:
-            draft = compiler.draft(request, device)
-            if draft.workspace_bytes > budget.SURELY_FREE_BYTES and not self.options.deterministic:
-                # Copies of host arrays, and a fresh result, are still to be allocated.
-                arrays, fresh = self._with_result(device), len(self.arrays)
-                taken = sum(a.layout.nbytes for n, a in enumerate(arrays) if a.device != device or n == fresh)
-                free = budget.room(device, leading_adapter(self.arrays, device)) - taken
-                # If even those do not fit, slices would not help.
-                limit = max(free, budget.SURELY_FREE_BYTES) if 0 < free < draft.workspace_bytes else None
-            if limit is None and draft.program.seconds < LONG_SECONDS:
-                return request, compiler.whole(request, device)
+            if compiler.slices:
+                limit = self._free_if_short(device, math.inf)
+            elif (limit := self._free_if_short(device, least_bytes(request, compiler.paths_for(request)))) is None:
+                draft = compiler.draft(request, device)
+                limit = self._free_if_short(device, draft.workspace_bytes)
+                if limit is None and draft.program.seconds < LONG_SECONDS:
+                    return request, compiler.whole(request, device)
         return request, compiler.within(request, device, limit, name)

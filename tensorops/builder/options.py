@@ -32,6 +32,9 @@ def checked(given: Options, operand_count: int) -> Options:
     check_choice("precision", given.precision, PRECISIONS)
     check_choice("engine", given.engine, (None, *ENGINES))
     check_choice("tune", given.tune, (False, True))
+    check_choice("strip_exponent", given.strip_exponent, (False, True))
+    if given.strip_exponent and given.tune:
+        raise OptionError("strip_exponent=True cannot be tuned")
     semirings.named(given.semiring)
     deterministic = given.deterministic or is_deterministic()
     return given._replace(

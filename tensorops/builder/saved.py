@@ -19,16 +19,19 @@ from ..core.groups import cut
 from ..core.notation import MAX_MODES
 from ..core.options import Options, check_choice
 from ..core.units import format_bytes
-from ..program.steps import Choices
+from ..program.steps import Choices, Slices
 from .definition import PlanDefinition
 from .options import checked
 from .specification import OPERATORS, Specification, arithmetic_type
 
-FORMAT, VERSION = "tensorops plan", 3
-# Only groups need version 3, so other plans are written for earlier releases to open too.
-_VERSION_WITHOUT_GROUPS = 2
+FORMAT, VERSION = "tensorops plan", 4
 MAX_FILE_BYTES = 8 * 2**20
-_ADDED_IN_VERSION_2 = {"semiring": "sum-product", "constants": []}
+# The keys that each version added, with what their absence means.
+_ADDED: dict[int, dict[str, Any]] = {
+    2: {"semiring": "sum-product", "constants": []},
+    3: {"groups": []},
+    4: {"slices": [], "strip_exponent": False},
+}
 
 
 class Saved(NamedTuple):
@@ -40,6 +43,7 @@ class Saved(NamedTuple):
     choices: Choices  # with constants, the routes are those of the plan that is left once they are folded
     constants: tuple[int, ...] = ()
     groups: tuple[tuple[int, ...], ...] = ()  # for each input and then the output, how many modes each axis holds
+    slices: Slices = ()
 
 
 def _checksum(document: dict[str, Any]) -> str:
@@ -54,15 +58,18 @@ def _tensor_entry(tensor: TensorDescriptor) -> dict[str, Any]:
 
 def to_json(saved: Saved) -> str:
     specification, options = saved.definition.specification, saved.definition.options
+    # The lowest version that can hold the plan, so that earlier releases open it too.
+    version = 4 if saved.slices or specification.strip_exponent else 3 if saved.groups else 2
     document = {
         "format": FORMAT,
-        "version": VERSION if saved.groups else _VERSION_WITHOUT_GROUPS,
+        "version": version,
         "inputs": [_tensor_entry(tensor) for tensor in specification.inputs],
         "output": _tensor_entry(specification.output),
         **{name: getattr(specification, name) for name in ("dtype", "casting", "reduce", "combine", "any_order")},
         "semiring": specification.semiring,
         "constants": saved.constants,
-        **({"groups": saved.groups} if saved.groups else {}),
+        **({"groups": saved.groups} if version >= 3 else {}),
+        **({"strip_exponent": specification.strip_exponent, "slices": saved.slices} if version >= 4 else {}),
         **{name: getattr(options, name) for name in ("precision", "device", "engine", "tune", "memory_limit")},
         "operands_on_host": saved.operands_on_host,
         "environment": saved.environment,
@@ -72,7 +79,7 @@ def to_json(saved: Saved) -> str:
     document["checksum"] = _checksum(document)
 
     def laid_out(key: str, value: Any) -> str:
-        is_table = key in ("inputs", "routes") and value
+        is_table = key in ("inputs", "slices", "routes") and value
         return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]" if is_table else json.dumps(value)
 
     return "{\n" + ",\n".join(f'  "{key}": {laid_out(key, value)}' for key, value in document.items()) + "\n}\n"
@@ -123,7 +130,8 @@ def _tensor(entry: dict[str, Any]) -> TensorDescriptor:
 
 
 def _groups(document: dict[str, Any], tensors: tuple[TensorDescriptor, ...]) -> tuple[tuple[int, ...], ...]:
-    groups = _field(document, "groups", [[int]])
+    if not (groups := _field(document, "groups", [[int]])):
+        return ()
     fit = (
         len(counts) <= MAX_MODES and min(counts, default=0) >= 0 and sum(counts) == len(tensor.modes)
         for counts, tensor in zip(groups, tensors)
@@ -149,7 +157,9 @@ def _interpret(document: dict[str, Any]) -> Saved:
     constants = _field(document, "constants", [int])
     if constants != sorted(set(constants).intersection(range(len(inputs)))):
         raise PlanFileError(f"'constants' cannot be {constants!r:.60}")
-    specification = Specification(inputs, output, dtype, casting, reduce, combine, any_order, semiring)
+    strips = _field(document, "strip_exponent", bool)
+    specification = Specification(inputs, output, dtype, casting, reduce, combine, any_order, semiring, strips)
+    slices = _field(document, "slices", [[int, [[(str, int), int]]]])
     path = tuple(map(tuple, _field(document, "path", [[int, int]])))
     options = Options(
         optimize=path,
@@ -157,6 +167,7 @@ def _interpret(document: dict[str, Any]) -> Saved:
         device=_field(document, "device", str),
         engine=_field(document, "engine", (str, type(None))),
         tune=_field(document, "tune", bool),
+        strip_exponent=strips,
     )
     limit, environment = _field(document, "memory_limit", (int, type(None))), _field(document, "environment", dict)
     if (limit is not None and not 0 <= limit < 2**63) or not _matches(list(environment.values()), [str]):
@@ -169,7 +180,8 @@ def _interpret(document: dict[str, Any]) -> Saved:
         environment,
         choices,
         tuple(constants),
-        _groups(document, (*inputs, output)) if document["version"] > _VERSION_WITHOUT_GROUPS else (),
+        _groups(document, (*inputs, output)),
+        tuple((step, tuple(map(tuple, sizes))) for step, sizes in slices),
     )
 
 
@@ -193,8 +205,10 @@ def from_json(content: str | bytes, path: str | os.PathLike[str]) -> Saved:
     if type(version) is int and version > VERSION:
         raise PlanFileError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade tensorops")
     try:
-        if version not in (1, 2, 3) or document.get("checksum") != _checksum(document):
+        if version not in (1, *_ADDED) or document.get("checksum") != _checksum(document):
             raise PlanFileError("its content does not match its version and checksum")
-        return _interpret(document | _ADDED_IN_VERSION_2 if version == 1 else document)
+        for added in (keys for since, keys in _ADDED.items() if since > version):
+            document |= added
+        return _interpret(document)
     except (TensorOpsError, RecursionError) as error:
         raise PlanFileError(f"{path} is damaged: {error}") from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..core import dtypes, notation, semirings
+from ..core import dtypes, exponents, notation, semirings
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ..core.layout import Layout
@@ -33,6 +33,13 @@ def _check_out_type(dtype: str, out: str, casting: str) -> None:
         raise DTypeError(f"the result is {dtype}, which casting={casting!r} does not write to an out of type {out}")
 
 
+def check_strippable(semiring: str, dtype: str) -> None:
+    if semiring != semirings.ORDINARY:
+        raise OptionError(f"strip_exponent=True is for sums of products, not for semiring={semiring!r}")
+    if dtype not in exponents.TYPES:
+        raise DTypeError(f"strip_exponent=True works in {', '.join(exponents.TYPES)}, not in {dtype}; pass a dtype")
+
+
 def check_out_layout(layout: Layout, shape: tuple[int, ...], modes: Sequence[Mode]) -> None:
     if layout.shape != shape:
         raise ShapeError(f"out has shape {layout.shape} but the result {notation.show(modes)!r} has {shape}")
@@ -50,6 +57,7 @@ class Specification:
     combine: str = "mul"
     any_order: bool = False
     semiring: str = semirings.ORDINARY  # any other takes the place of `reduce` and `combine`
+    strip_exponent: bool = False
 
     def __post_init__(self) -> None:
         if not self.inputs:
@@ -58,12 +66,16 @@ class Specification:
         if not self._is_supported_algebra:
             raise OptionError(f"no operation reduces by {self.reduce!r} what it combines by {self.combine!r}")
         semirings.check_type(self.semiring, self.dtype)
+        if self.strip_exponent:
+            check_strippable(self.semiring, self.dtype)
+            if (self.reduce, self.combine, self.output._dtype) != ("add", "mul", self.dtype):
+                raise OptionError("strip_exponent=True needs a contraction whose result has the arithmetic's type")
         if self.output.conjugated:
             raise OptionError("out cannot be conjugated; conjugate the operands")
         if dtypes.is_complex(self.dtype) and {self.reduce, self.combine} & {"max", "min"}:
             raise DTypeError(f"max and min need an order, which {self.dtype} lacks")
         notation.check_output([tensor.modes for tensor in self.inputs], self.output.modes)
-        self.check_out(self.output._layout())
+        self._check_result(self.output._layout())
 
     @cached_property
     def extents(self) -> dict[Mode, int]:
@@ -107,6 +119,11 @@ class Specification:
                 raise DTypeError(f"{where} is {layout.dtype} but the plan is for {planned._dtype}")
 
     def check_out(self, layout: Layout) -> None:
+        if self.strip_exponent:
+            raise OptionError("strip_exponent=True returns two fresh arrays, and takes no out")
+        self._check_result(layout)
+
+    def _check_result(self, layout: Layout) -> None:
         shape = tuple(self.extents[mode] for mode in self.output.modes)
         check_out_layout(layout, shape, self.output.modes)
         if layout.dtype != self.output._dtype:
@@ -119,6 +136,8 @@ class Specification:
     ) -> Request:
         if scaling and self.semiring != semirings.ORDINARY:
             raise OptionError(f"semiring={self.semiring!r} takes no alpha or beta")
+        if scaling and self.strip_exponent:
+            raise OptionError("strip_exponent=True takes no alpha or beta")
         number = {mode: index for index, mode in enumerate(self.extents)}
         return Request(
             terms=tuple(tuple(number[mode] for mode in tensor.modes) for tensor in self.inputs),
@@ -133,4 +152,5 @@ class Specification:
             scaling=scaling,
             any_order=any_order,
             overlaps=overlaps,
+            exponent=exponents.Goal.DECIMAL if self.strip_exponent else None,
         )

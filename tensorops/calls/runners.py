@@ -7,6 +7,7 @@ import numpy as np
 
 from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, ArrayInfo, files, transfer
 from ..builder.placement import home_of, leading_adapter
+from ..core.exponents import EXPONENT
 from ..core.problem import Scaling
 from ..cuda import lifetimes, memory, streams
 from ..cuda.device import get_device
@@ -27,6 +28,7 @@ class Runner:
         self._home = home_of(self._arrays)
         self._adapter = out.adapter if out else leading_adapter(inputs, self._home)
         self._make_result = self._adapter.maker(self._result, self._home) if out is None else None
+        self._make_exponent = self._adapter.maker(EXPONENT, self._home) if executable.has_exponent else None
         self._has_host_out = out is not None and out.device == HOST
         self._lead = leading_adapter(self._arrays, device)
         self._stored = [n for n, array in enumerate(self._arrays) if array.adapter is STORED]
@@ -93,6 +95,10 @@ class CpuRunner(Runner):
             self._adapter.note_written(out, owners[-1], 0)
             return out
         result, address = self._make_result(0)
+        if self._make_exponent:
+            exponent, exponent_address = self._make_exponent(0)
+            self._compute([*pointers, address, exponent_address], alpha, beta, borrowed)
+            return self._adapter.finish(result), self._adapter.finish(exponent)
         self._compute([*pointers, address], alpha, beta, borrowed)
         return self._adapter.finish(result)
 
@@ -126,12 +132,18 @@ class CpuRunner(Runner):
         if self._make_result is not None:
             mirror, address = NUMPY.maker(self._result, HOST)(0)
             addresses.append(address)
-        self._compute(addresses, alpha, beta, borrowed)
+        on_host = np.zeros((), EXPONENT.dtype)
+        self._compute([*addresses, on_host.ctypes.data] if self._make_exponent else addresses, alpha, beta, borrowed)
         result, destination = (out, pointers[-1]) if self._make_result is None else self._make_result(stream)
         if self._out is None or self._out.device != HOST:
             low, high = self._result.reach
             memory.upload(destination + low, addresses[-1] + low, high - low, stream)
             streams.synchronize(stream)
+        if self._make_exponent:
+            exponent, destination = self._make_exponent(stream)
+            memory.upload(destination, on_host.ctypes.data, EXPONENT.nbytes, stream)
+            streams.synchronize(stream)
+            return self._adapter.finish(result), self._adapter.finish(exponent)
         if self._out is None:
             return self._adapter.finish(result)
         self._adapter.note_written(out, owners[-1], stream)
@@ -146,7 +158,8 @@ class GpuRunner(Runner):
         self._gpu = get_device(device)
         self._ends_on_host = (out.device if out else self._home) == HOST
         # The common case: one framework's arrays, which are ready on its current stream.
-        self.all_follow = self._lead.follows_current_stream and all(
+        is_usual = self._lead.follows_current_stream and not executable.has_exponent
+        self.all_follow = is_usual and all(
             array.adapter is self._lead and array.device == device for array in self._arrays
         )
 
@@ -225,7 +238,16 @@ class GpuRunner(Runner):
         if out is None:
             copies.append(DEVICE_ARRAY.maker(self._result, self.device)(stream) if downloads else (result, destination))
             addresses.append(copies[-1][1])
-        self.executable.run(addresses, scratch[1], stream, alpha, beta)
+        fresh, there = [result], []
+        if self._make_exponent:
+            exponent, exponent_address = self._make_exponent(stream)
+            copies.append(
+                DEVICE_ARRAY.maker(EXPONENT, self.device)(stream) if downloads else (exponent, exponent_address)
+            )
+            fresh, there = [result, exponent], [copies[-1][1]]
+        self.executable.run([*addresses, *there], scratch[1], stream, alpha, beta)
+        if downloads and there:
+            transfer.download_into(exponent_address, EXPONENT, there[0], stream)
         if downloads:
             transfer.download_into(destination, self._out.layout if self._out else self._result, addresses[-1], stream)
         if borrowed and borrowed.info.adapter is DEVICE_ARRAY:
@@ -233,6 +255,6 @@ class GpuRunner(Runner):
         if out is not None:
             self._adapter.note_written(out, owners[-1], stream)
             return out
-        if not self._ends_on_host:
-            self._adapter.adopt(result, stream)
-        return self._adapter.finish(result)
+        for array in () if self._ends_on_host else fresh:
+            self._adapter.adopt(array, stream)
+        return tuple(map(self._adapter.finish, fresh)) if there else self._adapter.finish(result)

@@ -22,13 +22,13 @@ class Cascade(Generic[_Value]):
 
     def __init__(self, add: Callable[[_Value, _Value], _Value]) -> None:
         self._add, self._count = add, 0
-        self._subtotals: list[_Value] = []  # one for each digit of the count that is not 0, the highest first
+        self.subtotals: list[_Value] = []  # one for each digit of the count that is not 0, the highest first
 
     def push(self, value: _Value) -> None:
         digits, self._count = self._count, self._count + 1
         while digits % FAN_IN == FAN_IN - 1:
-            value, digits = self._add(self._subtotals.pop(), value), digits // FAN_IN
-        self._subtotals.append(self._add(self._subtotals.pop(), value) if digits % FAN_IN else value)
+            value, digits = self._add(self.subtotals.pop(), value), digits // FAN_IN
+        self.subtotals.append(self._add(self.subtotals.pop(), value) if digits % FAN_IN else value)
 
     def total(self) -> _Value:
-        return reduce(lambda later, earlier: self._add(earlier, later), reversed(self._subtotals))
+        return reduce(lambda later, earlier: self._add(earlier, later), reversed(self.subtotals))

@@ -21,6 +21,7 @@ class Options(NamedTuple):
     tune: bool = False
     semiring: str = ORDINARY
     deterministic: bool = False  # no argument sets this: the environment does, or PyTorch's own setting
+    strip_exponent: bool = False
 
 
 def check_choice(option: str, value: Any, allowed: tuple[Any, ...]) -> None:

@@ -1,23 +1,26 @@
 """Choosing a route for every node of the tree, fusing neighbours where that is quicker."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .. import caches
 from ..core.errors import OutOfMemoryError, ShapeError
+from ..core.exponents import Goal
 from ..core.layout import Layout
 from ..core.options import Options
 from ..core.target import Target
 from ..core.units import format_bytes
-from ..program.arena import assemble
-from ..program.steps import Choices, Path, Program, Task
-from . import paths
+from ..program.arena import assemble, repacked
+from ..program.steps import Buffer, Choices, Path, Program, Task
+from . import paths, searches, stripping
 from .boundary import Boundary
 from .merging import merge
 from .request import Request
 from .routes import Refusals, Route, Router
 from .sharing import repeating_path, without_repeats
+from .shifting import Shifter
 from .tree import Node, grow, lay_out
 
 MAX_FUSED_STEPS = 6
@@ -25,6 +28,13 @@ MAX_FUSED_STEPS = 6
 MAX_TERMS = 2**52
 # Planning a step takes about this long, so a second path is tried only if the calls could repay that.
 _STEP_PLANNING_SECONDS = 0.05
+# A network with more steps that need a search has them searched in a few waves, each of which runs side by side.
+_FEW_STEPS, _WAVES = 8, 3
+_TINY_TERMS, _FEWEST_CALLS_TO_SEARCH = 2**13, 10**4
+# There a bound counts this much more for each fused step, and a search must promise this share of the whole time.
+_FUSION_DOUBT, _LEAST_GAIN = 0.05, 0.002
+# A wave also takes the searches that would be wanted if its first ones came out this much over their bounds.
+_GUESSES, _DISAPPOINTMENT = 3, 1.4
 
 
 class Pick(NamedTuple):
@@ -32,6 +42,13 @@ class Pick(NamedTuple):
 
     route: Route
     sources: tuple[Node, ...]
+    # Of the route. Every round of choosing asks for them.
+    seconds: float
+    extra_bytes: int
+    has_bounds: bool
+
+
+Picks = dict[Node, list[Pick]]
 
 
 class Decision(NamedTuple):
@@ -47,7 +64,12 @@ class Planning:
         self.path, self._request = path, request
         self._boundary = boundary = Boundary(self.router)
         self._result = request.result
-        self.steps = [] if boundary.is_empty_sum else grow(boundary.inputs, boundary.output, path)
+        self._shifter = Shifter(self.router, refusals) if Shifter.applies(self.router, refusals) else None
+        scaled = [stripping.scaled_operand(self.router, tensor) for tensor in boundary.inputs if request.exponent]
+        self._scalings = {tensor.buffer: tasks for tensor, tasks in scaled}
+        inputs = [tensor for tensor, _ in scaled] or boundary.inputs
+        self.steps = [] if boundary.is_empty_sum else grow(inputs, boundary.output, path)
+        searched_steps = 0
         self._position = {node: position for position, node in enumerate(self.steps)}
         self._routes: dict[Node, list[Pick]] = {}
         for node in self.steps:
@@ -55,6 +77,10 @@ class Planning:
             if terms > MAX_TERMS:
                 hint = "; try another path" * (len(path) > 1)
                 raise ShapeError(f"a step has {Decimal(terms):.3g} terms, past the limit of 2**52{hint}")
+            searched_steps += terms > _TINY_TERMS
+        self._is_large = target.is_gpu and searched_steps > _FEW_STEPS and request.calls >= _FEWEST_CALLS_TO_SEARCH
+        if self._is_large:
+            searches.SEARCHERS.get().expect(4 * searched_steps)
         frees_result = request.any_order and self.steps and boundary.output.buffer.position is not None
         if frees_result:
             self.steps[-1].laid_out = None
@@ -80,16 +106,21 @@ class Planning:
 
     def _merged(self, node: Node) -> list[Pick]:
         """The pick that merges a tiny step with its neighbours. Where there is one, no other is worth pricing."""
+        if self._request.exponent:  # Each step's result must be rescaled before the next step reads it.
+            return []
         routes = self.router.merged([child.tensor for child in node.children], node.tensor)
-        return [Pick(route, node.children) for route in routes]
+        return [self._pick(route, node.children) for route in routes]
 
     def _picks(self, node: Node) -> list[Pick]:
         if node not in self._routes:
-            router = self.router
-            routes = router.routes([child.tensor for child in node.children], node.tensor)
-            picks = [Pick(route, node.children) for route in routes]
-            for sources, stages in self._groups(node) if router.can_fuse else ():
-                picks += [Pick(r, sources) for r in router.fused([s.tensor for s in sources], node.tensor, stages)]
+            router, inputs = self.router, [child.tensor for child in node.children]
+            routes = router.routes(inputs, node.tensor)
+            routes += self._shifter.routes(inputs, node.tensor) if self._shifter else []
+            picks = [self._pick(route, node.children) for route in routes]
+            for sources, stages in self._groups(node) if router.can_fuse and not self._request.exponent else ():
+                picks += [
+                    self._pick(r, sources) for r in router.fused([s.tensor for s in sources], node.tensor, stages)
+                ]
             self._routes[node] = picks
         return self._routes[node]
 
@@ -101,11 +132,15 @@ class Planning:
             tuple(map(router.settled, part)) for part in (route.tasks[: route.main], route.tasks[route.main + 1 :])
         )
         mains = router.searched(main) if everything or main.candidate.recipe is None else [main]
-        return [pick._replace(route=route._replace(tasks=(*before, task, *after))) for task in mains]
+        return [self._pick(route._replace(tasks=(*before, task, *after)), pick.sources) for task in mains]
 
     def _total(self, pick: Pick, totals: dict[Node, float]) -> float:
         """The time of the pick and of all the steps that feed it."""
-        return self.router.cost(pick.route.tasks) + sum(totals.get(source, 0.0) for source in pick.sources)
+        return pick.seconds + sum([totals.get(source, 0.0) for source in pick.sources])
+
+    def _pick(self, route: Route, sources: tuple[Node, ...]) -> Pick:
+        unpriced = self._shifter.unpriced_seconds(route) if self._shifter else 0.0
+        return Pick(route, sources, self.router.cost(route.tasks) + unpriced, route.extra_bytes, route.has_bounds)
 
     def ranked(self, node: Node, totals: dict[Node, float], ceiling: float = math.inf) -> list[tuple[float, Pick]]:
         """Every pick for the node that might take less than `ceiling`, those kept for tuning too; quickest first."""
@@ -137,20 +172,60 @@ class Planning:
         Gives up once it is clear that the whole takes longer than `to_beat`.
         """
         names = dict(pins)
+        pinned = ((node, names[i]) for i, node in enumerate(self.steps) if i in names and not self._merged(node))
+        self._search_ahead(p for node, pin in pinned for p in self._picks(node) if pin.startswith(p.route.family))
         options = {node: self._options(node, names.get(i), allowance) for i, node in enumerate(self.steps)}
+        if self._is_large and not everywhere and not self._search_in_waves(options, allowance, to_beat):
+            return None
         while True:
-            chosen, totals = decision = Decision({}, {})
-            for node, picks in options.items():
-                priced = ((max(p.route.extra_bytes, allowance), self._total(p, totals), p) for p in picks)
-                _, totals[node], chosen[node] = min(priced, key=lambda entry: entry[:2])
+            chosen, totals = decision = self._decide(options, allowance)
             if self.steps and totals[self.steps[-1]] > to_beat:
                 return None
-            unsearched = [n for n in (self.steps if everywhere else self._used(chosen)) if chosen[n].route.has_bounds]
+            unsearched = [
+                (n, chosen[n]) for n in (self.steps if everywhere else self._used(chosen)) if chosen[n].has_bounds
+            ]
             if not unsearched:
                 return decision
-            for node in unsearched:
-                settled = [pick for pick in self._settle(chosen[node], False) if not pick.route.candidate.tuning_only]
-                options[node] = [pick for pick in options[node] if pick is not chosen[node]] + settled
+            self._search(options, unsearched)
+
+    def _decide(self, options: Picks, allowance: float, doubts: Mapping[int, float] = {}) -> Decision:
+        """`doubts` has seconds to add to some picks, by their identity."""
+        chosen, totals = decision = Decision({}, {})
+        for node, picks in options.items():
+            priced = ((max(p.extra_bytes, allowance), self._total(p, totals) + doubts.get(id(p), 0), p) for p in picks)
+            _, totals[node], chosen[node] = min(priced, key=lambda entry: entry[:2])
+        return decision
+
+    def _search_ahead(self, picks: Iterable[Pick]) -> None:
+        tasks = (task for pick in picks for task in pick.route.tasks if task.candidate.recipe is None)
+        searches.search_ahead(((task.candidate.engine, task.problem) for task in tasks), self.router.target)
+
+    def _search(self, options: Picks, wanted: Sequence[tuple[Node, Pick]]) -> None:
+        """Put what a search finds in the place of each of these bounds."""
+        self._search_ahead(pick for _, pick in wanted)
+        for node, rough in wanted:
+            settled = [pick for pick in self._settle(rough, False) if not pick.route.candidate.tuning_only]
+            options[node] = [pick for pick in options[node] if pick is not rough] + settled
+
+    def _search_in_waves(self, options: Picks, allowance: float, to_beat: float) -> bool:
+        """Settle the likeliest bounds, and drop the other fused ones. False if the whole cannot beat `to_beat`."""
+        for _ in range(_WAVES):
+            least = self._decide(options, allowance).totals[self.steps[-1]]
+            if least > to_beat:
+                return False
+            rough = (pick for picks in options.values() for pick in picks if pick.has_bounds)
+            toll = min(_LEAST_GAIN, 0.1 / len(self.steps)) * least
+            doubts = {id(pick): toll + pick.seconds * _FUSION_DOUBT * (len(pick.sources) - 2) for pick in rough}
+            wave: dict[int, tuple[Node, Pick]] = {}
+            for _ in range(_GUESSES):
+                chosen = self._decide(options, allowance, doubts).chosen
+                fresh = {id(p): (n, p) for n in self._used(chosen) if (p := chosen[n]).has_bounds and id(p) not in wave}
+                wave |= fresh
+                doubts |= {key: doubts[key] + pick.seconds * (_DISAPPOINTMENT - 1) for key, (_, pick) in fresh.items()}
+            self._search(options, list(wave.values()))
+        for node, picks in options.items():
+            options[node] = [p for p in picks if not p.has_bounds or p.sources == node.children]
+        return True
 
     def _used(self, chosen: dict[Node, Pick]) -> list[Node]:
         needed = set(self.steps[-1:])
@@ -163,10 +238,46 @@ class Planning:
         used = self._used(chosen)
         boundary = self._boundary
         middle: Sequence[Task] = [task for node in used for task in chosen[node].route.tasks] or [boundary.empty_sum()]
-        middle = merge(without_repeats(middle) if self._request.aliases else middle)
-        tasks = [*map(self.router.settled, boundary.before), *middle, *map(self.router.settled, boundary.after)]
+        last: list[Task] = []
+        if self._request.exponent:
+            middle, last = (
+                self._rescaled(chosen, self._request.exponent)
+                if used
+                else (middle, _lone_exponent(self._request, self.router.target))
+            )
+        else:
+            middle = merge(without_repeats(middle) if self._request.aliases else middle)
+        tasks = [*map(self.router.settled, boundary.before), *middle, *map(self.router.settled, boundary.after), *last]
         routes = tuple((self._position[node], chosen[node].route.name) for node in used)
-        return assemble(tasks, self._result, Choices(self.path, routes), self.router.target.is_gpu and not is_tight)
+        program = assemble(tasks, self._result, Choices(self.path, routes), self.router.target.is_gpu and not is_tight)
+        return repacked(program) if is_tight else program
+
+    def _rescaled(self, chosen: dict[Node, Pick], goal: Goal) -> tuple[list[Task], list[Task]]:
+        """The steps with their rescalings; and apart from them the result's, which follows any copy."""
+        request, target, tasks = self._request, self.router.target, list[Task]()
+        exponents: dict[Node, Buffer] = {}
+        for node in self.steps:
+            for child in node.children:
+                if not child.children:
+                    tasks += map(self.router.settled, self._scalings[child.tensor.buffer])
+                    exponents[child] = tasks[-1].output
+            inherited = [(exponents[child], 1) for child in node.children]
+            tasks += chosen[node].route.tasks
+            if node.parent:
+                tasks.append(stripping.rescale(request, target, Goal.NEAR_ONE, inherited, node.tensor.buffer))
+                exponents[node] = tasks[-1].output
+        return tasks, [stripping.rescale(request, target, goal, inherited)]
+
+
+def _lone_exponent(request: Request, target: Target) -> list[Task]:
+    """For a result that no step computes."""
+    return [stripping.rescale(request, target, request.exponent, ())] if request.exponent else []
+
+
+@caches.bounded(8)
+def _planning(request: Request, target: Target, options: Options, refusals: frozenset[Any], path: Path) -> Planning:
+    """Remembered, since a request with a limit on memory is planned without one first."""
+    return Planning(request, target, options, dict(refusals), path)
 
 
 def modes_of(request: Request) -> tuple[list[paths.Modes], paths.Modes, list[int]]:
@@ -201,14 +312,15 @@ def plan_program(
 ) -> Program:
     """The quickest program that fits the memory limit, or, if `frugal`, the one that needs least. A pure function."""
     if 0 in request.result.shape:
-        return assemble([], request.result, Choices(paths[0]))
+        return assemble(_lone_exponent(request, target), request.result, Choices(paths[0]))
     limit = math.inf if options.memory_limit is None else options.memory_limit
     programs: list[Program] = []
     for path in [choices.path] if choices else paths:
         fitting = [program.seconds for program in programs if program.workspace_bytes <= limit]
         if fitting and not frugal and fitting[0] * request.calls < _STEP_PLANNING_SECONDS * len(path):
             break
-        planning = Planning(request, target, options, refusals, path)
+        steering = Options(engine=options.engine, precision=options.precision)
+        planning = _planning(request, target, steering, frozenset(refusals.items()), path)
         # Repeated steps are dropped only from the finished program.
         to_beat = math.inf if frugal or request.aliases else min(fitting, default=math.inf)
         for allowance in [0] if frugal else [math.inf, limit, limit / 2, limit / 4, 0]:

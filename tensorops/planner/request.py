@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..core import dtypes
+from ..core.exponents import Goal
 from ..core.layout import Layout
 from ..core.notation import Mode
 from ..core.problem import Scaling
@@ -38,6 +39,7 @@ class Request:
     moved: tuple[int, ...] = ()  # inputs, and after them the result, that lie elsewhere and come a slice at a time
     calls: int = MANY_CALLS  # over which the time to plan and compile is spread
     repeats: int = 0  # if not 0: about how many sets of operands each launch takes, through tables of addresses
+    exponent: Goal | None = None  # if set, the result is a mantissa, and its exponent goes to one more address
 
     @property
     def scalar_type(self) -> str:

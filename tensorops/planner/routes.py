@@ -15,6 +15,7 @@ from ..core.target import Target
 from ..engines import ENGINES, engines_on
 from ..engines.base import Candidate, Declined, Engine
 from ..program.steps import Buffer, Reference, Task
+from . import searches
 from .request import Request
 from .staging import Stager
 from .tensors import Tensor
@@ -59,7 +60,7 @@ class Route(NamedTuple):
 def _propose(engine: str, problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
     if reason := needs.declined(engine, {tensor.dtype for tensor in problem.tensors}, target):
         return Declined(reason)
-    return ENGINES[engine].propose(problem, target, search)
+    return searches.search(engine, problem, target) if search else ENGINES[engine].propose(problem, target, False)
 
 
 class Router:
@@ -85,7 +86,7 @@ class Router:
         )
 
     def least_cost(self, inputs: Sequence[Tensor], output: Tensor) -> float:
-        return min(self.cost(route.tasks) for route in self.routes(inputs, output))
+        return min(self.cost(route.tasks) for route in self.routes(inputs, output, is_rough=True))
 
     def repays(self, gain_seconds: float, effort_seconds: float) -> bool:
         return gain_seconds * self.request.calls > effort_seconds
@@ -195,7 +196,7 @@ class Router:
         engines = [engine for engine in self._engines if engine.fuses_steps]
         return [Route(f"{len(stages)} fused", (task,)) for task in self._tasks_on(inputs, output, engines, stages)[0]]
 
-    def routes(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
+    def routes(self, inputs: Sequence[Tensor], output: Tensor, is_rough: bool = False) -> list[Route]:
         tasks, reasons = self._tasks_on(inputs, output, self._engines)
         accepted = {task.candidate.engine for task in tasks}
         # A permutation must keep every bit, so an engine that multiplies by 1 is the last resort.
@@ -208,7 +209,10 @@ class Router:
             best = min(self.cost(route.tasks) for route in routes)
             # A forced GPU engine that takes the step directly gets no copies, since another engine would make them.
             is_forced = bool(self.options.engine) and self.target.is_gpu
-            if len(inputs) == 1 or is_forced or not self.repays(best - 1e-5, STAGING_SECONDS):
+            least_staged = 1e-5 + self._library_seconds
+            if is_rough and self._library_seconds:  # Copies cannot help a network's step that memory limits.
+                least_staged += 1.3 * tasks[0].problem.bytes_moved / self.target.bytes_per_second
+            if len(inputs) == 1 or is_forced or not self.repays(best - least_staged, STAGING_SECONDS):
                 engines = []
         for form, copies, matrices in self._stager.stagings(inputs, output) if engines else ():
             main, _ = self._tasks_on(matrices[:-1], matrices[-1], engines)

@@ -3,6 +3,7 @@
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..core.layout import Layout
 from ..core.units import round_up
@@ -48,7 +49,7 @@ def assemble(tasks: Sequence[Task], result: Layout, choices: Choices, keeps_bran
         written = [buffer for buffer in (*task.outputs, scratch[index]) if buffer and buffer.position is None]
         for buffer in written:
             if buffer not in offsets:
-                offsets[buffer] = _lowest_gap(buffer.nbytes, blocks)
+                offsets[buffer] = lowest_gap(buffer.nbytes, blocks)
                 insort(blocks, _block(offsets[buffer], buffer))
         spent += [b for b in dict.fromkeys(task.reads + written) if b in offsets and users[b].bit_length() == index + 1]
     arena_bytes = max((_block(start, buffer)[1] for buffer, start in offsets.items()), default=0)
@@ -59,13 +60,31 @@ def _block(start: int, buffer: Buffer) -> tuple[int, int]:
     return start, start + round_up(buffer.nbytes, ARENA_ALIGNMENT)
 
 
-def _lowest_gap(nbytes: int, blocks: Sequence[tuple[int, int]]) -> int:
+def lowest_gap(nbytes: int, blocks: Sequence[tuple[int, int]]) -> int:
     start = 0
     for low, high in blocks:
         if start + nbytes <= low:
             break
-        start = high
+        start = max(start, high)
     return start
+
+
+def repacked(program: Program) -> Program:
+    """With the largest temporaries placed first, which leaves fewer gaps than placing each as it comes."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for index, (task, scratch) in enumerate(zip(program.tasks, program.scratch)):
+        for buffer in (*task.reads, *task.outputs, scratch):
+            if buffer and buffer in program.offsets:
+                lives[buffer] = lives.get(buffer, (index, index))[0], index
+    offsets: dict[Buffer, int] = {}
+    taken: list[list[tuple[int, int]]] = [[] for _ in program.tasks]  # the ranges in use during each task
+    for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
+        during = taken[lives[buffer][0] : lives[buffer][1] + 1]
+        offsets[buffer] = lowest_gap(buffer.nbytes, sorted(set().union(*during)))
+        for blocks in during:
+            blocks.append(_block(offsets[buffer], buffer))
+    arena_bytes = max((_block(start, buffer)[1] for buffer, start in offsets.items()), default=0)
+    return replace(program, offsets=offsets, arena_bytes=arena_bytes) if arena_bytes < program.arena_bytes else program
 
 
 def predecessors(program: Program, indices: range) -> list[list[int]]:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core.layout import Layout
+from ..core.notation import Mode
 from ..core.problem import Problem
 from ..engines.base import Candidate
 
 Path = tuple[tuple[int, ...], ...]
+# For each phase of a sliced program: its last step's position in the path, and a slice's extent in each cut mode.
+Slices = tuple[tuple[int, tuple[tuple[Mode, int], ...]], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,7 @@ class Program:
     arena_bytes: int
     result: Layout
     choices: Choices
+    slices: Slices = ()
 
     @property
     def seconds(self) -> float:

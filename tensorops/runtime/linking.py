@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.exponents import Rescaling
 from ..core.needs import NEEDS
 from ..core.problem import Problem
 from ..core.process_limits import usable_cores
@@ -12,6 +13,7 @@ from ..cuda import libraries
 from ..cuda.device import Device
 from ..engines import ENGINES
 from ..engines.base import Candidate, Compiled, Declined
+from ..engines.passes import OnHost
 from ..program.launches import LaunchRecord, records_of
 from ..program.steps import Program
 from ..threads import Team
@@ -32,9 +34,10 @@ class Executable:
     workspace_bytes: int
     moves_data: bool = False  # it takes host arrays as they lie, and moves them a piece at a time
     note: str = ""
+    has_exponent: bool = False
 
     def run(self, pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        """`pointers` are the operands' addresses and then the result's."""
+        """`pointers` are the operands' addresses and then the result's; with `strip_exponent`, then its exponent's."""
         bases = [*pointers, workspace]
         for record in self.schedule:
             record.launch.start(*record.addresses(bases), stream, alpha, beta)
@@ -49,6 +52,8 @@ def compile_offers(
 ) -> dict[Offer, Compiled | Declined]:
     def compile_one(offer: Offer) -> Compiled | Declined:
         problem, candidate = offer
+        if isinstance(candidate.recipe, OnHost):
+            return candidate.recipe.compile(problem, workspace_limit)
         if device and candidate.engine in NEEDS and (reason := libraries.unmet(candidate.engine, device.target)):
             return Declined(reason, always=True)
         with device.current() if device else nullcontext():
@@ -68,4 +73,5 @@ def link(
     if is_marking():
         records = [record._replace(launch=marked(record.launch, program.tasks[record.task])) for record in records]
     schedule = with_replays(program, records, operand_count, device) if device else records
-    return Executable(program, records, schedule, workspace_bytes)
+    has_exponent = any(isinstance(task.problem, Rescaling) for task in program.tasks[-1:])
+    return Executable(program, records, schedule, workspace_bytes, has_exponent=has_exponent)

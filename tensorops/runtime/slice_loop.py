@@ -1,14 +1,15 @@
 """Running one program on each slice of its operands: kept modes in the outer loop, summed modes in the inner."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..arrays.adapter import host_viewer
 from ..arrays.pipes import Index, Pipe, open_pipe
 from ..core.cascade import Cascade
+from ..core.exponents import EXPONENT_BYTES
 from ..core.units import ceil_div
 from ..cuda import streams
 from ..cuda.device import Device
@@ -17,7 +18,7 @@ from ..program.slices import Sliced
 from ..progress import progress_bar
 from .linking import Executable
 
-_WATCHED_SECONDS = 0.5
+WATCHED_SECONDS = 0.5
 Starts = dict[int, int]  # of one slice, for each mode that is cut
 
 
@@ -27,6 +28,43 @@ class Piece(NamedTuple):
     compute: Executable
     add: Executable | None = None
     finish: Executable | None = None
+
+
+class Levellers(NamedTuple):
+    """With `strip_exponent`: the programs that bring a partial result, and the whole one, to a greater exponent."""
+
+    partial: Executable
+    result: Executable
+    offset: int  # of three exponents in the workspace
+
+
+class _Scale:
+    """All that a loop has computed shares one exponent: the greatest of any slice so far."""
+
+    def __init__(self, levellers: Levellers, workspace: int, result: int, stream: int) -> None:
+        self._levellers, self._result, self._stream, self._is_first = levellers, result, stream, True
+        self.arriving, self._shared, self._next = (workspace + levellers.offset + n * EXPONENT_BYTES for n in range(3))
+
+    def _level(self, leveller: Executable, tensor: int, own: int, other: int, greater: int) -> None:
+        leveller.run([tensor, own, other, greater], 0, self._stream, 1, 0)
+
+    def take_in(self, partial: int, held: Iterable[int], has_results: bool) -> None:
+        """A slice has written `partial`, and its exponent to `arriving`."""
+        self._level(
+            self._levellers.partial,
+            partial,
+            self.arriving,
+            self.arriving if self._is_first else self._shared,
+            self._next,
+        )
+        for earlier in held:
+            self._level(self._levellers.partial, earlier, self._shared, self.arriving, self._next)
+        if has_results:
+            self._level(self._levellers.result, self._result, self._shared, self.arriving, self._next)
+        self._shared, self._next, self._is_first = self._next, self._shared, False
+
+    def report(self, exponent: int) -> None:
+        self._level(self._levellers.result, self._result, self._shared, self._shared, exponent)
 
 
 class _Total:
@@ -41,7 +79,7 @@ class _Total:
 
         self._piece, self._scratch, self._stream = piece, scratch, stream
         self._cascade = Cascade(add)
-        self.vacant, self.push = buffers.pop, self._cascade.push
+        self.vacant, self.push, self.held = buffers.pop, self._cascade.push, self._cascade.subtotals
 
     def finish(self, destination: int, alpha: Any, beta: Any) -> None:
         assert self._piece.finish is not None
@@ -118,6 +156,7 @@ class SliceLoop(Launch):
     scratch_offset: int
     device: Device | None
     seconds: float
+    levellers: Levellers | None = None
 
     def _counts(self, is_kept: bool) -> dict[int, int]:
         return {
@@ -151,15 +190,21 @@ class SliceLoop(Launch):
                 else _Cursor(tensor, source, self.sizes)
                 for tensor, source in zip(self.tensors, addresses)
             )
-            progress = stack.enter_context(closing(self._watch(math.prod([*kept.values(), *summed.values()]), stream)))
-            for outer in self._starts(kept):
+            count = math.prod([*kept.values(), *summed.values()])
+            progress = watched(count, "slices", self.seconds, stream if self.device else None)
+            stack.callback(progress.close)
+            scale = self.levellers and _Scale(self.levellers, workspace, addresses[-2], stream)
+            exponent = [scale.arriving] if scale else []
+            for number, outer in enumerate(self._starts(kept)):
                 destination = result.claim(outer, is_read=beta != 0)
                 total = _Total(self._piece(outer), [workspace + offset for offset in self.sums], scratch, stream)
                 for inner in self._starts(summed):
                     starts = outer | inner
                     operands = [cursor.read(starts) for cursor in inputs]
                     target = total.vacant() if self.sums else destination
-                    self._piece(starts).compute.run([*operands, target], scratch, stream, alpha, beta)
+                    self._piece(starts).compute.run([*operands, target, *exponent], scratch, stream, alpha, beta)
+                    if scale:
+                        scale.take_in(target, total.held, has_results=number > 0)
                     if self.sums:
                         total.push(target)
                     next(progress, None)
@@ -167,17 +212,16 @@ class SliceLoop(Launch):
                     total.finish(destination, alpha, beta)
                 result.written(outer)
             result.flush()
+            if scale:
+                scale.report(addresses[-1])
 
-    def _watch(self, count: int, stream: int) -> Any:
-        return _progress(count if self.seconds > _WATCHED_SECONDS else 0, stream if self.device else None)
 
-
-def _progress(count: int, stream: int | None) -> Iterator[None]:
-    """Advanced after each slice. It keeps a GPU at most two slices behind, so that Ctrl-C leaves little to finish."""
-    if not count or (stream is not None and streams.is_capturing(stream)):
+def watched(count: int, unit: str, seconds: float, stream: int | None) -> Generator[None, None, None]:
+    """Advanced after each part. It keeps a GPU at most two parts behind, so that Ctrl-C leaves little to finish."""
+    if seconds <= WATCHED_SECONDS or (stream is not None and streams.is_capturing(stream)):
         return
     earlier = None
-    with progress_bar("contracting", "slices", count) as bar:
+    with progress_bar("contracting", unit, count) as bar:
         while True:
             latest = None if stream is None else streams.Event(stream)
             if earlier:

@@ -100,7 +100,7 @@ def test_a_plan_from_elsewhere_keeps_its_path_and_says_so(file, operands):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 4}, "version 4.* upgrade"),
+        ({"version": 5}, "version 5.* upgrade"),
         ({"semiring": "max-max"}, "semiring must be one of"),
         ({"constants": [3]}, "'constants' cannot be"),
         ({"format": "other"}, "not a tensorops plan"),
@@ -140,6 +140,13 @@ def test_the_shipped_plan_of_version_2_still_opens(rng):
         plan = to.load_plan(ROOT / "plans" / "viterbi.json", constants=steps)
     np.testing.assert_array_equal(plan(start), (start[:, None, None] + steps[0][..., None] + steps[1]).max((0, 1)))
     assert plan.path == [(1, 2), (0, 1)]
+
+
+def test_the_shipped_plan_of_version_3_still_opens(rng):
+    a, b = whole_numbers(rng, (3, 8, 5), "float64"), whole_numbers(rng, (4, 5), "float64")
+    with warnings.catch_warnings(action="ignore"):
+        plan = to.load_plan(ROOT / "plans" / "heads.json")
+    np.testing.assert_array_equal(plan(a, b), np.einsum("bhpc,hc->bph", a.reshape(3, 4, 2, 5), b).reshape(3, 8))
 
 
 @pytest.mark.parametrize("name", ["channels_last.json", "interpolate.json", "ladder.json"])

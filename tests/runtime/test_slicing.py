@@ -16,7 +16,7 @@ from support.problems import Case, make_case, random_expression, random_network,
 
 import tensorops as to
 from tensorops.arrays import to_host
-from tensorops.builder import building
+from tensorops.builder import slicing
 
 
 def ring(rng, extent, dtype="float64"):
@@ -90,7 +90,7 @@ def test_numpys_own_temporaries_stay_under_the_limit(options):
 def test_a_sliced_plan_is_not_planned_again_when_called(rng, monkeypatch):
     case = ring(rng, 12)
     plan = to.plan(case.subscripts, *case.operands, memory_limit=30_000, device="cpu")
-    monkeypatch.setattr(building, "choose_cut", None)
+    monkeypatch.setattr(slicing, "choose_schedule", None)
     assert plan(*case.operands) == case.expected()
 
 

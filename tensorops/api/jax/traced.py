@@ -18,6 +18,7 @@ from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.semirings import ORDINARY
+from ...planner.paths.given_trees import SlicedPath
 from .contraction import Contraction
 from .preparing import INEXACT_TYPES, evaluate, numbered, without_broadcasts
 
@@ -28,6 +29,7 @@ _REFUSED = {
     "engine": ((None,), "XLA itself may run the contraction"),
     "tune": ((False,), "nothing is timed while XLA compiles"),
     "semiring": ((ORDINARY,), "only sums of products have rules for JAX's transformations"),
+    "strip_exponent": ((False,), "an exponent has no rules for JAX's transformations"),
 }
 # For more operands than this, our search for a path is better than the one that JAX would make.
 _FEW_OPERANDS = 4
@@ -46,6 +48,8 @@ def contract(
     for name, (neutral, reason) in _REFUSED.items():
         if (value := getattr(Options(*given), name)) not in neutral:
             raise OptionError(f"{name}={value!r} cannot be used under jit, grad or vmap, where {reason}")
+    if isinstance(options.optimize, SlicedPath):
+        raise OptionError("a sliced tree cannot be used under jit, grad or vmap, where XLA owns the memory")
     arrays = [x if isinstance(x, jax.Array) else to_host(x) for x in operands]
     if planned:
         _check_against_plan(arrays, planned[:-1])

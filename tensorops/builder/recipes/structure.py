@@ -33,7 +33,8 @@ class Look(NamedTuple):
 def takes(options: Options, operand_count: int) -> bool:
     """Whether a recipe may run a call with these options. The others ask for the planner."""
     is_ordinary = options.semiring == ORDINARY and options.memory_limit is None and options.engine is None
-    return is_ordinary and not options.tune and is_quick_to_order(options.optimize) and operand_count <= MOST_OPERANDS
+    is_plain = not options.tune and not options.strip_exponent
+    return is_ordinary and is_plain and is_quick_to_order(options.optimize) and operand_count <= MOST_OPERANDS
 
 
 def look_of(array: ArrayInfo) -> Look | None:

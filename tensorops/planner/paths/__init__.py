@@ -8,6 +8,7 @@ from ...core.errors import OptionError
 from ...program.steps import Path
 from ..request import MANY_CALLS
 from . import exhaustive, networks
+from .given_trees import SlicedPath, from_tree
 from .step_tree import Modes, StepTree, by_number, subpath
 
 # Up to this many operands, dynamic programming finds the best path quickly.
@@ -15,7 +16,7 @@ _EXACT_OPERANDS = {"auto": 8, "hq": 11}
 
 
 def frozen(optimize: Any) -> Any:
-    """The `optimize` option as a hashable value: a name, False, a path, or an optimiser."""
+    """The `optimize` option as a hashable value: a name, False, a path, a sliced path, or an optimiser."""
     if optimize is True or optimize is None:
         return "auto"
     if isinstance(optimize, str):
@@ -28,7 +29,9 @@ def frozen(optimize: Any) -> Any:
                 raise OptionError(f"optimize={optimize!r} is unknown: use 'auto', 'hq', False or a path") from None
         return optimize
     if hasattr(optimize, "get_path"):  # cotengra's tree
-        optimize = optimize.get_path()
+        optimize = from_tree(optimize)
+    if isinstance(optimize, SlicedPath):
+        return optimize
     if optimize is False or (callable(optimize) and isinstance(optimize, Hashable) and not isinstance(optimize, type)):
         return optimize
     try:
@@ -45,8 +48,8 @@ def frozen(optimize: Any) -> Any:
 def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], optimize: Any, calls: int) -> list[Path]:
     """Paths worth planning, the likeliest first."""
     count = len(terms)
-    if isinstance(optimize, tuple):
-        found: list[Any] = [optimize]
+    if isinstance(optimize, tuple | SlicedPath):
+        found: list[Any] = [optimize.path if isinstance(optimize, SlicedPath) else optimize]
     elif count <= 2 or optimize is False:
         return [tuple((0, left - 1) if left < count else (0, 1) for left in range(count, 1, -1))]
     elif optimize in ("auto", "hq") and count <= _EXACT_OPERANDS[optimize]:

@@ -5,8 +5,10 @@ The effort is counted in estimated seconds, never by the clock, so the same netw
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from ...progress import progress_bar
 from .step_tree import Modes, StepTree
 
 # A multiply-add on the GPU costs about this fraction of writing and reading back an element.
@@ -78,11 +80,15 @@ def search(terms: Sequence[Modes], output: Modes, extents: Sequence[int], qualit
     found = [_measure(greedy(list(terms), output, dict(enumerate(extents))), terms, output, extents)]
     # An operand with more modes than a cubic lattice's counts as several, since every move then takes longer.
     spent, size = 0.0, max(len(terms), sum(map(len, terms)) / 6)
-    for seconds_each, improve in _improvers(terms, output, extents):
-        best = min(found, key=lambda entry: entry.multiply_adds)
-        worth = math.inf if quality == "hq" else horizon(calls) * min(best.time, 2**100) / _MULTIPLY_ADDS_PER_SECOND
-        spent += seconds_each * size
-        if spent > min(worth, _MOST_SECONDS[quality]) or (len(found) > 1 and best.multiply_adds > _HOPELESS):
-            break
-        found.append(_measure(improve(best.path), terms, output, extents))
+    with ExitStack() as stack:
+        for seconds_each, improve in _improvers(terms, output, extents):
+            best = min(found, key=lambda entry: entry.multiply_adds)
+            worth = math.inf if quality == "hq" else horizon(calls) * min(best.time, 2**100) / _MULTIPLY_ADDS_PER_SECOND
+            spent += seconds_each * size
+            if spent > min(worth, _MOST_SECONDS[quality]) or (len(found) > 1 and best.multiply_adds > _HOPELESS):
+                break
+            if len(found) == 1:  # Importing the bar takes longer than most networks' whole search.
+                bar = stack.enter_context(progress_bar("searching for a path", "rounds", None))
+            found.append(_measure(improve(best.path), terms, output, extents))
+            bar.update()
     return [min(found, key=lambda entry: entry.time).path, min(found, key=lambda entry: entry.multiply_adds).path]

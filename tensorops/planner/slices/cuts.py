@@ -8,27 +8,34 @@ from typing import NamedTuple
 
 from ...core import dtypes
 from ...core.errors import OutOfMemoryError
+from ...core.exponents import EXPONENT_BYTES
 from ...core.layout import Layout
 from ...core.options import Options
 from ...core.problem import Scaling
 from ...core.target import Target
-from ...core.units import format_bytes, round_up
+from ...core.units import round_up
 from ...program.arena import ARENA_ALIGNMENT
 from ...program.slices import Sliced
 from ...program.steps import Path, Program
-from .. import paths
-from ..planning import modes_of, plan_program
-from ..request import Request
+from ..planning import plan_program
+from ..request import MANY_CALLS, Request
 from ..routes import Refusals
-from .sizes import HOPELESS_SECONDS, Sizes, Slicer, partial_buffers, sliced_layout
+from .sizes import (
+    FEW_OPERANDS,
+    HOPELESS_SECONDS,
+    Sizes,
+    Slicer,
+    partial_buffers,
+    slice_count,
+    sliced_layout,
+    usable_bytes,
+)
 
 # A call that is predicted to take longer is cut into slices of about a second.
 LONG_SECONDS = 4.0
-_MOST_DAYS = 30
-# This much of the limit, or a fifth if that is less, is left for NumPy's buffers and for allocators that round up.
-_MARGIN_BYTES = 2 * 2**20
+MOST_DAYS = 30
 # The light model may be too hopeful, so each attempt aims at a share of the limit, with or without room for copies.
-_ATTEMPTS = ((1, False), (1, True), (1 / 2, True), (1 / 4, True), (1 / 16, True), (0, True))
+_ATTEMPTS = ((1, False), (1, True), (3 / 4, True), (1 / 2, True), (1 / 4, True), (1 / 16, True), (0, True))
 
 
 class Cut(NamedTuple):
@@ -46,6 +53,7 @@ class Parts:
         self._request, self._sizes, self._accumulates = request, sizes, accumulates
         self._arithmetic = dtypes.arithmetic(request.dtype)
         self._tensors = list(zip((*request.terms, request.output), (*request.inputs, request.result)))
+        self._calls = min(request.calls * slice_count(request.extents, sizes, range(len(sizes))), MANY_CALLS)
         self.nbytes = 0
         self.tensors = []
         for position, ((term, layout), there) in enumerate(zip(self._tensors, self._layouts(sizes))):
@@ -53,6 +61,7 @@ class Parts:
             self.tensors.append(Sliced(term, layout, tuple(self._reserve(there.nbytes) for _ in range(count))))
         buffers = partial_buffers(request, sizes) * accumulates
         self.sums = tuple(self._reserve(self._partial(sizes).nbytes) for _ in range(buffers))
+        self.exponents = self._reserve(3 * EXPONENT_BYTES * bool(request.exponent))
 
     def _reserve(self, nbytes: int) -> int:
         start, self.nbytes = self.nbytes, self.nbytes + round_up(nbytes, ARENA_ALIGNMENT)
@@ -78,7 +87,7 @@ class Parts:
 
     def compute(self, lengths: Sizes) -> Request:
         *inputs, result = self._layouts(lengths)
-        plain = replace(self._request, any_order=False, overlaps=False, aliases=(), moved=())
+        plain = replace(self._request, any_order=False, overlaps=False, aliases=(), moved=(), calls=self._calls)
         piece = replace(plain, extents=lengths, inputs=tuple(inputs), result=result)
         return replace(piece, result=self._partial(lengths), scaling=Scaling.NONE) if self._accumulates else piece
 
@@ -104,74 +113,55 @@ class Parts:
         return replace(self._on_partials(lengths, 1), result=self._layouts(lengths)[-1], scaling=self._request.scaling)
 
 
-def _frugal_path(request: Request, target: Target, options: Options, given: Sequence[Path], budget: float) -> Path:
-    """The path that is quickest once it is sliced to fit `budget`, according to the light model."""
-    network = modes_of(request)
-    # The path from left to right is tried too, because on a chain it never holds more than two intermediates.
-    others = paths.candidates(*network, False, request.calls) if options.optimize in ("auto", "hq") else []
-    seconds: dict[Path, float] = {}
-    for path in dict.fromkeys(paths.depth_first(path, *network) for path in (*given, *others)):
-        slicer = Slicer(request, path, target)
-        if slicer.seconds(request.extents) < min(seconds.values(), default=math.inf):
-            seconds[path] = slicer.seconds(slicer.within(budget, False))
-    return min(seconds, key=seconds.__getitem__)
-
-
 def choose_cut(
-    request: Request, target: Target, options: Options, given: Sequence[Path], refusals: Refusals, limit_name: str
-) -> Cut | Sequence[Path]:
-    """A cut, or else the paths along which to run the request whole. A pure function."""
+    request: Request,
+    target: Target,
+    options: Options,
+    path: Path,
+    start: Sizes,
+    is_fixed: bool,
+    whole: Program | None,
+    refusals: Refusals,
+) -> Cut | None:
+    """Slices no coarser than `start` that the engines can run within the limit. `whole` is a program that fits."""
     limit = math.inf if options.memory_limit is None else options.memory_limit
-    uncut, usable = replace(request, moved=()), limit - min(limit / 5, _MARGIN_BYTES)
-    best = plan_program(uncut, target, options._replace(memory_limit=None), given, refusals)
-    fits = best.workspace_bytes <= limit
-    if fits and not request.moved and best.seconds < LONG_SECONDS:
-        return given
-    path, whole = best.choices.path, best if fits else None
-    if not fits:
-        path = _frugal_path(request, target, options, given, 1.02 * limit)  # The model rounds up.
-        found = (_within(uncut, target, options, [p], refusals) for p in dict.fromkeys([best.choices.path, path]))
-        whole = min(filter(None, found), key=lambda program: program.seconds, default=None)
-        if whole and not request.moved and whole.seconds < min(1.5 * best.seconds + 1e-3, LONG_SECONDS):
-            return [whole.choices.path]
+    slicer, cuts = Slicer(request, path, target), []
 
-    slicer, tried, cuts = Slicer(request, path, target), set(), []
-    for share, copies in _ATTEMPTS:
-        sizes = slicer.within(usable * share if share else 0, copies)
-        if best.seconds >= LONG_SECONDS:
-            sizes = slicer.at_least(best.seconds, sizes, slack=0.1)
+    def priced(sizes: Sizes) -> Cut | None:
         if slicer.seconds(sizes) > HOPELESS_SECONDS:
-            cuts.append(Cut(path, sizes, True, math.inf))
-            break
-        if sizes not in tried:
-            tried.add(sizes)
-            parts = Parts(request, sizes, slicer.accumulates(sizes), target.is_gpu)
-            is_needed = request.moved or slicer.count(sizes) > 1
-            if is_needed and parts.nbytes <= limit and (seconds := _seconds(parts, path, target, options, refusals)):
-                moving = slicer.transfer_seconds(sizes)
-                cuts.append(Cut(path, sizes, slicer.accumulates(sizes), seconds + moving, moving))
-        is_good = cuts and (copies or cuts[-1].seconds < 2 * (best.seconds + cuts[-1].transfer_seconds))
-        if is_good or (fits and not request.moved):
-            break
-    cut = min(cuts, key=lambda cut: cut.seconds, default=None)
-    if whole and not request.moved and (cut is None or whole.seconds * (2 if fits else 1) < cut.seconds):
-        return [whole.choices.path]
-    if cut is None or cut.seconds > _MOST_DAYS * 24 * 3600:
-        need = best.workspace_bytes + Parts(request, request.extents, False, False).nbytes
-        why = "no slices fit" if cut is None else f"slices that fit would take over {_MOST_DAYS} days"
-        advice = "an out that cannot overlap an operand" if request.overlaps else "a path with smaller intermediates"
-        raise OutOfMemoryError(
-            f"the plan needs {format_bytes(need)} ({need} bytes) but {limit_name} is {format_bytes(limit)}, "
-            f"and {why}; allow more memory, or pass {advice}"
+            return Cut(path, sizes, True, math.inf)
+        parts = Parts(request, sizes, slicer.accumulates(sizes), target.is_gpu)
+        is_needed = request.moved or slicer.count(sizes) > 1
+        if is_needed and parts.nbytes <= limit and (seconds := _seconds(parts, path, target, options, refusals)):
+            moving = slicer.transfer_seconds(sizes)
+            return Cut(path, sizes, slicer.accumulates(sizes), seconds + moving, moving)
+        return None
+
+    if is_fixed and (cut := priced(slicer.allowed(start))):
+        return cut
+    tried: dict[Sizes, Cut | None] = {}
+    for share, copies in _ATTEMPTS:
+        sizes = slicer.within(usable_bytes(limit) * share if share else 0, copies, start)
+        if whole:
+            sizes = slicer.at_least(whole.seconds, sizes, slack=0.1)
+        cut = tried[sizes] = tried[sizes] if sizes in tried else priced(sizes)
+        if cut and (each := cut.seconds / min(slicer.count(sizes), 2**200)) >= LONG_SECONDS and each < math.inf:
+            cut = priced(slicer.at_least(cut.seconds, sizes, slack=0.1)) or cut
+        cuts += [cut] if cut else []
+        # Room for copies of the operands matters little in a network.
+        is_good = cuts and (
+            copies or len(request.inputs) > FEW_OPERANDS or cuts[-1].seconds < 2 * slicer.seconds(sizes)
         )
-    return cut
+        if is_good or whole or (cut and cut.seconds == math.inf):
+            break
+    return min(cuts, key=lambda cut: cut.seconds, default=None)
 
 
 def _seconds(parts: Parts, path: Path, target: Target, options: Options, refusals: Refusals) -> float | None:
     """The time of all the slices, or None if some shape of slice does not fit."""
     total = 1e-6
     for lengths, count in parts.shapes().items():
-        piece = _within(parts.compute(lengths), target, options_for_slice(options, parts), [path], refusals)
+        piece = within_limit(parts.compute(lengths), target, options_for_slice(options, parts), [path], refusals)
         if piece is None:
             return None
         total += piece.seconds * min(count, 2**200)
@@ -180,14 +170,10 @@ def _seconds(parts: Parts, path: Path, target: Target, options: Options, refusal
 
 def options_for_slice(options: Options, parts: Parts) -> Options:
     limit = options.memory_limit
-    return (
-        options
-        if limit is None
-        else options._replace(memory_limit=max(0, limit - min(limit // 5, _MARGIN_BYTES) - parts.nbytes))
-    )
+    return options if limit is None else options._replace(memory_limit=max(0, int(usable_bytes(limit)) - parts.nbytes))
 
 
-def _within(
+def within_limit(
     request: Request, target: Target, options: Options, given: Sequence[Path], refusals: Refusals
 ) -> Program | None:
     try:

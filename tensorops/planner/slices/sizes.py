@@ -19,11 +19,19 @@ from ..tree import grow
 Sizes = tuple[int, ...]  # a slice's extent in each mode
 TRANSFER_BYTES_PER_SECOND = 2e10
 HOPELESS_SECONDS = 1e9
+# With up to so many operands the best path is known, and planning the request whole is quick.
+FEW_OPERANDS = 8
+# This much of the limit, or a fifth if that is less, is left for NumPy's buffers and for allocators that round up.
+_MARGIN_BYTES = 2 * 2**20
 # Each mode with a shorter last slice doubles the programs to compile.
 _MOST_RAGGED_MODES = 3
 _LEAST_WIDENED = 128
 # Contiguous runs shorter than these waste bandwidth: the first in place, the second when the host moves slices.
 _FULL_RUN_BYTES, _FULL_MOVED_RUN_BYTES = 128, 4096
+
+
+def usable_bytes(limit: float) -> float:
+    return limit - min(limit / 5, _MARGIN_BYTES)
 
 
 def slice_count(extents: Sequence[int], sizes: Sizes, modes: Iterable[int]) -> int:
@@ -68,13 +76,17 @@ class Slicer:
         self._itemsize = dtypes.ITEMSIZE[dtypes.arithmetic(request.dtype)]
         self._summed = set(range(len(request.extents))).difference(request.output)
         # An out that overlaps an operand can be written only once all is read.
-        self._fixed = set(request.output if request.overlaps else ())
+        self.fixed = set(request.output if request.overlaps else ())
 
     def count(self, sizes: Sizes) -> int:
         return slice_count(self._request.extents, sizes, range(len(sizes)))
 
     def accumulates(self, sizes: Sizes) -> bool:
-        return self._request.overlaps or slice_count(self._request.extents, sizes, self._summed) > 1
+        request = self._request
+        return request.overlaps or bool(request.exponent) or slice_count(request.extents, sizes, self._summed) > 1
+
+    def peak(self, sizes: Sizes) -> float:
+        return self._memory(sizes, False)[0]
 
     def _memory(self, sizes: Sizes, copies: bool) -> tuple[float, float, list[int]]:
         """The peak, a smooth measure that falls with any large tensor, and the modes of the largest at the peak."""
@@ -82,6 +94,8 @@ class Slicer:
         factors = np.full(len(given), float(copies * self._itemsize))
         for position in self._request.moved:
             factors[position] += self._given_itemsizes[position] * (1 + self._target.is_gpu)
+        if self._request.exponent:  # A step reads its operands through scaled copies.
+            factors[np.argsort(-given[:-1], kind="stable")[:2]] += self._itemsize
         factors[-1] += partial_buffers(self._request, sizes) * self._itemsize * self.accumulates(sizes)
         lasting = given * factors
         changes = np.append(inner, [0, 0]) - np.bincount(self._deaths, inner, len(inner) + 2)
@@ -137,11 +151,11 @@ class Slicer:
         return (*sizes[:mode], new, *sizes[mode + 1 :])
 
     def _finer(self, sizes: Sizes, modes: Iterable[int]) -> list[Sizes]:
-        return [self._halved(sizes, mode) for mode in modes if sizes[mode] > 1 and mode not in self._fixed]
+        return [self._halved(sizes, mode) for mode in modes if sizes[mode] > 1 and mode not in self.fixed]
 
-    def within(self, budget: float, copies: bool) -> Sizes:
+    def within(self, budget: float, copies: bool, start: Sizes | None = None) -> Sizes:
         """Slices of about `budget` bytes, or the finest worth trying. `copies` leaves room to copy the operands."""
-        sizes = coarser = self._request.extents
+        sizes = coarser = self.allowed(start or self._request.extents)
         while True:
             peak, measure, modes = self._memory(sizes, copies)
             options = self._finer(sizes, modes) if peak > budget else []
@@ -151,6 +165,31 @@ class Slicer:
             gains = [math.log((measure + 1) / (self._memory(option, copies)[1] + 1)) for option in options]
             costs = [max(0, math.log(self.seconds(option) / seconds)) + 0.01 for option in options]
             coarser, sizes = sizes, options[int(np.argmax(np.divide(gains, costs)))]
+
+    def with_result_within(self, budget: float, sizes: Sizes) -> Sizes:
+        """The longest of the result's modes is halved each time, so that any small part lies in few slices."""
+        output = self._request.output
+        while math.prod(sizes[mode] for mode in output) * self._itemsize > max(budget, self._itemsize):
+            sizes = self._halved(sizes, max(output, key=sizes.__getitem__))
+        return sizes
+
+    def allowed(self, sizes: Sizes) -> Sizes:
+        return tuple(
+            e if mode in self.fixed else size for mode, (e, size) in enumerate(zip(self._request.extents, sizes))
+        )
+
+    def relaxed(self, sizes: Sizes, budget: float) -> Sizes:
+        """Undo the cuts that later ones made needless, the costliest first."""
+        extents = self._request.extents
+        while True:
+            wider = []
+            for mode, (extent, size) in enumerate(zip(extents, sizes)):
+                if size < extent:
+                    new = next((d for d in range(size + 1, min(8 * size, size + 4096)) if extent % d == 0), extent)
+                    wider.append((*sizes[:mode], new, *sizes[mode + 1 :]))
+            if not (fitting := [option for option in wider if self.peak(option) <= budget]):
+                return sizes
+            sizes = min(fitting, key=self.seconds)
 
     def _widened(self, sizes: Sizes, coarser: Sizes, budget: float, copies: bool) -> Sizes:
         """Undo as much of the last cut as fits, because the copying threads pause between slices."""

@@ -1,0 +1,176 @@
+"""Results as a mantissa and an exponent."""
+
+import itertools
+import math
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.emulation import emulate
+from support.problems import make_case, random_expression, random_network, whole_numbers
+from support.programs import TINY, request_of
+
+import tensorops as to
+from tensorops.arrays import to_host
+from tensorops.core.exponents import Goal
+from tensorops.core.options import Options
+from tensorops.planner.planning import find_paths, plan_program
+from tensorops.runtime.linking import link
+
+TYPES = ["float32", "float64", "complex64", "complex128"]
+
+
+def far_out(rng, operands):
+    """Each times a power of two near the end of its type's range; and the base-10 exponent that this adds."""
+    powers = [int(np.finfo(x.dtype).maxexp * rng.choice([-0.9, 0.9, 0.8, 0])) for x in operands]
+    return [np.asarray(x * x.dtype.type(2.0**power), order="C") for x, power in zip(operands, powers)], sum(
+        powers
+    ) * math.log10(2)
+
+
+def check(answer, expected, decimal=0.0):
+    mantissa, exponent = (np.asarray(to_host(part)) for part in answer)
+    assert (mantissa.dtype, mantissa.shape, exponent.dtype, exponent.shape) == (
+        expected.dtype,
+        expected.shape,
+        "f8",
+        (),
+    )
+    if not expected.any():
+        assert not mantissa.any() and exponent == 0
+        return
+    slack = max(20 * np.finfo(expected.dtype).eps, 1e-11)
+    assert exponent == int(exponent) and 1 - slack <= np.maximum(abs(mantissa.real), abs(mantissa.imag)).max() <= 10
+    np.testing.assert_allclose(mantissa * 10 ** (exponent - decimal), expected, slack, slack * abs(expected).max())
+
+
+def ising(rows, columns, coupling):
+    sites = np.arange(rows * columns).reshape(rows, columns)
+    pairs = [*zip(sites[:-1].flat, sites[1:].flat), *zip(sites[:, :-1].flat, sites[:, 1:].flat)]
+    return pairs, coupling * np.array([[1.0, -1], [-1, 1]])
+
+
+def test_random_expressions_out_of_range(backend, rng):
+    for _ in range(20):
+        subscripts, extents = random_expression(rng, sizes=(0, 1, 2, 3, 3, 4, 5, 5))
+        case = make_case(rng, subscripts, extents, rng.choice(TYPES), True, negative=backend.negative_strides)
+        operands, decimal = far_out(rng, case.operands) if rng.random() < 0.7 else (case.operands, 0)
+        options = case.options | backend.options
+        answer = to.contract(subscripts, *map(backend.put, operands), strip_exponent=True, **options)
+        assert all(isinstance(part, backend.array_type) for part in answer)
+        check(answer, case.expected(), decimal)
+
+
+def test_the_gpus_kernels_on_the_host(rng):
+    for dtype, extent in (("float32", 70), ("complex128", 3)):
+        case = make_case(rng, "ab,bc,ca->ab", dict.fromkeys("abc", extent), dtype)
+        operands, decimal = far_out(rng, case.operands)
+        request = replace(request_of(case.subscripts, operands, **case.options), exponent=Goal.DECIMAL, calls=1)
+        program = plan_program(request, TINY, Options(), find_paths(request, "auto"), {})
+        executable = link(program, [emulate(task) for task in program.tasks], 3)
+        answer, workspace = (
+            (np.empty_like(case.expected()), np.empty(())),
+            np.empty(executable.workspace_bytes + 256, "u1"),
+        )
+        start = workspace.ctypes.data + -workspace.ctypes.data % 256
+        executable.run([array.ctypes.data for array in (*operands, *answer)], start, 0, 1, 0)
+        check(answer, case.expected(), decimal)
+
+
+@pytest.mark.parametrize("output", ["", "ad"])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_slices_of_very_different_sizes(output, dtype, device, rng):
+    case = make_case(rng, f"abe,bcf,cde,daf->{output}", dict.fromkeys("abcdef", 13), dtype)
+    for operand in case.operands[:2]:
+        operand *= 2.0 ** rng.integers(-12, 12, (13, 1, 1))
+        operand[3] = 0
+    expected = np.einsum(case.subscripts, *(x.astype(complex if "x" in dtype else float) for x in case.operands))
+    operands, decimal = far_out(rng, case.operands) if dtype == "complex128" else (case.operands, 0)
+    limit = 3000 * np.dtype(dtype).itemsize
+    plan = to.plan(case.subscripts, *operands, strip_exponent=True, memory_limit=limit, device=device)
+    assert "slice(s)" in plan.explain() and plan.workspace_size <= limit
+    mantissa, exponent = plan(*operands)
+    error = abs(mantissa * 10 ** (exponent - decimal) - expected).max()
+    assert error <= (1e-5 if dtype == "float32" else 1e-11) * abs(expected).max()
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": 20_000}])
+def test_an_ising_lattice_beyond_float64_agrees_with_log_sum_exp(options, device):
+    pairs, energy = ising(9, 9, 85)
+    first = np.array([0.3, -0.2])
+
+    def arguments(function):
+        return *itertools.chain(*((function(energy), pair) for pair in pairs)), function(first), [0], []
+
+    mantissa, exponent = to.contract(*arguments(np.exp), strip_exponent=True, device=device, **options)
+    logarithm = to.contract(*arguments(np.array), semiring="log-sum-exp", device=device, **options)
+    assert exponent > 5000 and np.log(mantissa) + exponent * np.log(10) == pytest.approx(logarithm, 1e-14)
+
+
+def test_infinities_nans_and_subnormal_numbers(device):
+    mantissa, exponent = to.contract("i,->i", [np.inf, np.nan, -3e200], 1e200, strip_exponent=True, device=device)
+    np.testing.assert_allclose([*mantissa, exponent], [np.inf, np.nan, -3, 400])
+    mantissa, exponent = to.contract(",->", 2.0**-1070, 2.0**-1074, strip_exponent=True, device=device)
+    assert np.log10(mantissa) + exponent == pytest.approx(-2144 * np.log10(2), 1e-15)
+
+
+def test_plans_that_are_saved_pickled_or_grouped(device, rng, tmp_path):
+    a = whole_numbers(rng, (6, 4), "float64")
+    plan = to.plan("(a b) c, d c -> a (b d)", a, a, sizes={"a": 2}, strip_exponent=True, device=device)
+    plan.save(tmp_path / "plan.json")
+    for own in (plan, to.load_plan(tmp_path / "plan.json"), pickle.loads(pickle.dumps(plan))):
+        check(own(a * 1e300, a * 1e300), (a @ a.T).reshape(2, 18), 600)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "message"),
+    [
+        (int, {}, "works in float32, .* not in int64"),
+        ("float16", {}, "not in float16"),
+        (float, {"semiring": "max-plus"}, "is for sums of products"),
+        (float, {"alpha": 2}, "takes no alpha or beta"),
+        (float, {"out": np.zeros(())}, "takes no out"),
+        (float, {"tune": True}, "cannot be tuned"),
+        (float, {"strip_exponent": "yes"}, "strip_exponent must be one of"),
+    ],
+)
+def test_refusals(dtype, options, message):
+    with pytest.raises(to.TensorOpsError, match=message):
+        to.contract("i,i", np.ones(2, dtype), np.ones(2, dtype), **{"strip_exponent": True} | options)
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": 5000}])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_gradients_out_of_range(dtype, options, device, rng):
+    torch = pytest.importorskip("torch")
+    subscripts, extents = random_network(rng, 6, (3, 4, 5))
+    arrays = make_case(rng, subscripts, extents, dtype).operands
+    tensors = [torch.tensor(x, device=device, requires_grad=True) for x in arrays]
+    mantissa, exponent = to.contract(subscripts, *(x * 1e250 for x in tensors), strip_exponent=True, **options)
+    theirs = torch.einsum(subscripts, *tensors)
+    check((mantissa.detach(), exponent), theirs.numpy(force=True), 1500)
+    ours = mantissa * 10 ** (exponent - 1500)
+    torch.testing.assert_close(*(torch.autograd.grad(x.abs().square().sum(), tensors) for x in (ours, theirs)))
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": 6000}])
+def test_other_derivatives_and_transforms(options, rng):
+    torch = pytest.importorskip("torch")
+    a, b = (torch.tensor(rng.uniform(1, 2, shape), requires_grad=True) for shape in ((2, 6, 6, 6), (6, 6, 6)))
+
+    def ours(a):
+        mantissa, exponent = to.contract("abe,bcf,cde,daf->", a, *[b * 1e200] * 3, strip_exponent=True, **options)
+        return mantissa.log() + (exponent - 600) * math.log(10)
+
+    transforms = [
+        lambda f: torch.vmap(torch.func.grad_and_value(f))(a),
+        lambda f: torch.func.jvp(torch.func.grad(f), (a[0],), (a[1],)),
+        lambda f: torch.autograd.functional.hvp(f, a[0], a[1]),
+    ]
+    if not options:
+        transforms.append(lambda f: torch.autograd.grad(torch.compile(f, backend="aot_eager", fullgraph=True)(a[0]), a))
+    for transform in transforms:
+        torch.testing.assert_close(
+            transform(ours), transform(lambda a: torch.einsum("abe,bcf,cde,daf->", a, b, b, b).log())
+        )
