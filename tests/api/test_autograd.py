@@ -93,7 +93,6 @@ def test_a_gradient_is_never_dropped_silently():
         lambda: to.contract("ij->ji", b, out=a),
         lambda: to.plan("ij,ij", a, b, constants=[0]),
         lambda: to.plan("ij", a).map([(a,)]),
-        lambda: to.contract("ij,ij", a, b, semiring="max-plus"),
         lambda: to.Operation.elementwise(tensor, tensor, out=tensor, op="max").plan()(a, b),
     ):
         with pytest.raises(TypeError, match="gradient"):

@@ -66,12 +66,11 @@ def test_every_derivative_of_a_recorded_program(recorder, device):
         assert torch.equal(derivative(recorded, x), derivative(Cubic(torch.einsum), x)), name
 
 
-def test_a_tangent_through_another_semiring_is_refused():
-    x = torch.ones(2, 3)
+def test_a_tangent_through_another_semiring():
+    x = torch.tensor([[1.0, 2, -1], [3, 0, 5]])
     recorded = made_fx(lambda y: to.contract("ij,kj->ik", y, y, semiring="max-plus"), x)
     for name in ("dual tensors", "jvp"):
-        with pytest.raises(TypeError, match="has no gradient"):
-            DERIVATIVES[name](recorded, x)
+        assert torch.equal(DERIVATIVES[name](recorded, x), DERIVATIVES[name](lambda y: (y[:, None] + y).amax(2), x))
 
 
 def test_the_operator_keeps_its_schema_and_both_pass_torchs_checks():

@@ -23,8 +23,10 @@ from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.semirings import ORDINARY
-from .function import apply, are_plain, as_operator, check_differentiable, hint
+from ...planner.paths.given_trees import SlicedPath
+from .function import apply, are_plain, as_operator, hint
 from .steps import Described, OperatorStep, Steps, steps_of
+from .stripping import follow_stripped
 
 _NARROW = (*dtypes.HALVES, "float32")
 _MOST_REMEMBERED = 4096
@@ -47,6 +49,7 @@ class _Prepared(NamedTuple):
     steps: Steps
     result_type: torch.dtype
     follows_autocast: bool  # by its own casts, or by those of what made its operands
+    strips_exponent: bool
 
 
 _remembered: dict[Any, _Prepared] = {}
@@ -66,14 +69,15 @@ def _prepare(
     natural = dtypes.promote(name for _, name in planned[:-1] or given)
     is_open = options.dtype == planned[-1][1] == natural if planned else options.dtype is None
     is_narrow = {natural, dtypes.promote(name for _, name in given)}.issubset(_NARROW)
-    cheaper = autocast if len(given) > 1 and options.semiring == ORDINARY and is_open and is_narrow else None
+    is_product = len(given) > 1 and options.semiring == ORDINARY and not options.strip_exponent
+    cheaper = autocast if is_product and is_open and is_narrow else None
     if planned:
         _check(given, planned[:-1], any_type=cheaper is not None)
     if cheaper is not None:
         precision = "fp16" if cheaper == torch.float16 else options.precision
         options = options._replace(dtype=dtypes.name_of(cheaper), casting="unsafe", precision=precision)
-    if has_gradient:
-        check_differentiable(options.semiring)
+    if is_scaled and options.strip_exponent:
+        raise OptionError("strip_exponent=True takes no alpha or beta")
     steps = steps_of(subscripts, given, options, has_gradient, is_planned=bool(planned))
     dtype = steps[-1][1].options.dtype
     result_type = planned[-1][1] if planned and cheaper is None else dtype
@@ -81,7 +85,10 @@ def _prepare(
     if (dtype in dtypes.HALVES and result_type != dtype) or (dtype == "float16" and is_scaled):
         steps[-1] = steps[-1][0], steps[-1][1].changed(dtype="float32")
     casts = {n: getattr(torch, dtype) for n, (_, name) in enumerate(given) if not dtypes.can_cast(name, dtype)}
-    return _Prepared(casts, frozenset(options.conj), steps, getattr(torch, result_type), is_open and is_narrow)
+    conjugated, strips = frozenset(options.conj), options.strip_exponent
+    return _Prepared(
+        casts, conjugated, steps, getattr(torch, result_type), is_open and is_narrow and not strips, strips
+    )
 
 
 def _as_tensor(array: Any) -> torch.Tensor:
@@ -97,11 +104,13 @@ def _concrete(value: Any) -> Any:
     return int(value) if isinstance(value, torch.SymInt) else value
 
 
-def _follow(prepared: _Prepared, values: list[torch.Tensor]) -> torch.Tensor:
+def _follow(prepared: _Prepared, values: list[torch.Tensor]) -> Any:
     for position, dtype in prepared.casts.items():
         values[position] = values[position].to(dtype)
     for position in prepared.conjugated:
         values[position] = values[position].conj()
+    if prepared.strips_exponent:
+        return follow_stripped(prepared.steps, values)
     for reads, step in prepared.steps:
         values.append(apply(step, *[values[n] for n in reads]))
     return values[-1]
@@ -144,7 +153,8 @@ def contract(
     is_scaled = not isinstance(alpha, (int, float)) or alpha != 1
     manner = autocast, has_gradient and torch.is_grad_enabled(), is_scaled
     # The steps for like extents serve, where running them will check the extents.
-    is_exact = bool(planned) or not is_plain or form[1].deterministic
+    is_limited = form[1].memory_limit is not None or type(form[1].optimize) is SlicedPath
+    is_exact = bool(planned) or not is_plain or form[1].deterministic or is_limited
     key = form, manner, is_exact, *[(likeness(shape, is_exact), dtype) for shape, dtype in looks]
     if (prepared := _remembered.get(key)) is None:
         if len(_remembered) >= _MOST_REMEMBERED:
@@ -160,6 +170,8 @@ def contract(
     except ShapeError:
         _prepare(form, looks, *manner)  # It raises the same error in the user's own labels.
         raise
+    if prepared.strips_exponent:
+        return (result[0].permute(_concrete(axes)), result[1]) if axes else result
     # A call that neither autograd nor autocast is in on has a signature that belongs to the launches.
     is_followed = (manner[1] or autocast is not None) and all(isinstance(x, torch.Tensor) for x in operands)
     if (

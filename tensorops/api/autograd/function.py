@@ -1,10 +1,9 @@
 """One step as a PyTorch function. Each of its derivatives is another step, so they can be taken again."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import index as operator_index
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -16,17 +15,14 @@ from ...builder.options import checked_once
 from ...calls.compiled import run_known
 from ...calls.dispatcher import dispatcher_for
 from ...core import dtypes
-from ...core.errors import ArrayError
 from ...core.semirings import ORDINARY
 from ...planner.request import MANY_CALLS
-from ...program.steps import Path
 from . import vectorised
-from .steps import OperatorStep, gradient_path
+from .labelled import PLAIN, spread
+from .steps import OperatorStep
 
-_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 # Stands in for a size that depends on data, in choosing a path.
 _UNKNOWN_SIZE = 1024
-_FEW_OPERANDS = 6
 _WORTH_ASKING_ELEMENTS = 2**22
 _SPARSEST_VIEW, _LEAST_SPAN = 4, 2**20
 
@@ -44,12 +40,12 @@ def run(step: OperatorStep, tensors: Sequence[torch.Tensor], front: Any = None) 
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    return _PLAIN.issuperset(map(type, tensors)) and not is_recorded()
+    return PLAIN.issuperset(map(type, tensors)) and not is_recorded()
 
 
 def _for_saving(tensor: torch.Tensor) -> torch.Tensor:
     """A saved view keeps all of its base alive until the backward pass, so a small part of a large one is copied."""
-    if tensor.is_contiguous() or type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+    if tensor.is_contiguous() or type(tensor) not in PLAIN or tensor.layout is not torch.strided:
         return tensor
     span = sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
     return tensor.clone() if span > max(_SPARSEST_VIEW * tensor.numel(), _LEAST_SPAN) else tensor
@@ -84,8 +80,8 @@ def as_operator(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Te
 
 
 def remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
-    """An operand is saved only if another one wants a gradient."""
-    ctx.step, count = step, sum(wanted)
+    """In a sum of products, an operand is saved only if another one wants a gradient."""
+    ctx.step, count = step, sum(wanted) + (step.options.semiring != ORDINARY)
     ctx.looks = [(t.shape, t.stride(), t.dtype, t.device) if own else None for t, own in zip(tensors, wanted)]
     ctx.save_for_backward(*[tensor if count > own else None for tensor, own in zip(tensors, wanted)])
     ctx.save_for_forward(*tensors)
@@ -101,41 +97,17 @@ def _long_axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
 def _gradient_step(text: str, position: int, axes: tuple[int, ...]) -> OperatorStep:
     """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
     step = OperatorStep.parse(text)
-    check_differentiable(step.options.semiring)
     terms = (step.output, *step.terms[:position], *step.terms[position + 1 :])
     present, term = {mode for term in terms for mode in term}, step.terms[position]
     # Laid out like the operand, whose long `axes` come slowest first. Where the operand broadcasts, it is summed.
     output = tuple(mode for mode in dict.fromkeys(term[axis] for axis in axes) if mode in present)
-    # A search for each operand of a large network would take far longer than the backward pass.
-    is_large = len(terms) > _FEW_OPERANDS and isinstance(step.options.optimize, tuple)
-    path = gradient_path(cast(Path, step.options.optimize), position) if is_large else "auto"
-    return step.changed(terms=terms, output=output, order="C", optimize=path)
-
-
-def _spread(values: torch.Tensor, modes: Sequence[int], term: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
-    """To an operand's shape: repeated along the modes that it alone has, and zero off its diagonals."""
-    if len(set(term)) == len(term) and type(values) in _PLAIN and 0 < values.numel() == math.prod(shape):
-        values = values.permute([modes.index(mode) for mode in term if mode in modes])
-        return values if len(modes) == len(term) else values.view(shape)
-    extents, axes = dict(zip(term, shape)), list(modes)
-    if missing := [mode for mode in extents if mode not in modes]:
-        values, axes = values[(None,) * len(missing)], missing + axes
-    values = values.expand([extents[mode] for mode in axes])
-    for n, mode in enumerate(term):
-        if mode in term[:n]:
-            values = torch.diag_embed(values.movedim(axes.index(mode), -1))
-            axes.remove(mode)
-            axes += [mode, mode]
-    # A diagonal's axes are interchangeable, so any pairing of them will do.
-    order = sorted(range(len(axes)), key=axes.__getitem__)
-    ranks = sorted(range(len(term)), key=term.__getitem__)
-    return values.permute([order[ranks.index(axis)] for axis in range(len(term))])
+    return step.changed(terms=terms, output=output, order="C", optimize=step.path_toward(position))
 
 
 def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
     """The looks of only those operands whose gradients this pass wants. Forces, for one, need none of the weights'."""
     looks = ctx.looks
-    if len(looks) - looks.count(None) < 2 or type(gradient) not in _PLAIN or gradient is None:
+    if len(looks) - looks.count(None) < 2 or type(gradient) not in PLAIN or gradient is None:
         return looks
     # Asking about a leaf can take PyTorch a tenth of a millisecond.
     is_large, is_awaited = gradient.numel() >= _WORTH_ASKING_ELEMENTS, internals().is_awaited
@@ -145,38 +117,50 @@ def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
     ]
 
 
-def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> list[torch.Tensor | None]:
+def gradients(
+    ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any], compute: Callable[..., torch.Tensor] = apply
+) -> list[torch.Tensor | None]:
     found: list[torch.Tensor | None] = [None] * len(ctx.looks)
     if gradient is None:
         return found
     step, saved, is_vectorised = ctx.step, ctx.saved_tensors, internals().is_vectorised(gradient)
+    if step.options.semiring != ORDINARY:
+        from . import semirings
+
+        return semirings.gradients(step, saved, gradient, [look is not None for look in looks])
     if dtypes.is_complex(step.options.dtype):
         saved = [tensor if tensor is None else tensor.conj() for tensor in saved]
     for position, look in enumerate(looks):
         if look is None:
             continue
         (shape, strides, dtype, device), term = look, step.terms[position]
-        is_symbolic = type(gradient) not in _PLAIN
+        is_symbolic = type(gradient) not in PLAIN
         axes = (
             _long_axes(*(tuple(map(hint, sizes)) for sizes in look[:2])) if is_symbolic else _long_axes(shape, strides)
         )
         own = _gradient_step(step.text, position, axes)
         others = *saved[:position], *saved[position + 1 :]
-        values = vectorised.compute(own, (gradient, *others)) if is_vectorised else apply(own, gradient, *others)
+        values = vectorised.compute(own, (gradient, *others)) if is_vectorised else compute(own, gradient, *others)
         if values.dtype != dtype or values.device != device:
             values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
         is_whole = own.output == term and values.shape == shape
-        found[position] = values if is_whole else _spread(values, own.output, term, shape)
+        found[position] = values if is_whole else spread(values, own.output, term, shape)
     return found
 
 
-def _tangent(
-    step: OperatorStep, tensors: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]
+def tangent_of(
+    step: OperatorStep,
+    tensors: Sequence[torch.Tensor],
+    tangents: Sequence[torch.Tensor | None],
+    compute: Callable[..., torch.Tensor] = apply,
 ) -> torch.Tensor:
-    check_differentiable(step.options.semiring)
+    if step.options.semiring != ORDINARY:
+        from . import semirings
+
+        return semirings.tangent_of(step, tensors, tangents)
     given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
     rows, is_vectorised = ((*tensors[:n], t, *tensors[n + 1 :]) for n, t in given), internals().is_vectorised
-    terms = (vectorised.compute(step, row) if any(map(is_vectorised, row)) else apply(step, *row) for row in rows)
+    terms = (vectorised.compute(step, row) if any(map(is_vectorised, row)) else compute(step, *row) for row in rows)
     return reduce(torch.add, terms)
 
 
@@ -192,7 +176,7 @@ class Contraction(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
-        return _tangent(ctx.step, ctx.saved_tensors, tangents)
+        return tangent_of(ctx.step, ctx.saved_tensors, tangents)
 
 
 class Transformable(Contraction):
@@ -214,7 +198,7 @@ class Transformable(Contraction):
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
         # PyTorch turns forward mode off in here, which would silently drop the tangents of an outer jvp.
         with internals().forward_mode_enabled():
-            return _tangent(ctx.step, [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors], tangents)
+            return tangent_of(ctx.step, [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors], tangents)
 
     @staticmethod
     def vmap(
@@ -225,8 +209,3 @@ class Transformable(Contraction):
             term if axis is None else (*term[:axis], batch, *term[axis:]) for term, axis in zip(step.terms, in_dims[1:])
         )
         return apply(step.changed(terms=tuple(terms), output=(batch, *step.output), optimize="auto"), *tensors), 0
-
-
-def check_differentiable(semiring: str) -> None:
-    if semiring != ORDINARY:
-        raise ArrayError(f"semiring={semiring!r} has no gradient; pass tensor.detach()")

@@ -11,10 +11,12 @@ from ...builder.compiler import Compiler
 from ...builder.definition import definition_of
 from ...builder.options import checked
 from ...builder.recipes.order import FEW_OPERANDS, quick_path
+from ...core import dtypes
 from ...core.layout import Layout
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.problem import Scaling
+from ...core.semirings import ORDINARY
 from ...planner.paths.step_tree import StepTree, by_number, by_position, subpath
 from ...planner.planning import find_paths, modes_of
 from ...planner.request import Request
@@ -25,6 +27,11 @@ _SHORT_SUM = 16
 # One that is huge, and dwarfs what it is made from, is worth a longer sum for the memory that it would hold.
 _HUGE_ELEMENTS, _HUGE_GROWTH, _HUGE_SUM = 2**22, 8, 128
 _EXPECTED_CALLS = 1000
+_FEW_FOR_A_SEARCH = 6
+# Saved intermediates may take this share of a limit on memory, and their gradients as much again.
+_SAVED_SHARE = 1 / 4
+# A limit cannot bind if it has room for the libraries' workspaces, and for so many copies of every tensor.
+_LIBRARY_BYTES, _MOST_COPIES = 2**26, 8
 _IN_TEXT = ("dtype", "order", "optimize", "memory_limit", "precision", "device", "engine", "tune", "semiring")
 
 
@@ -44,6 +51,12 @@ class OperatorStep:
     @property
     def unused_mode(self) -> int:
         return 1 + max((mode for term in self.terms for mode in term), default=0)
+
+    def path_toward(self, position: int) -> Any:
+        """The `optimize` of a step on the result's gradient and all the operands but this one."""
+        # A search for each operand of a large network would take far longer than the backward pass.
+        is_large = len(self.terms) > _FEW_FOR_A_SEARCH and isinstance(self.options.optimize, tuple)
+        return gradient_path(self.options.optimize, position) if is_large else "auto"
 
     @cached_property
     def text(self) -> str:
@@ -94,28 +107,49 @@ def _is_cheaper_again(tree: StepTree, number: int) -> bool:
     return size > sources and tree.work(number) <= (_HUGE_SUM if is_huge else _SHORT_SUM) * size
 
 
+def _saved(tree: StepTree, options: Options) -> tuple[set[int], int | None]:
+    """The intermediates to save, the smallest first as far as memory allows; and the limit that is left for a step."""
+    # In pairs, a step needs no rescaling inside it, and its best terms are quick to find.
+    in_pairs = options.strip_exponent or options.semiring != ORDINARY
+    worthwhile = [number for number in list(tree.steps)[:-1] if in_pairs or not _is_cheaper_again(tree, number)]
+    limit, itemsize = options.memory_limit, dtypes.ITEMSIZE[dtypes.arithmetic(options.dtype)]
+    if limit is None or limit > _LIBRARY_BYTES + _MOST_COPIES * itemsize * sum(map(tree.size, range(len(tree.terms)))):
+        return set(worthwhile), None
+    saved, held = set(), 0
+    for number in sorted(worthwhile, key=tree.size):
+        if held + itemsize * tree.size(number) <= _SAVED_SHARE * limit:
+            saved.add(number)
+            held += itemsize * tree.size(number)
+    return saved, limit - 2 * held
+
+
 def steps_of(
     subscripts: Subscripts, operands: Described, options: Options, has_gradient: bool, is_planned: bool
 ) -> Steps:
     placed = [ArrayInfo(NUMPY, Layout.dense(shape, dtype), HOST) for shape, dtype in operands]
     compiler = Compiler(definition_of(subscripts, options, placed, False))
     request, count = replace(compiler.request(placed, None, HOST, Scaling.NONE), calls=_EXPECTED_CALLS), len(placed)
-    # Without a gradient, our own search is left to the call.
-    is_deferred = options.optimize in ("auto", "hq") and not has_gradient
+    has_steps = has_gradient or options.strip_exponent
+    # Without steps, our own search is left to the call.
+    is_deferred = options.optimize in ("auto", "hq") and not has_steps
     optimize = options.optimize
     if not is_deferred and optimize == "auto" and count <= FEW_OPERANDS:
         optimize = _best_path(request)
     elif not is_deferred:
         optimize = find_paths(request, optimize)[0]
-    settled = options._replace(dtype=request.dtype, casting="safe", optimize=optimize, conj=())
-    whole = OperatorStep(request.terms, request.output, settled, is_planned)
-    # Saved intermediates would break a limit on memory, and in float16 they could overflow.
-    is_unsplit = options.memory_limit is not None or (request.dtype == "float16" and options.precision != "fp16")
+    # A sliced tree has left its path, and a limit on memory among the compiler's options.
+    settled = compiler.options._replace(dtype=request.dtype, casting="safe", optimize=optimize, conj=())
+    whole = OperatorStep(request.terms, request.output, settled._replace(strip_exponent=False), is_planned)
+    could_overflow = request.dtype == "float16" and options.precision != "fp16"
     # An empty sum is zero, which a later step could multiply by an infinity.
-    if not has_gradient or count < 3 or is_unsplit or 0 in request.extents:
+    if not has_steps or could_overflow or 0 in request.extents:
+        return [(tuple(range(count)), whole)]
+    tree = StepTree(request.terms, request.output, request.extents).follow(optimize)
+    saved, limit = _saved(tree, settled)
+    whole = whole.changed(memory_limit=limit)
+    if count < 3:
         return [(tuple(range(count)), whole)]
 
-    tree = StepTree(request.terms, request.output, request.extents).follow(optimize)
     terms, pairs = tree.terms, tree.steps
     place = {n: n for n in range(count)}  # among the values, of each node of the tree that is one
     fused: dict[int, list[int]] = {}  # for each other node: it and those fused into it
@@ -123,7 +157,7 @@ def steps_of(
     for number, (a, b) in pairs.items():
         members = sorted([*fused.pop(a, []), *fused.pop(b, []), number])
         is_last = number == len(terms) - 1
-        if not is_last and _is_cheaper_again(tree, number):
+        if not is_last and number not in saved:
             fused[number] = members
             continue
         reads = [n for member in members for n in pairs[member] if n not in members]

@@ -5,19 +5,8 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from .labelled import Labelled, diagonal
 from .steps import OperatorStep
-
-Labelled = tuple[torch.Tensor, list[int]]
-
-
-def _diagonal(tensor: torch.Tensor, term: Sequence[int]) -> Labelled:
-    modes = list(term)
-    while repeated := [mode for mode in modes if modes.count(mode) > 1]:
-        first = modes.index(repeated[0])
-        second = modes.index(repeated[0], first + 1)
-        tensor = tensor.diagonal(0, first, second)
-        modes = [mode for axis, mode in enumerate(modes) if axis not in (first, second)] + repeated[:1]
-    return tensor, modes
 
 
 def _summed(tensor: torch.Tensor, modes: list[int], needed: Collection[int]) -> Labelled:
@@ -44,7 +33,7 @@ def _product(first: Labelled, second: Labelled, needed: Collection[int], extents
 def compute(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """From left to right, by the operations that have rules for such tensors."""
     dtype, extents = getattr(torch, step.options.dtype), dict[int, int]()
-    values = [_diagonal(tensor.to(dtype), term) for tensor, term in zip(tensors, step.terms)]
+    values = [diagonal(tensor.to(dtype), term) for tensor, term in zip(tensors, step.terms)]
     for tensor, modes in values:
         extents.update({mode: extent for mode, extent in zip(modes, tensor.shape) if extents.get(mode, 1) == 1})
     result = values[0]
