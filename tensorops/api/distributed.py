@@ -1,12 +1,13 @@
 """One contraction on the workers of a Dask cluster. Dask does the scheduling, and redoes what a lost worker held."""
 
 import itertools
+import uuid
 import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import reduce
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,21 +20,16 @@ from ..builder.placement import can_take_host_arrays
 from ..core import dtypes, notation
 from ..core.errors import OptionError
 from ..core.layout import Layout
-from ..core.options import Options
+from ..core.options import Options, check_choice
 from ..core.problem import Scaling
 from ..core.semirings import ORDINARY, UFUNCS
-from ..core.target import CPU
-from ..core.units import ceil_div
 from ..cuda.device import device_count
-from ..planner.planning import find_paths
 from ..planner.request import Request
-from ..planner.slices.sizes import Sizes, Slicer
+from ..planner.slices.sizes import Sizes
+from ..planner.slices.tasks import choose_tasks
 from . import contraction
 
-_SLICES_PER_WORKER, _FAN_IN = 4, 4
-_NETWORK_BYTES_PER_SECOND = 1e9
-# Of the operands' slices and the intermediates in one task.
-_TASK_BYTES = 2**30
+_FAN_IN = 4
 
 
 def contract(
@@ -48,15 +44,20 @@ def contract(
     precision: str = "full",
     device: str = "auto",
     semiring: str = ORDINARY,
+    strip_exponent: bool = False,
+    compute: bool = True,
 ) -> Any:
     """einsum of NumPy and Dask arrays, in slices on the workers of a `distributed.Client`. Returns a NumPy array.
 
+    With `compute=False` it returns a Dask array, and nothing has run yet.
     With `device="auto"` a worker uses one GPU of its host if there is any. `memory_limit` holds on each worker.
     """
     if not hasattr(client, "nthreads"):
         raise OptionError(f"client must be a distributed.Client, from the extra 'distributed', not {client!r:.80}")
+    check_choice("compute", compute, (False, True))
     import dask
     import dask.array
+    import dask.utils
 
     written, operands = notation.split_arguments(subscripts, operands)
     arrays = [
@@ -68,43 +69,74 @@ def contract(
             raise OptionError(f"operand {position} has unknown extents; call its compute_chunk_sizes() first")
     placed = [ArrayInfo(NUMPY, Layout.dense(array.shape, dtypes.name_of(array.dtype)), HOST) for array in arrays]
     given = Options(dtype, casting, "C", optimize, memory_limit, precision, device, semiring=semiring)
+    given = given._replace(strip_exponent=strip_exponent)
     compiler = Compiler(definition_of(written, checked(given, len(placed)), placed, False))
     request = compiler.request(placed, None, HOST, Scaling.NONE)
-    path = find_paths(request, compiler.options.optimize)[0]
 
-    ranks = _ranks(client.nthreads())
-    slicer = Slicer(replace(request, moved=tuple(range(len(arrays) + 1))), path, CPU, _NETWORK_BYTES_PER_SECOND)
-    sizes = slicer.at_least(_SLICES_PER_WORKER * max(1, len(ranks)), slicer.within(_TASK_BYTES, False), slack=np.inf)
-    options = {"optimize": path, "memory_limit": memory_limit, "precision": precision, "semiring": semiring}
-    job = dask.delayed(_Job(request, device, ranks, options), traverse=False, pure=False)
-    blocks = [_blocks(array, term, sizes) for array, term in zip(arrays, request.terms)]
+    ranks, block_bytes = _ranks(client.nthreads()), dask.utils.parse_bytes(dask.config.get("array.chunk-size"))
+    sizes, optimize = choose_tasks(request, compiler.options, len(ranks), np.inf if compute else block_bytes)
+    options = {"optimize": optimize, "memory_limit": memory_limit, "precision": precision, "semiring": semiring}
+    totals = _totals(_Job(request, device, ranks, options), request, arrays, sizes)
+    if not strip_exponent:
+        result = totals.astype(dtypes.to_numpy(request.result.dtype))
+        return _fetched(client, [result])[0] if compute else result
+    stripped = _with_one_exponent(totals)
+    return tuple(_fetched(client, stripped)) if compute else stripped
 
-    counts = [max(1, ceil_div(extent, max(size, 1))) for extent, size in zip(request.extents, sizes)]
-    partials = defaultdict(list)
-    for place in itertools.product(*map(range, counts)):
-        parts = [
-            grid[tuple(min(place[m], n - 1) for m, n in zip(term, grid.shape))]
-            for grid, term in zip(blocks, request.terms)
-        ]
-        partials[tuple(place[mode] for mode in request.output)].append(dask.delayed(_Job.run)(job, *parts))
 
-    totals = []
-    for terms in partials.values():
-        while len(terms) > 1:
-            terms = [
-                dask.delayed(_total)(request.reduce, *terms[n : n + _FAN_IN]) for n in range(0, len(terms), _FAN_IN)
-            ]
-        totals += terms
+def _totals(job: "_Job", request: Request, arrays: Sequence[Any], sizes: Sizes) -> Any:
+    """A Dask array. Its tasks are written out only when it is computed, and only for the blocks that are wanted."""
+    import dask.array
+
+    summed = [
+        mode for mode, extent in enumerate(request.extents) if sizes[mode] < extent and mode not in request.output
+    ]
+    pairs = ((_in_slices(array, term, sizes), term) for array, term in zip(arrays, request.terms))
+    chunks = dask.array.core.normalize_chunks(tuple(max(1, sizes[m]) for m in request.output), request.result.shape)
+    # Each task's partial result is a block, with an axis of extent 1 for each summed mode that is cut.
+    totals = dask.array.blockwise(
+        partial(job.run, len(summed)),
+        (*summed, *request.output),
+        *itertools.chain(*pairs),
+        name=f"run-{uuid.uuid4().hex}",
+        adjust_chunks=dict.fromkeys(summed, 1) | dict(zip(request.output, chunks)),
+        align_arrays=False,
+        meta=np.empty((0,) * (len(summed) + len(chunks)), job.dtype),
+    )
+    add = partial(_total, request.reduce)
+    for _ in summed:
+        meta = np.empty((0,) * (totals.ndim - 1), job.dtype)
+        totals = dask.array.reduction(
+            totals, add, add, 0, dtype=job.dtype, split_every=_FAN_IN, name="total", meta=meta
+        )
+    return totals
+
+
+def _with_one_exponent(totals: Any) -> tuple[Any, Any]:
+    """From elements that each have an exponent of their own, to a mantissa whose largest lies from 1 to 10."""
+    import dask.array
+
+    if not totals.size:
+        return totals["mantissa"], dask.array.zeros(())
+    greatest = totals.map_blocks(_own_exponents, meta=np.empty((0,) * totals.ndim)).max()
+    exponent = dask.array.where(greatest > -np.inf, greatest, 0.0)
+    return dask.array.map_blocks(_levelled, totals, exponent, meta=totals["mantissa"]._meta), exponent
+
+
+def _fetched(client: Any, arrays: Sequence[Any]) -> list[Any]:
+    """Block by block, since no worker need have room for a whole array."""
+    from dask.array.core import slices_from_chunks
+
+    grids = [array.to_delayed(optimize_graph=False) for array in arrays]
     with warnings.catch_warnings():
         # Scattered data would be lost with its worker. In the graph, the scheduler can send it again.
         warnings.filterwarnings("ignore", "Sending large graph")
-        futures = client.compute(totals, optimize_graph=False)
-    result = np.empty(request.result.shape, dtypes.to_numpy(request.result.dtype))
-    for place, future in zip(partials, futures):
-        index = tuple(slice(n * sizes[mode], (n + 1) * sizes[mode]) for n, mode in zip(place, request.output))
-        with np.errstate(all="ignore"):
-            result[index] = future.result()
-    return NUMPY.finish(result)
+        futures = iter(client.compute([block for grid in grids for block in grid.flat], optimize_graph=False))
+    results = [np.empty(array.shape, array.dtype) for array in arrays]
+    for array, result in zip(arrays, results):
+        for index in slices_from_chunks(array.chunks):
+            result[index] = next(futures).result()
+    return list(map(NUMPY.finish, results))
 
 
 def _ranks(workers: Mapping[str, int]) -> dict[str, int]:
@@ -115,41 +147,82 @@ def _ranks(workers: Mapping[str, int]) -> dict[str, int]:
     return {address: rank for addresses in hosts.values() for rank, address in enumerate(addresses)}
 
 
-def _blocks(array: Any, term: Sequence[int], sizes: Sizes) -> np.ndarray:
-    """A grid of tasks, one for each slice of the array, however many slices of the contraction read it."""
+def _in_slices(array: Any, term: Sequence[int], sizes: Sizes) -> Any:
+    """With one block for each slice of the array, however many slices of the contraction read it."""
     import dask.array
 
     chunks = tuple(max(1, min(sizes[mode], extent)) for mode, extent in zip(term, array.shape))
     if isinstance(array, np.ndarray):
         array = dask.array.from_array(array, chunks, name=False)
-    return array.rechunk(chunks).to_delayed(optimize_graph=False)
+    return array.rechunk(chunks)
 
 
 class _Job:
     def __init__(self, request: Request, device: str, ranks: dict[str, int], options: dict[str, Any]) -> None:
         self._terms, self._output, self._dtype = request.terms, request.output, request.dtype
         self._device, self._ranks, self._options = device, ranks, options
+        # Of a partial result. Those of 16-bit floats stay in float32.
+        self.dtype = dtypes.to_numpy(dtypes.arithmetic(request.dtype))
+        if request.exponent:
+            self.dtype = np.dtype([("mantissa", self.dtype), ("exponent", "float64")])
 
     def _own_device(self) -> str:
         from distributed import get_worker
 
         if self._device not in ("auto", "cuda") or dtypes.part_size(self._dtype) > 8 or not device_count():
             return self._device
-        address = get_worker().address
+        address = ""
+        with suppress(ValueError):  # A Dask array may be computed without a cluster.
+            address = get_worker().address
         index = self._ranks.get(address, zlib.crc32(address.encode())) % device_count()
         return f"cuda:{index}" if self._device == "cuda" or can_take_host_arrays(index) else "cpu"
 
-    def run(self, *parts: Any) -> np.ndarray:
-        """Partial results of 16-bit floats stay in float32."""
-        operands = [NUMPY.read(part)[0] for part in parts]
+    def run(self, new_axes: int, *parts: Any) -> np.ndarray:
+        operands = [NUMPY.read(_unwrapped(part))[0] for part in parts]
         extents = notation.extents_of(self._terms, [operand.shape for operand in operands])
-        out = np.empty([extents[mode] for mode in self._output], dtypes.to_numpy(dtypes.arithmetic(self._dtype)))
+        out = np.empty([extents[mode] for mode in self._output], self.dtype)
         arguments = (*itertools.chain(*zip(operands, self._terms)), self._output)
-        return contraction.contract(
-            *arguments, out=out, dtype=self._dtype, casting="unsafe", device=self._own_device(), **self._options
-        )
+        options = {"dtype": self._dtype, "casting": "unsafe", "device": self._own_device(), **self._options}
+        if self.dtype.names:
+            out["mantissa"], exponent = contraction.contract(*arguments, strip_exponent=True, **options)
+            # A zero must not outweigh another partial result.
+            out["exponent"] = np.where(out["mantissa"] == 0, -np.inf, exponent)
+        else:
+            contraction.contract(*arguments, out=out, **options)
+        return out.reshape((1,) * new_axes + out.shape)
+
+
+def _unwrapped(part: Any) -> Any:
+    """Dask puts a block in a list for each summed mode that is not cut."""
+    return _unwrapped(part[0]) if isinstance(part, list) else part
 
 
 @np.errstate(all="ignore")
-def _total(operator: str, *partials: np.ndarray) -> np.ndarray:
-    return reduce(UFUNCS[operator], partials)
+def _own_exponents(stripped: np.ndarray) -> np.ndarray:
+    """Of each element, were its mantissa from 1 to 10."""
+    sizes = np.maximum(abs(stripped["mantissa"].real), abs(stripped["mantissa"].imag))
+    return np.where(
+        np.isfinite(sizes), stripped["exponent"] + np.floor(np.log10(sizes, dtype="float64") + 1e-14), -np.inf
+    )
+
+
+@np.errstate(all="ignore")
+def _levelled(stripped: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    """The mantissas that go with this exponent."""
+    mantissa = stripped["mantissa"]
+    scaled = mantissa * 10 ** (stripped["exponent"] - exponent)
+    return np.where(np.isfinite(mantissa) & (mantissa != 0), scaled, mantissa).astype(mantissa.dtype)
+
+
+@np.errstate(all="ignore")
+def _total(operator: str, partials: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+    """Along the first axis."""
+    if len(partials) == 1:
+        total = partials
+    elif not partials.dtype.names:
+        total = UFUNCS[operator].reduce(partials, 0, partials.dtype, keepdims=True)
+    else:
+        total = np.empty_like(partials[:1])
+        total["exponent"] = partials["exponent"].max(0)
+        total["mantissa"] = _levelled(partials, total["exponent"]).sum(0)
+    return total if keepdims else total[0, ...]

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 from support.backends import HAS_GPU, needs_gpu
+from support.networks import lattice, sliced_tree
 from support.problems import make_case, random_case, whole_numbers
 
 import tensorops as to
@@ -37,7 +38,7 @@ def test_both_workers_take_slices_in_a_semiring(client, rng):
     with distributed.get_task_stream(client) as stream:
         result = to.distributed.contract("ik,jk->ij", a, a, client=client, semiring="min-plus", device="cpu")
     np.testing.assert_array_equal(result, (a[:, None] + a).min(-1))
-    assert len({task["worker"] for task in stream.data if str(task["key"]).startswith("run")}) == 2
+    assert len({task["worker"] for task in stream.data if str(task["key"][0]).startswith("run")}) == 2
 
 
 def test_a_worker_is_killed_half_way(client, rng):
@@ -45,7 +46,7 @@ def test_a_worker_is_killed_half_way(client, rng):
     victim, killed = next(iter(client.run(os.getpid).items())), []
 
     def has_partial_results(dask_worker):
-        return any(str(key).startswith("run") for key in dask_worker.data)
+        return any(str(key[0]).startswith("run") for key in dask_worker.data)
 
     def kill():
         deadline = time.monotonic() + 60
@@ -62,6 +63,55 @@ def test_a_worker_is_killed_half_way(client, rng):
     assert killed and killed[0] < finished
     assert result == to.contract(case.subscripts, *case.operands, dtype="float64", device="cpu")
     client.wait_for_workers(2)
+
+
+def test_a_result_beyond_memory_is_described_and_a_corner_costs_one_task(client, rng):
+    a, b = (whole_numbers(rng, (200_000, 8), "float64") for _ in "ab")
+    result = to.distributed.contract(
+        "ik,jk->ij", a, da.from_array(b, 50_000), client=client, compute=False, device="cpu"
+    )
+    assert (result.shape, result.dtype) == ((200_000, 200_000), "float64")
+    with distributed.get_task_stream(client) as stream:
+        corner = result[-30:, :20].compute()
+    np.testing.assert_array_equal(corner, a[-30:] @ b[:20].T)
+    assert len(stream.data) < 10 and np.prod(result.chunksize) * 8 <= 2**27
+
+
+@pytest.mark.parametrize("dtype", ["float16", "complex64"])
+def test_a_dask_array_of_sums_over_slices(dtype, client, rng):
+    a, b = whole_numbers(rng, (5, 401, 3), dtype), whole_numbers(rng, (401, 1, 2), dtype)
+    result = to.distributed.contract("ikl,klj->ji", a, b, client=client, compute=False, device="cpu")
+    np.testing.assert_array_equal(result.compute(), np.einsum("ikl,klj->ji", a, b), strict=True)
+
+
+def test_a_result_goes_to_zarr(client, rng, tmp_path):
+    zarr = pytest.importorskip("zarr")
+    a = whole_numbers(rng, (301, 7), "float32")
+    to.distributed.contract("ik,jk->ij", a, a, client=client, compute=False, device="cpu").to_zarr(tmp_path / "out")
+    np.testing.assert_array_equal(zarr.open(tmp_path / "out")[...], a @ a.T)
+
+
+@pytest.mark.parametrize("output", ["", "ij"])
+@pytest.mark.parametrize("compute", [True, False])
+def test_exponents_across_workers(output, compute, client, rng):
+    a, b = (whole_numbers(rng, (n, 400), "complex128") * 10.0 ** rng.integers(-3, 3, 400) for n in (3, 2))
+    a[:, :200] = a[0] = 0
+    answer = to.distributed.contract(
+        f"ik,jk->{output}", a * 1e-300, b * 1e-300, client=client, strip_exponent=True, compute=compute, device="cpu"
+    )
+    mantissa, exponent = answer if compute else da.compute(*answer)
+    assert 1 <= np.maximum(abs(mantissa.real), abs(mantissa.imag)).max() < 10
+    np.testing.assert_allclose(mantissa * 10 ** (exponent + 600), np.einsum(f"ik,jk->{output}", a, b), 1e-12)
+
+
+@pytest.mark.parametrize("has_tree", [False, True])
+def test_a_network_is_sliced_among_the_workers_and_within_them(has_tree, client, rng):
+    case = lattice(rng, 5, 4)
+    options = {"optimize": sliced_tree(case, 2**7)} if has_tree else {"memory_limit": 2**16}
+    with distributed.get_task_stream(client) as stream:
+        result = to.distributed.contract(case.subscripts, *case.operands, client=client, device="cpu", **options)
+    assert result == pytest.approx(to.contract(case.subscripts, *case.operands, device="cpu"), 1e-11)
+    assert 8 <= sum(str(task["key"][0]).startswith("run") for task in stream.data) < 64
 
 
 @needs_gpu
