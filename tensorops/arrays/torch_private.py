@@ -115,6 +115,11 @@ class Internals:
         if register := _find(self._torch.jit, "_builtins._register_builtin"):
             register(function, operator)
 
+    def refresh_compiler_rules(self) -> None:
+        """torch.compile looks PyTorch's functions up by name once, and cannot trace one that was replaced just then."""
+        if clear := _find(sys.modules.get("torch._dynamo.trace_rules"), "get_torch_obj_rule_map.cache_clear"):
+            clear()
+
     def autocast_state(self) -> int:
         """A number that tells the settings of autocast apart."""
         torch, state = self._torch, 0

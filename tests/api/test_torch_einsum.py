@@ -5,6 +5,7 @@ from support.backends import needs_gpu
 from support.problems import random_expression
 
 import tensorops as to
+from tensorops.arrays import torch_private
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("torch.utils.flop_counter")
@@ -145,6 +146,14 @@ def test_a_patched_model_can_be_traced_scripted_and_exported():
     assert not any("tensorops" in str(program.graph) for program in exported)
     for model in models:
         torch.testing.assert_close(model(x), expected)
+
+
+def test_pytorchs_own_einsum_compiles_after_a_patch_has_ended():
+    x = torch.ones(2, 3)
+    torch_private.internals().refresh_compiler_rules()
+    with patch():
+        torch.compile(lambda y: y.sin(), backend="eager")(x)
+    assert torch.compile(lambda y: torch.einsum("ij,ij->", y, y), backend="eager", fullgraph=True)(x) == 6
 
 
 def test_patch_reaches_other_libraries_and_ends_with_its_block():

@@ -24,6 +24,7 @@ def _tensordot(x: torch.Tensor, y: torch.Tensor, axes: Any = 2) -> torch.Tensor:
 def patch() -> ExitStack:
     """From now on `torch.einsum` is ours. In a `with` statement it is so until the block ends."""
     undoing, functions = ExitStack(), dispatch._cached_funcs
+    undoing.callback(internals().refresh_compiler_rules)
     undoing.callback(setattr, torch, "einsum", torch.einsum)
     undoing.callback(functions.__setitem__, _OPT_EINSUM_KEY, dispatch.get_func(*_OPT_EINSUM_KEY))
     internals().script_as(einsum, "aten::einsum")
