@@ -31,10 +31,10 @@ def test_the_code_on_a_page_runs(page, tmp_path):
 
 def test_the_planner_chooses_the_example_engine_where_it_is_cheapest(tmp_path):
     more_code = """
-for a in edges, edges[::-1, :200].T, edges[:2, :2], edges * 1.0:
+for a in weights, weights[::-1, :300].T, weights[:2, :2], weights * 1.0:
     plan = to.plan("ik,jk->ji", a, a[::-1], device="cpu")
     assert (plan(a, a[::-1]) == a[::-1] @ a.T).all()
-    print("counting" in [step.engine for step in plan.steps], end=" ")
+    print("floating" in [step.engine for step in plan.steps], end=" ")
 """
     assert run_page("docs/adding-an-engine.md", tmp_path, more_code).split()[-4:] == ["True", "True", "False", "False"]
 

@@ -16,12 +16,13 @@ from support.problems import random_expression, random_network
 from support.programs import H100, request_of
 
 import tensorops as to
+from tensorops import native
 from tensorops.core.options import Options
 from tensorops.core.target import Target
 from tensorops.engines import kernels
 from tensorops.planner.planning import find_paths, plan_program
 
-EIGHT_CORES = Target("CPU", 0, 8, 2.5e9, 12e9, 2**20)
+EIGHT_CORES = Target("CPU", 0, 8, 2.5e9, 12e9, 2**20, vector_bytes=32)
 PROBLEMS = [
     ("nchw->nhwc", {"n": 40, "c": 3, "h": 180, "w": 200}, "uint8"),
     ("abcd->dbca", dict.fromkeys("abcd", 50), "float32"),
@@ -69,6 +70,8 @@ def digest(task):
     ("name", "target", "calls"), [("gpu", H100, 10**6), ("gpu_once", H100, 1), ("cpu", EIGHT_CORES, 10**6)]
 )
 def test_plans_and_kernel_text(name, target, calls):
+    if not target.is_gpu and native.cpu_loops is None:
+        pytest.skip("the compiled loops are not built")
     found = {}
     for subscripts, extents, dtype in problems():
         program = program_of(subscripts, extents, dtype, target, calls)

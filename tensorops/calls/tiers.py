@@ -13,7 +13,7 @@ from ..builder import ahead, background
 from ..builder.ahead import Challenger
 from ..builder.fitting import Fitting
 from ..builder.placement import home_of
-from ..builder.recipes.recipe import Bound, Recipe
+from ..builder.recipes.recipe import Bound, Recipe, Successor
 from ..builder.recipes.toolbox import is_compiling
 from ..core.errors import LibraryError, OutOfMemoryError
 from ..runtime.linking import Executable
@@ -24,6 +24,8 @@ from .trial import Trial
 # A plan is asked for once it might have saved this much: on a GPU, and on the CPU, where it is less sure to.
 _HOT_SECONDS = {True: 3e-3, False: 0.1}
 _FEWEST_CALLS = 3
+# A recipe's successor is made once it might have saved its own set-up this many times.
+_REPAYMENTS = 3
 # Unless that is long, it must also be this share of the time since the first call.
 _LEAST_SHARE, _LONG_SECONDS = 2e-3, 0.5
 # From here on, the libraries that are slow to load are asked too.
@@ -41,6 +43,7 @@ class TieredBinding(Binding):
     _review_at: int = NEVER  # a count of calls
     _seconds = 0.0  # roughly what a plan might save on one call
     _awaited: Recipe | None = None  # its kernels are being compiled
+    _successor: Successor | None = None
     _asked: tuple[int, bool] | None = None  # the device and the effort of the latest plan
     _job: background.Job | None = None
     _challenger: Challenger | None = None
@@ -59,9 +62,11 @@ class TieredBinding(Binding):
         else:
             self.runner, self._seconds = self.runner_of(bound.executable, fitting.inputs[0].device), bound.spare_seconds
             self._awaited = recipe if bound.awaits_kernels else None
+            self._successor = bound.successor
         is_on_gpu = self.runner.device != HOST
         if not fitting.options.deterministic and (is_on_gpu or self._seconds > _LEAST_CPU_SECONDS):
-            hot = math.ceil(_HOT_SECONDS[is_on_gpu] / max(self._seconds, 1e-6))
+            repaid = _REPAYMENTS * self._successor.setup_seconds if self._successor else _HOT_SECONDS[is_on_gpu]
+            hot = math.ceil(repaid / max(self._seconds, 1e-6))
             self._review_at = 2 if self._awaited else max(_FEWEST_CALLS, hot)
 
     def publish(self, table: Table, front: Any, operands: Sequence[Any], out: Any) -> None:
@@ -101,13 +106,16 @@ class TieredBinding(Binding):
             return self.runner.run(*arguments)
 
     def _shrink(self, stream: Any, calls: int = 1) -> bool:
-        self._trial = self._challenger = self._awaited = None
+        self._trial = self._challenger = self._awaited = self._successor = None
         self._review_at = NEVER  # What the background would offer takes no account of the shortage.
         return super()._shrink(stream, calls)
 
     def _review(self) -> None:
         if self._awaited:
             self._challenger = self._with_kernels()
+        if successor := self._successor:
+            self._successor, executable = None, successor.make()
+            self._challenger = Challenger(executable, HOST) if executable else None
         if self._trial:
             if self._trial.ratio is not None:
                 self._conclude(self._trial, self._trial.ratio)

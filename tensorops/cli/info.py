@@ -11,10 +11,12 @@ from ..core.units import format_bytes
 from ..core.version import __version__
 from ..cuda import libraries
 from ..cuda.device import driver_only, get_device, survey
+from ..engines.cpu.compiled.types import widest_vector_bytes
 
 _FRAMEWORKS = ("numpy", "opt_einsum", "torch", "cupy-cuda13x", "cupy-cuda12x", "jax")
 _BUILT = "compiled call path: in use"
 _NOT_BUILT = "compiled call path: not built, so small calls are slower; install a C compiler, and tensorops again"
+_NO_LOOPS = "compiled CPU loops: not built, so NumPy does the CPU's work; install a C compiler, and tensorops again"
 
 
 def _lacks(target: Target) -> list[str]:
@@ -38,6 +40,9 @@ def info() -> list[str]:
     lines = [f"tensorops {__version__} on Python {platform.python_version()}", ", ".join(installed)]
     lines.append(f"CPU: {usable_cores()} core(s) and {format_bytes(free_host_bytes())} of free memory may be used")
     lines.append(_BUILT if native.call_path else _NOT_BUILT)
+    lines.append(
+        f"compiled CPU loops: in use, on {8 * widest_vector_bytes()}-bit vectors" if native.cpu_loops else _NO_LOOPS
+    )
     (count, reason), machine = survey(), driver_only()
     if machine.driver:
         lines.append(f"driver for CUDA {needs.show(machine.driver)}")

@@ -32,6 +32,7 @@ class Target:
     driver: Version = ()  # the CUDA version that the driver supports; empty if unknown
     has_memory_pools: bool = True
     libraries: tuple[Library, ...] = ()  # only those that have been looked for, since loading one is slow
+    vector_bytes: int = 0  # of a CPU; 0 stands for the widest that this one has
 
     @property
     def is_gpu(self) -> bool:

@@ -212,7 +212,9 @@ class Router:
             least_staged = 1e-5 + self._library_seconds
             if is_rough and self._library_seconds:  # Copies cannot help a network's step that memory limits.
                 least_staged += 1.3 * tasks[0].problem.bytes_moved / self.target.bytes_per_second
-            if len(inputs) == 1 or is_forced or not self.repays(best - least_staged, STAGING_SECONDS):
+            # On the CPU, a call that adds to `out` is promised no temporary of that size.
+            accumulates = tasks[0].problem.scaling.reads_out and not self.target.is_gpu
+            if len(inputs) == 1 or is_forced or accumulates or not self.repays(best - least_staged, STAGING_SECONDS):
                 engines = []
         for form, copies, matrices in self._stager.stagings(inputs, output) if engines else ():
             main, _ = self._tasks_on(matrices[:-1], matrices[-1], engines)

@@ -11,6 +11,7 @@ import pytest
 from support.problems import ROOT
 from support.programs import H100
 
+from tensorops import native
 from tensorops.cli.cases import read_cases
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -82,6 +83,11 @@ def test_cpu_and_paths(run, tmp_path):
     (tmp_path / "one.json").write_text(json.dumps([case]))
     assert "one: geomean" in run("cpu.py", "one.json", "--elements", "100")
     assert "geomean 1.00x" in run("paths.py", "one.json", "auto")
+
+
+@pytest.mark.skipif(native.cpu_loops is None, reason="the compiled loops are not built")
+def test_the_cpu_model_can_be_fitted(run):
+    assert "'tile terms': " in run("fit_cpu.py", "--seconds", "0")
 
 
 def test_the_cost_model_can_describe_every_candidate_that_is_measured(monkeypatch):

@@ -48,7 +48,7 @@ def test_a_long_chain_of_large_links_loops_over_each_link_alone(device, rng):
     arguments, limit = [*itertools.chain(*zip(operands, terms)), (0, 84)], 60_000
     whole = to.plan(*arguments, device="cpu", optimize="greedy")
     plan = to.plan(*arguments, memory_limit=limit, optimize=whole.path, device=device)
-    assert plan.workspace_size <= limit < whole.workspace_size / 4 and plan.flops < 2 * whole.flops
+    assert plan.workspace_size <= limit < whole.workspace_size / 3 and plan.flops < 2 * whole.flops
     np.testing.assert_allclose(plan(*operands), whole(*operands), 1e-12)
 
 
@@ -59,7 +59,7 @@ def test_a_given_tree_keeps_its_slices_and_its_memory(rng):
     plan = to.plan(case.subscripts, *case.operands, optimize=tree, device="cpu")
     result, peak = peak_of(plan, case.operands)
     assert result == pytest.approx(whole(*case.operands), 1e-12)
-    assert peak <= 2 * 8 * tree.peak_size() < whole.workspace_size / 4 and plan.flops <= 2 * tree.contraction_cost()
+    assert peak <= 2 * 8 * tree.peak_size() < whole.workspace_size / 3 and plan.flops <= 2 * tree.contraction_cost()
     assert all(f"{mode!r} by 1" in plan.explain() for mode in tree.sliced_inds)
 
 

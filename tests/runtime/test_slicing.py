@@ -41,7 +41,7 @@ def test_random_networks_in_slices(backend, rng):
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_peak_memory_on_the_cpu_is_under_a_tenth(dtype, rng):
-    case = ring(rng, 36, dtype)
+    case = ring(rng, 48, dtype)
     whole = to.plan(case.subscripts, *case.operands, device="cpu")
     limit = whole.workspace_size // 10
     plan = to.plan(case.subscripts, *case.operands, device="cpu", memory_limit=limit)

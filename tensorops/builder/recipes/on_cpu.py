@@ -1,12 +1,14 @@
-"""The recipe for host arrays of any framework, as one launch on their addresses."""
+"""The recipe for host arrays of any framework, on their addresses: NumPy's calls, or the compiled loops."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ... import native
 from ...arrays.adapter import host_viewer
 from ...core import dtypes
 from ...core.layout import Layout, axis_order
@@ -14,11 +16,16 @@ from ...core.problem import Scaling
 from ...engines.base import Launch
 from ...program.launches import whole_call
 from . import on_numpy
+from .cpu_steps import Steps
 from .order import cpu_seconds, likeness
-from .recipe import Bound, Recipe, executable_of
+from .recipe import Bound, Recipe, Successor, executable_of
 
-# A longer call repays planning at once, and the planner may send it to a GPU.
+# A call with longer steps repays planning at once, and the planner may send it to a GPU.
 _MOST_SECONDS = 0.02
+# Choosing a step's loops takes about this long. A call that cannot repay that at once starts on NumPy.
+_SETUP_SECONDS = 8e-4
+# NumPy adds to `out` by way of a temporary as large.
+_MOST_TEMPORARY_BYTES = 2**16
 
 
 @dataclass(slots=True, eq=False)
@@ -45,26 +52,45 @@ def _viewer(layout: Layout) -> Callable[[int], np.ndarray]:
     return host_viewer(layout)
 
 
+class _Form(NamedTuple):
+    in_numpy: on_numpy.Function
+    seconds: float  # in NumPy
+    steps: Steps | None
+    setup_seconds: float  # of the steps
+
+
 class CpuRecipe(Recipe):
     def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
         structure = self.structure
-        if (extents := structure.extents(layouts)) is None:
+        if (extents := structure.extents(layouts)) is None or structure.one > on_numpy.MOST_MODES:
             return None
         key = likeness(extents, self.options.deterministic)
-        compute, seconds = self._forms.get(key) or self._remember(key, self._form(extents, layouts))
-        if compute is None:
+        if (form := self._forms.get(key, False)) is False:
+            form = self._remember(key, self._form(extents, layouts))
+        if form is None:
             return None
         if not structure.has_out:
             shape = [extents[mode] for mode in structure.output]
             layouts = [*layouts, Layout.dense(shape, structure.dtype, axis_order(len(shape), self.order))]
-        launch = NumPyLaunch(compute, list(map(_viewer, layouts)), self.scaling, dtypes.to_numpy(self.scalar_type))
-        return Bound(executable_of([whole_call(launch, len(structure.terms))], layouts[-1], 0), seconds, seconds / 2)
+        seconds, successor = form.seconds, None
+        if form.steps:
+            successor = Successor(partial(form.steps.bind, extents, layouts), form.setup_seconds)
+            needs_no_copy = self.scaling.reads_out and layouts[-1].nbytes > _MOST_TEMPORARY_BYTES
+            if (needs_no_copy or seconds / 2 > successor.setup_seconds) and (executable := successor.make()):
+                return Bound(executable, seconds / 2, seconds / 8)
+        scalar_type = dtypes.to_numpy(self.scalar_type)
+        launch = NumPyLaunch(form.in_numpy, list(map(_viewer, layouts)), self.scaling, scalar_type)
+        executable = executable_of([whole_call(launch, len(structure.terms))], layouts[-1], 0)
+        return Bound(executable, seconds, seconds / 2, successor=successor)
 
-    def _form(self, extents: Sequence[int], layouts: Sequence[Layout]) -> tuple[on_numpy.Function | None, float]:
+    def _form(self, extents: Sequence[int], layouts: Sequence[Layout]) -> _Form | None:
         structure, tree = self.structure, self._tree(extents)
-        seconds = cpu_seconds(tree, [math.prod(layout.shape) for layout in layouts])
-        if seconds > _MOST_SECONDS or structure.one > on_numpy.MOST_MODES:
-            return None, seconds
+        sizes, count = [math.prod(layout.shape) for layout in layouts], max(1, len(tree.steps))
+        steps = Steps(structure, tree, self.scaling) if native.cpu_loops else None
+        seconds = cpu_seconds(tree, sizes, structure.dtype)
+        if (cpu_seconds(tree, sizes, "float32") / count if steps else seconds) > _MOST_SECONDS:
+            return None
         *terms, output = (tuple([m for m in t if m != structure.one]) for t in (*structure.terms, structure.output))
         types = [dtypes.to_numpy(layout.dtype) for layout in layouts]
-        return on_numpy.contraction(tree, terms, output, types, structure.conj, structure.dtype), seconds
+        in_numpy = on_numpy.contraction(tree, terms, output, types, structure.conj, structure.dtype)
+        return _Form(in_numpy, seconds, steps, count * _SETUP_SECONDS)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ...core import dtypes
 from ...planner import paths
 from ...planner.paths.networks import WRITE_COST
 from ...planner.paths.step_tree import StepTree, by_number
@@ -52,7 +53,8 @@ def quick_tree(
     return tree
 
 
-def cpu_seconds(tree: StepTree, operand_sizes: Sequence[int]) -> float:
-    """A rough time for NumPy."""
+def cpu_seconds(tree: StepTree, operand_sizes: Sequence[int], dtype: str) -> float:
+    """A rough time for NumPy, which has no BLAS for integers and converts 16-bit floats slowly."""
     elements = math.fsum([*operand_sizes, *map(tree.size, tree.steps)])
-    return 2e-9 * elements + 5e-11 * math.fsum(map(tree.work, tree.steps))
+    per_element, per_term = 6e-9 if dtype in dtypes.HALVES else 2e-9, 1e-9 if dtypes.KIND[dtype] in "biu" else 5e-11
+    return per_element * elements + per_term * math.fsum(map(tree.work, tree.steps))

@@ -1,6 +1,6 @@
 """What the recipes of both devices share: from a call's arrays to a form, and from the form to an executable."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...core.layout import Layout
@@ -17,6 +17,13 @@ from .structure import MOST_FORMS, Look, Structure
 _NO_CHOICES = Choices(())
 
 
+class Successor(NamedTuple):
+    """An executable that is likely to be quicker, and that the caller's thread can make."""
+
+    make: Callable[[], Executable | None]
+    setup_seconds: float
+
+
 class Bound(NamedTuple):
     """A recipe for one set of extents."""
 
@@ -24,6 +31,7 @@ class Bound(NamedTuple):
     seconds: float  # a rough estimate
     spare_seconds: float  # what a plan might save of that
     awaits_kernels: bool = False  # the framework stands in for kernels that are being compiled
+    successor: Successor | None = None
 
 
 class Recipe:

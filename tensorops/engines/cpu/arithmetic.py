@@ -17,23 +17,31 @@ from ...core.target import Target
 from ..base import Candidate, Declined, Launch, multiply_adds
 from ..matrices import Product, as_product
 from . import long_sums, semiring_sums
+from .compiled.types import widest_vector_bytes
+from .prices import PRICED_THREADS, Terms, nanoseconds_of
 from .views import viewer
 
 _BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
 _Viewers = list[Callable[[int], np.ndarray]]
 
 
-def propose(problem: Problem, target: Target) -> list[Candidate] | Declined:
+def _refusal(problem: Problem) -> Declined | None:
     if problem.scaling == Scaling.BETA or problem.output.dtype != problem.dtype:
         return Declined(f"NumPy's loops overwrite a result of type {problem.dtype}")
-    if any(tensor.conj for tensor in problem.inputs):
-        return Declined("NumPy's loops do not conjugate")
-    candidates = [Candidate("cpu", "loops", _loop_seconds(problem, target), "loops")]
-    product = as_product(problem)
-    is_blas_type = problem.dtype in _BLAS_TYPES and all(tensor.dtype == problem.dtype for tensor in problem.inputs)
-    if is_blas_type and isinstance(product, Product) and product.k > 1:
-        candidates.append(Candidate("cpu", "matmul", _blas_seconds(problem, product, target), product))
-    return candidates
+    return Declined("NumPy's loops do not conjugate") if any(tensor.conj for tensor in problem.inputs) else None
+
+
+def on_blas(problem: Problem, target: Target) -> Candidate | None:
+    if _refusal(problem) or problem.dtype not in _BLAS_TYPES or any(t.dtype != problem.dtype for t in problem.inputs):
+        return None
+    if isinstance(product := as_product(problem), Product) and product.k > 1:
+        return Candidate("cpu", "matmul", _blas_seconds(problem, product, target), product)
+    return None
+
+
+def propose(problem: Problem, target: Target) -> list[Candidate] | Declined:
+    loops, blas = Candidate("cpu", "loops", _loop_seconds(problem, target), "loops"), on_blas(problem, target)
+    return _refusal(problem) or ([loops, blas] if blas else [loops])
 
 
 def _loop_seconds(problem: Problem, target: Target) -> float:
@@ -45,12 +53,29 @@ def _loop_seconds(problem: Problem, target: Target) -> float:
     return 4e-6 + terms * (per_term + 8e-9 / max(inner, 1)) + problem.bytes_moved / target.bytes_per_second
 
 
-def _blas_seconds(problem: Problem, product: Product, target: Target) -> float:
+def blas_terms(problem: Problem, product: Product, target: Target) -> Terms:
     m, n, k, count = product.m, product.n, product.k, problem.volume(product.batch)
-    threads = target.processors if m * n * k > 2**20 else 1
-    arithmetic = multiply_adds(problem) / target.lanes(problem.dtype) / target.clock_hz / threads
-    packing = count * (m * k + k * n + m * n) * problem.output.itemsize / target.bytes_per_second
-    return 3e-6 + count * 1e-7 + arithmetic + packing
+    lanes = (target.vector_bytes or widest_vector_bytes()) // dtypes.part_size(problem.dtype)
+    lines, is_vector = count * problem.output.itemsize / 64, min(m, n) == 1
+    shapes = (product.a, (m, k)), (product.b, (k, n))
+    matrices = [(own.leading, *shape[:: 1 if own.operation == "N" else -1]) for own, shape in shapes]
+    return {
+        "BLAS calls": count,
+        "BLAS chunked lines": lines * (m + n) * k * long_sums.is_needed(problem, product),
+        "BLAS rows": count * (m + n + k),
+        "BLAS rows with gaps": count * sum(rows for leading, length, rows in matrices if leading > length),
+        "BLAS vector lines" if is_vector else "BLAS packed lines": lines * (m + n) * k,
+        "BLAS written lines": lines * m * n,
+        "BLAS terms": multiply_adds(problem) / lanes * (1 if is_vector else (1 + 8 / m) * (1 + 2 / n)),
+        "calls": 2,
+    }
+
+
+def _blas_seconds(problem: Problem, product: Product, target: Target) -> float:
+    # BLAS shares out one large matrix at a time, and is slow to start on a small one.
+    least_shared = 2**17 if min(product.m, product.n) == 1 else 2**21
+    threads = min(PRICED_THREADS, max(1, product.m * product.n * product.k / least_shared) ** 0.4)
+    return 1e-9 * nanoseconds_of(blas_terms(problem, product, target)) / threads
 
 
 def _matmul(problem: Problem, product: Product) -> tuple[_Viewers, Callable[..., Any]]:

@@ -15,6 +15,7 @@ from ...core.target import Target
 from ...core.units import ceil_div
 from ...threads import Team
 from ..base import Candidate, Launch
+from .prices import PRICED_THREADS
 from .views import viewer
 
 # Set on a two-core EPYC, on the HPTT permutations.
@@ -54,11 +55,12 @@ def _box(problem: Problem, elements: int = _BLOCK_ELEMENTS) -> tuple[int, ...]:
 
 
 def propose(problem: Problem, target: Target) -> Candidate:
-    threads = max(1, min(target.processors, _MAX_THREADS, problem.bytes_moved // _BYTES_PER_THREAD))
+    wanted = max(1, problem.bytes_moved // _BYTES_PER_THREAD)
+    threads = min(target.processors, _MAX_THREADS, wanted)
     in_order = not problem.kept or (problem.inputs[0].strides[0] == 1 and problem.extents[0] >= 16)
     per_element = (0.1e-9 if in_order else 0.8e-9) + 0.5e-9 * (problem.scaling != Scaling.NONE)
     work = problem.bytes_moved / target.bytes_per_second + problem.volume(problem.kept) * per_element
-    return Candidate("cpu", "copy", 2e-6 + work / threads**0.7, Blocks(_box(problem), threads))
+    return Candidate("cpu", "copy", 4e-6 + work / min(PRICED_THREADS, wanted) ** 0.5, Blocks(_box(problem), threads))
 
 
 @dataclass(slots=True, eq=False)

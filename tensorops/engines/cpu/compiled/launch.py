@@ -1,0 +1,85 @@
+"""A call of the compiled loops."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .... import native
+from ....arrays.host import out_of_host_memory
+from ....core import dtypes
+from ....core.problem import Problem
+from ....core.process_limits import usable_cores
+from ...base import Launch
+from ..prices import useful_threads
+from . import types
+from .boxes import shared_out
+from .fusing import Fusion, steps_of
+from .records import Place, program_bytes, step_words
+from .sides import Sides
+from .way import Way
+
+# With several jobs each, threads finish together even if some start late.
+_JOBS_PER_THREAD = 3
+
+
+def allowed_threads() -> int:
+    asked, cores = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip(), usable_cores()
+    return min(int(asked), cores) if asked.isdecimal() and int(asked) else cores
+
+
+@cache
+def _neutral(lane_type: str, combine: str) -> np.ndarray:
+    """A vector that stands in for a second input. It lives as long as the process."""
+    return np.full(64, 1 if combine == "mul" else -0.0).astype(dtypes.to_numpy(lane_type))
+
+
+@dataclass(slots=True, eq=False)
+class CompiledLaunch(Launch):
+    program: bytes
+    vector_bytes: int
+    most_threads: int
+    scratch_bytes: int  # of each thread
+    neutral_address: int
+    scalar_types: tuple[np.dtype, np.dtype] | None  # the problem's and the lanes', if the step scales
+
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        scalars = np.array([alpha, beta], own[0]).astype(own[1]).tobytes() if (own := self.scalar_types) else b""
+        threads = 1 if self.most_threads == 1 else min(self.most_threads, allowed_threads())
+        try:
+            every = *addresses, workspace, self.neutral_address
+            native.cpu_loops.run(self.vector_bytes, self.program, every, scalars, threads)
+        except MemoryError:
+            raise out_of_host_memory(self.scratch_bytes) from None
+
+
+def _launch(problem: Problem, program: bytes, vector_bytes: int, threads: int, scratch_bytes: int) -> Launch:
+    lanes = types.lane_type(problem)
+    scalar_types = (dtypes.to_numpy(problem.dtype), dtypes.to_numpy(lanes)) if problem.scaling else None
+    neutral = _neutral(lanes, problem.combine).ctypes.data
+    return CompiledLaunch(program, vector_bytes, threads, scratch_bytes, neutral, scalar_types)
+
+
+def step_launch(problem: Problem, way: Way, places: Sequence[tuple[int, int]], input_count: int) -> Launch:
+    """`places` are those of the problem's tensors among the addresses of a call with so many inputs."""
+    sides, most = Sides(problem, way.vector_bytes, way.is_swapped), useful_threads(way.nanoseconds)
+    if most > 1 and (threads := min(most, allowed_threads())) > 1:
+        way = way._replace(box=shared_out(sides, way.box, _JOBS_PER_THREAD * threads // way.parts, way.run))
+    words, scratch_bytes = step_words(sides, way, sides.arranged([Place(*p) for p in places], Place(input_count + 2)))
+    return _launch(problem, program_bytes([words], scratch_bytes), way.vector_bytes, most, scratch_bytes)
+
+
+def fused_launch(problem: Problem, fusion: Fusion) -> Launch:
+    records, scratch_bytes, neutral = [], 0, Place(len(problem.inputs) + 2)
+    for size, ways in zip((fusion.size, fusion.last_size), (fusion.ways, fusion.last_ways)):
+        steps, held_bytes = steps_of(problem, fusion.mode, size, fusion.size, fusion.layout)
+        for step, way in zip(steps, ways):
+            sides = Sides(step.problem, way.vector_bytes, way.is_swapped, step.far)
+            words, end = step_words(sides, way, sides.arranged(step.places, neutral), held_bytes)
+            records.append(words)
+            scratch_bytes = max(scratch_bytes, end)
+    program = program_bytes(records, scratch_bytes, fusion.blocks)
+    return _launch(problem, program, fusion.ways[0].vector_bytes, useful_threads(fusion.nanoseconds), scratch_bytes)

@@ -1,0 +1,168 @@
+"""The ways to run one step: which loop, along which modes its vectors lie, and which tensors pass through buffers."""
+
+from collections.abc import Iterator, Sequence
+
+from ....core import dtypes
+from ....core.problem import Problem
+from ....core.units import ceil_div
+from ..prices import nanoseconds_of
+from .boxes import Box
+from .sides import CACHED_BYTES, OUT, A, B, Sides, volume
+from .terms import terms_of
+from .way import COPY, DOTS, LANES, TILES, Way
+
+# A total in a register takes at most this many terms, or twice as many in `dots`. A part adds up at most as many such
+# totals, or eight times as many in double precision. Together they stay under core.dtypes.longest_run.
+_MOST_TERMS = 256
+# Rows that are read side by side, where each is used once. The processor's prefetcher follows about this many.
+_STREAMS = 16
+_COPY_BYTES, _LANES_BYTES, _LEAST_TILES_BYTES, _MOST_TILES_BYTES = 2**19, 2**15, 2**17, 3 * 2**20
+_BUFFERED_BYTES, _PACKED_A_BYTES = 2**17, 3 * 2**17
+# Beyond this many columns, copying a repays itself.
+_FEW_COLUMNS = 48
+# A sum is cut for the threads' sake until there are this many jobs. It must not depend on their actual number.
+_ENOUGH_JOBS, _LEAST_JOB_BYTES = 48, 2**18
+
+
+def _parts(sides: Sides, box: Sequence[int], is_alone: bool) -> int:
+    problem = sides.problem
+    counts = [ceil_div(extent, size) for extent, size in zip(sides.extents, box)]
+    rounds, read = volume(counts, sides.summed), sides.nbytes[A] + sides.nbytes[B]
+    is_rounded = problem.reduce == "add" and dtypes.KIND[problem.dtype] in "fc"
+    most_rounds = _MOST_TERMS * dtypes.longest_run(problem.dtype) // dtypes.LONGEST_RUN
+    needed = ceil_div(rounds, most_rounds) if is_rounded else 1
+    if not is_alone or (problem.scaling.reads_out and sides.nbytes[OUT] > _LEAST_JOB_BYTES):
+        return needed
+    wanted = min(_ENOUGH_JOBS, read // _LEAST_JOB_BYTES) // volume(counts, problem.kept)
+    return max(needed, min(wanted, rounds, read // (16 * sides.sizes[OUT] * sides.itemsize)))
+
+
+def _copies(sides: Sides, room: float) -> Iterator[Way]:
+    box, is_staged = Box(sides), not sides.problem.is_plain_copy
+    box.fill(
+        room * (_BUFFERED_BYTES if is_staged else _COPY_BYTES),
+        (),
+        {modes[0]: sides.lanes for modes in sides.modes if modes},
+    )
+    yield Way(COPY, False, tuple(sides.modes[OUT]), (is_staged, False, is_staged), tuple(box.sizes), sides.vector_bytes)
+
+
+def _runs(
+    sides: Sides, group: Sequence[int], tensors: Sequence[int], banned: Sequence[int] = ()
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Modes of the group for vectors to lie along, each with those of the tensors that can then stay where they are."""
+    able = [t for t in tensors if not sides.must_stage[t] and t not in banned and sides.run_within(group, [t])]
+    alike = [[t for t in able if sides.dense[t][0] == sides.dense[leader][0]] for leader in able]
+    is_settled = False
+    for direct in map(list, dict.fromkeys(map(tuple, [*alike, *([t] for t in able)]))):
+        run = sides.run_within(group, direct)
+        length = sides.problem.volume(run)
+        yield run, direct
+        is_full = length >= 0.85 * sides.lanes * ceil_div(length, sides.lanes) or length == sides.problem.volume(group)
+        if is_full and len(direct) == len(able):
+            return
+        is_settled |= is_full
+    if not is_settled:
+        leaders = sorted(
+            (t for t in sides.largest_first if t in tensors), key=lambda t: not sides.run_within(group, [t])
+        )
+        yield sides.ordered(group, leaders), []
+
+
+def _stages_b(sides: Sides) -> bool:
+    """Tiles read single elements of b, from any strides. Only a b that would thrash the cache is copied."""
+    if sides.must_stage[B] or not sides.modes[B]:
+        return sides.must_stage[B]
+    fastest, volume_of = sides.modes[B][0], sides.problem.volume
+    if fastest in sides.batch:
+        return volume_of(sides.run_within(sides.batch, [B])) * sides.itemsize > 16
+    is_reused = volume_of(sides.rows) > 6 * sides.lanes and volume_of(sides.summed) > _STREAMS
+    is_spread = volume_of(sides.summed) * volume_of(sides.columns) * sides.itemsize > CACHED_BYTES // 4
+    return fastest not in sides.summed and is_reused and is_spread
+
+
+def _tiles(sides: Sides, room: float) -> Iterator[Way]:
+    height, width, depth = map(sides.problem.volume, (sides.rows, sides.columns, sides.summed))
+    is_compact = height * depth * sides.itemsize <= CACHED_BYTES // 4
+    room_bytes = room * min(
+        max(_LEAST_TILES_BYTES, 24 * sides.itemsize * min(height, width, depth) ** 2), _MOST_TILES_BYTES
+    )
+    stages_b, panel = _stages_b(sides), 3 * sides.lanes
+    for run, direct in _runs(sides, sides.rows, (A, OUT), () if is_compact or width <= _FEW_COLUMNS else (A,)):
+        box, is_streamed = Box(sides), A in direct and not is_compact and width <= 4 and height > 4 * panel
+        box.take_terms(_STREAMS if is_streamed else _MOST_TERMS)
+        rows = list(dict.fromkeys([*run, *sides.ordered(sides.rows, sides.largest_first)]))
+        columns = sides.ordered(sides.columns, sides.largest_first)
+        tallest = max(panel, _PACKED_A_BYTES // (volume(box.sizes, sides.summed) * sides.itemsize))
+        multiples = ({run[0]: panel} if run else {}) | ({columns[0]: 8} if columns else {})
+        box.fill(room_bytes, [(rows, panel, tallest), (columns, 48, 2**20)], multiples)
+        staged = A not in direct, stages_b, OUT not in direct
+        yield Way(TILES, sides.is_swapped, tuple(run), staged, tuple(box.sizes), sides.vector_bytes)
+
+
+def _lanes(sides: Sides, room: float) -> Iterator[Way]:
+    for run, direct in _runs(sides, sides.batch, (A, B, OUT)):
+        box = Box(sides)
+        box.take_terms(_STREAMS if direct else 4 * _STREAMS)
+        rows, columns = (sides.ordered(group, sides.largest_first) for group in (sides.rows, sides.columns))
+        box.fill(
+            room * _LANES_BYTES * (4 if direct else 1),
+            [(run, 4 * sides.lanes, 0), (rows, 4, 64), (columns, 4, 64)],
+            {run[0]: sides.lanes},
+        )
+        staged = A not in direct, B not in direct, OUT not in direct
+        yield Way(LANES, False, tuple(run), staged, tuple(box.sizes), sides.vector_bytes)
+
+
+def _dots(sides: Sides, room: float) -> Iterator[Way]:
+    for run, direct in _runs(sides, sides.shared, (A, B) if sides.has_b else (A,)):
+        box, lanes = Box(sides), min(sides.lanes, sides.problem.volume(run))
+        box.take_terms(_MOST_TERMS * lanes, run, sides.lanes)
+        rows, columns = (sides.ordered(own, sides.largest_first) for own in (sides.rows, sides.columns))
+        box.fill(room * _BUFFERED_BYTES, [(rows, 4, 64), (columns, 4, 64)], {})
+        staged = A not in direct, sides.has_b and B not in direct, sides.must_stage[OUT]
+        yield Way(DOTS, False, tuple(run), staged, tuple(box.sizes), sides.vector_bytes)
+
+
+def _loops_for(sides: Sides) -> list[tuple[int, bool]]:
+    """The loops that are worth pricing, each with whether the inputs change places."""
+    problem = sides.problem
+    if problem.is_copy:
+        return [(COPY, False)]
+    narrowest = min(problem.volume(sides.rows), problem.volume(sides.columns))
+    has_dots = bool(sides.shared) and narrowest <= 8
+    wanted = {
+        (DOTS, False): has_dots,
+        (LANES, False): sides.batch and narrowest <= 32,
+        (TILES, False): sides.rows or not (sides.batch or has_dots),
+        (TILES, True): sides.has_b and any(problem.inputs[1].strides[mode] for mode in sides.columns),
+    }
+    return [loop for loop, is_wanted in wanted.items() if is_wanted]
+
+
+_WAYS_OF = {COPY: _copies, TILES: _tiles, LANES: _lanes, DOTS: _dots}
+
+
+def _priced(sides: Sides, way: Way, is_alone: bool) -> Way:
+    way = way._replace(parts=_parts(sides, way.box, is_alone))
+    return way._replace(nanoseconds=nanoseconds_of(terms_of(sides, way, is_alone)))
+
+
+def ranked(problem: Problem, vector_bytes: int, far: Sequence[bool] = (), room: float = 1.0) -> list[Way]:
+    """Quickest first. `far` is given for a step within a block, which one thread runs. `room` scales the boxes."""
+    straight, found = Sides(problem, vector_bytes, False, far), []
+    for loop, is_swapped in _loops_for(straight):
+        sides = Sides(problem, vector_bytes, True, far) if is_swapped else straight
+        found += [_priced(sides, way, not far) for way in _WAYS_OF[loop](sides, room)]
+    return sorted(found, key=lambda way: way.nanoseconds)
+
+
+def like(problem: Problem, known: Way) -> Way:
+    """The way of a problem with other extents, with new boxes. That spares pricing its rivals."""
+    sides = Sides(problem, known.vector_bytes, False)
+    if (known.loop, known.is_swapped) in _loops_for(sides):
+        sides = Sides(problem, known.vector_bytes, True) if known.is_swapped else sides
+        for way in _WAYS_OF[known.loop](sides, 1.0):
+            if way.staged == known.staged:
+                return _priced(sides, way, True)
+    return ranked(problem, known.vector_bytes)[0]

@@ -1,0 +1,157 @@
+// What the parts of the loops share. engines/cpu/compiled/records.py writes Program, Step, Tensor and Mode as words.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef int64_t Word;
+enum { A, B, OUT, TENSORS };
+enum { MOST_MODES = 64, MOST_STEPS = 8, KEPT_SHAPES = 4, MOST_WOVEN_ROWS = 7, LINE_BYTES = 64 };
+enum { COPY, TILES, LANES, DOTS };               // Step.loop
+enum { VECTORS, COLUMNS, OUTER, TERMS, ROLES };  // Mode.role: the table that lists a box's indices of the mode
+enum { UNSCALED, ALPHA, ALPHA_AND_BETA };        // Step.scaling
+enum { NONE = -1 };
+
+typedef struct {
+    Word extent, box, role;
+    Word walked;            // entry n names the mode whose boxes change n-th fastest
+    Word strides[TENSORS];  // in bytes
+    Word staged[TENSORS];   // in elements of a tensor's buffer
+} Mode;
+
+typedef struct {
+    Word base;  // one of the call's addresses, or NONE for the thread's scratch
+    Word offset, block_stride, itemsize;
+    Word modes;          // a bit for each that it has
+    Word elements;       // of its buffer; 0 if the loop works on the tensor where it lies
+    Word widen, narrow;  // conversions to and from the arithmetic's type, or NONE
+    Word raw, ready;     // its buffers in the scratch, in its own type and in the arithmetic's
+} Tensor;
+
+typedef struct {
+    Word loop, vector_bytes, arithmetic, itemsize, scaling, is_conjugated[2];
+    Word vector_tensors;  // a bit for each tensor that is read or written in vectors
+    Word columns_are_inner, streams_a;
+    Word parts, part_stride;  // a long sum is cut into parts, each with a result of its own
+    Word former;              // the buffer for what out held before
+    Word mode_count;
+    Tensor tensors[TENSORS];
+    Mode modes[];
+} Step;
+
+// With no blocks, threads share the boxes of one step. Otherwise they share the blocks, and run every step on each.
+// The steps follow, and then as many again for the last block.
+typedef struct {
+    Word blocks, step_count, scratch_bytes;
+} Program;
+
+typedef struct {
+    Word first, second;
+} Pair;
+
+typedef struct {
+    Word at[TENSORS], bytes;
+} Place;
+
+typedef struct {
+    void *entries;
+    Word count, room_bytes;
+} Table;
+
+// How one box is copied. Pairs hold offsets in the source and in the target.
+typedef struct {
+    Word run_bytes;              // contiguous in both
+    Word woven_rows;             // the count of `along` or `across`, if that is small and the other continues it
+    bool follows_source;         // the source is in memory and the target in cache
+    Table along, across, outer;  // in a transpose, `along` is contiguous in the target and `across` in the source
+} Move;
+
+// How one box is multiplied. Terms are Pairs, and the other tables hold Places.
+typedef struct {
+    const Step *step;
+    Table tables[ROLES];
+    bool accumulates;
+} Product;
+
+typedef void Multiply(const Product *product, const char *a, const char *b, char *out);
+typedef void Convert(const void *source, void *target, Word count);
+
+typedef struct {
+    const char *name;
+    Multiply *tiles, *lanes, *dots;
+    // Takes alpha and then beta. `former` may be NULL.
+    void (*scale)(char *values, const char *former, Word bytes, const char *scalars);
+} Arithmetic;
+
+typedef struct {
+    const char *name;
+    Convert *convert;
+} Conversion;
+
+// The loops for one instruction set. Both lists end with NULL.
+typedef struct {
+    Word vector_bytes;
+    void (*move)(const Move *move, const char *source, char *target);
+    const Arithmetic *const *arithmetics;
+    const Conversion *conversions;
+} Loops;
+
+extern const Loops portable_loops, avx2_loops, avx512_loops;
+
+// All the tables for one shape of box.
+typedef struct {
+    uint64_t short_modes;  // a bit for each mode whose last box this is, if that is shorter than the others
+    Word used_at;          // by the cursor's clock; 0 if the tables are not filled
+    Product product;
+    Move moves[TENSORS], fetch_out;
+} Shape;
+
+typedef struct {
+    const char *source;
+    uint64_t short_modes;
+} Staged;
+
+// What a thread knows of a step: the shapes of its latest boxes, and where its buffers were filled from.
+typedef struct {
+    const Step *step;
+    Word clock;
+    Shape shapes[KEPT_SHAPES];
+    Staged staged[TENSORS];
+} Cursor;
+
+typedef struct {
+    Cursor cursors[MOST_STEPS];
+    char *scratch;
+    Word scratch_bytes;
+} Worker;
+
+typedef struct {
+    const Loops *loops;
+    const Program *program;
+    char *const *addresses;
+    const char *scalars;
+} Call;
+
+// Whatever returns a bool returns false when memory is short.
+// tables.c
+bool lay_out_box(Shape *shape, const Step *step);
+void free_tables(Shape *shape);
+// steps.c
+Word job_count(const Program *program);
+bool begin_call(Worker *worker, const Call *call);
+bool run_jobs(Worker *worker, const Call *call, Word first, Word end);
+// team.c
+bool set_up_team(void);
+bool run_on_team(const Call *call, int threads);
+
+INLINE Word least(Word a, Word b) { return a < b ? a : b; }
+
+// Whether so many alternating rows have a loop of their own. With as many rows as lanes, a square tile is better.
+INLINE bool can_weave(Word rows, Word itemsize, Word vector_bytes) {
+    return rows > 1 && rows <= (itemsize < 4 ? 4 : MOST_WOVEN_ROWS) && rows * itemsize < vector_bytes;
+}
