@@ -56,7 +56,9 @@ class _Coarse:
     def tree(self) -> Any:
         from cotengra import ContractionTree
 
-        return ContractionTree.from_path(self._inputs, self._output, self._sizes, path=self._path)
+        tree = ContractionTree.from_path(self._inputs, self._output, self._sizes, path=self._path)
+        tree.contract_stats()  # From the leaves up. The slicer would recurse from the root, too deep for a long tree.
+        return tree
 
     def found(self, tree: Any) -> Found:
         start = self._count + len(self._first)
