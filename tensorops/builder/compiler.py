@@ -69,7 +69,8 @@ class Compiler:
     def paths_for(self, request: Request) -> list[Path]:
         # A user's optimiser is asked once; our own search goes further as `contract`'s calls add up.
         if not self._paths or (self.options.optimize == "auto" and horizon(request.calls) > self._horizon):
-            self._paths, self._horizon = find_paths(request, self.options.optimize), horizon(request.calls)
+            self._paths = find_paths(request, self.options.optimize, self.options.memory_limit)
+            self._horizon = horizon(request.calls)
         return self._paths
 
     def draft(self, request: Request, device: int, *, frugal: bool = False) -> Executable:

@@ -45,13 +45,16 @@ class _Processes(Searchers):
                     self._answered.notify()
         worker.close()
 
-    def run(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    def run(self, jobs: Sequence[Callable[[], Any]], advance: Callable[[], Any] = int) -> list[Any]:
         answers: dict[int, Any] = {}
+        reported = 0
         for number, job in enumerate(jobs):
             self._waiting.put((answers, number, job))
         with suppress(Empty):
             while taken := self._waiting.get_nowait():
                 answers[taken[1]] = taken[2]()
+                for _ in range(reported, reported := len(answers)):
+                    advance()
         with self._answered:
             self._answered.wait_for(lambda: len(answers) == len(jobs), _PATIENCE_SECONDS)
         return [answers[number] if number in answers else job() for number, job in enumerate(jobs)]

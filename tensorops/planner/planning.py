@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from .. import caches
+from ..core.dtypes import ITEMSIZE
 from ..core.errors import OutOfMemoryError, ShapeError
 from ..core.exponents import Goal
 from ..core.layout import Layout
@@ -290,9 +291,10 @@ def modes_of(request: Request) -> tuple[list[paths.Modes], paths.Modes, list[int
     return terms, modes(request.output, request.result.shape), [max(extent, 1) for extent in request.extents]
 
 
-def find_paths(request: Request, optimize: object) -> list[Path]:
+def find_paths(request: Request, optimize: object, memory_limit: int | None = None) -> list[Path]:
     terms, output, extents = modes_of(request)
-    found = paths.candidates(terms, output, extents, optimize, request.calls)
+    room = math.inf if memory_limit is None else memory_limit / ITEMSIZE[request.dtype]
+    found = paths.candidates(terms, output, extents, optimize, request.calls, room)
     if request.aliases and optimize in ("auto", "hq"):
         repeating = repeating_path(
             request, lambda rest: paths.candidates(rest, output, extents, optimize, request.calls)[0]

@@ -24,8 +24,13 @@ class Searchers:
     def expect(self, count: int) -> None:
         """About so many searches will be asked for soon."""
 
-    def run(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
-        return [job() for job in jobs]
+    def run(self, jobs: Sequence[Callable[[], Any]], advance: Callable[[], Any] = int) -> list[Any]:
+        """`advance` is called as each job ends."""
+        answers = []
+        for job in jobs:
+            answers.append(job())
+            advance()
+        return answers
 
 
 SEARCHERS: ContextVar[Searchers] = ContextVar("searchers", default=Searchers())  # noqa: B039

@@ -33,8 +33,7 @@ def chain(rng, links, extent):
     return terms, [rng.uniform(0, 2, shape) / extent**1.5 for shape in shapes]
 
 
-def test_a_path_found_with_its_slices_beats_slicing_the_best_path(device, rng, monkeypatch):
-    monkeypatch.setitem(annealing.MOST_SECONDS, "auto", 2)
+def test_a_path_found_with_its_slices_beats_slicing_the_best_path(device, rng):
     case, limit = lattice(rng, 7, 4), 2**17
     whole = to.plan(case.subscripts, *case.operands, device="cpu", optimize="greedy")
     plan = to.plan(case.subscripts, *case.operands, memory_limit=limit, device=device)

@@ -1,5 +1,6 @@
 """The order in which operands are contracted. A path lists pairs of positions, as opt_einsum's does."""
 
+import math
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -45,8 +46,10 @@ def frozen(optimize: Any) -> Any:
         raise OptionError(f"optimize must be a name, False, a path or an optimiser, not {optimize!r:.80}") from None
 
 
-def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], optimize: Any, calls: int) -> list[Path]:
-    """Paths worth planning, the likeliest first."""
+def candidates(
+    terms: Sequence[Modes], output: Modes, extents: Sequence[int], optimize: Any, calls: int, room: float = math.inf
+) -> list[Path]:
+    """Paths worth planning, the likeliest first. `room` is the number of elements that the memory holds."""
     count = len(terms)
     if isinstance(optimize, tuple | SlicedPath):
         found: list[Any] = [optimize.path if isinstance(optimize, SlicedPath) else optimize]
@@ -55,7 +58,7 @@ def candidates(terms: Sequence[Modes], output: Modes, extents: Sequence[int], op
     elif optimize in ("auto", "hq") and count <= _EXACT_OPERANDS[optimize]:
         found = _optimal(list(terms), output, dict(enumerate(extents)))
     elif optimize in ("auto", "hq"):
-        found = networks.search(terms, output, extents, optimize, calls)
+        found = networks.search(terms, output, extents, optimize, calls, room)
     elif exhaustive.is_too_slow(optimize, count):
         best = exhaustive.least_arithmetic(terms, output, extents)
         found = [best] if best else networks.search(terms, output, extents, "auto", MANY_CALLS)

@@ -20,11 +20,14 @@ _MOST_SECONDS = {"auto": 8.0, "hq": 60.0}
 _MOST_ROUNDS = 12
 # No refinement brings a path with more multiply-adds than this within reach, and refining such paths is very slow.
 _HOPELESS = 2**120
+# A path whose largest tensor is still so many times the memory will be sliced, and that search uses the time better.
+_ROUNDS_BEFORE_SLICING, _FAR_TOO_LARGE = 3, 8
 
 
 class _Found(NamedTuple):
     multiply_adds: int
     written: int
+    largest: int
     path: Any
 
     @property
@@ -34,7 +37,8 @@ class _Found(NamedTuple):
 
 def _measure(path: Any, terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> _Found:
     tree = StepTree(terms, output, extents).follow(path)
-    return _Found(sum(map(tree.work, tree.steps)), sum(map(tree.size, tree.steps)), path)
+    sizes = list(map(tree.size, tree.steps))
+    return _Found(sum(map(tree.work, tree.steps)), sum(sizes), max(sizes[:-1], default=0), path)
 
 
 def _improvers(
@@ -72,8 +76,13 @@ def horizon(calls: int) -> int:
     return min(max(calls, _FEWEST_CALLS), _MOST_CALLS)
 
 
-def search(terms: Sequence[Modes], output: Modes, extents: Sequence[int], quality: str, calls: int) -> list[Any]:
-    """The path of least predicted time, and then that of least arithmetic, which fusion may make the quicker."""
+def search(
+    terms: Sequence[Modes], output: Modes, extents: Sequence[int], quality: str, calls: int, room: float = math.inf
+) -> list[Any]:
+    """The path of least predicted time, and then that of least arithmetic, which fusion may make the quicker.
+
+    `room` is the number of elements that the memory holds.
+    """
     import opt_einsum
 
     greedy: Any = opt_einsum.paths.greedy
@@ -86,6 +95,8 @@ def search(terms: Sequence[Modes], output: Modes, extents: Sequence[int], qualit
             worth = math.inf if quality == "hq" else horizon(calls) * min(best.time, 2**100) / _MULTIPLY_ADDS_PER_SECOND
             spent += seconds_each * size
             if spent > min(worth, _MOST_SECONDS[quality]) or (len(found) > 1 and best.multiply_adds > _HOPELESS):
+                break
+            if len(found) > _ROUNDS_BEFORE_SLICING and min(entry.largest for entry in found) > _FAR_TOO_LARGE * room:
                 break
             if len(found) == 1:  # Importing the bar takes longer than most networks' whole search.
                 bar = stack.enter_context(progress_bar("searching for a path", "rounds", None))

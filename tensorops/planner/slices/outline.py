@@ -115,8 +115,7 @@ class _Outliner:
             return best
         best = self.along(start, annealing.slices_of(start, *self._network, largest), best)
         worth = math.inf if optimize == "hq" else horizon(request.calls) * (best.seconds - unsliced[start])
-        seconds = min(worth, annealing.MOST_SECONDS[optimize]) if is_ours else 0
-        for path, sliced in annealing.search(start, *self._network, largest, seconds):
+        for path, sliced in annealing.search(start, *self._network, largest, optimize, worth) if is_ours else ():
             best = self.along(path, sliced, best)
         return best
 

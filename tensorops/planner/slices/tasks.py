@@ -33,7 +33,8 @@ def _operand_bytes(request: Request, sizes: Sizes) -> int:
 def choose_tasks(request: Request, options: Options, workers: int, block_bytes: float) -> Tasks:
     """A task's part of the result has at most `block_bytes`."""
     request = replace(request, moved=tuple(range(len(request.inputs) + 1)))
-    given, fewest = find_paths(request, options.optimize), _TASKS_PER_WORKER * max(1, workers)
+    given = find_paths(request, options.optimize, options.memory_limit)
+    fewest = _TASKS_PER_WORKER * max(1, workers)
     path, sliced, limit = given[0], request.extents, _TASK_BYTES
     is_network = len(request.inputs) > FEW_OPERANDS or isinstance(options.optimize, SlicedPath)
     if is_network and 0 not in request.extents:
