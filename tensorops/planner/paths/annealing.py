@@ -24,7 +24,7 @@ class _Effort(NamedTuple):
 
 
 # The start decides more than the length of a round does, so there are many short ones.
-EFFORTS = {"auto": _Effort(16.0, 12, 5), "hq": _Effort(120.0, 48, 10)}
+EFFORTS = {"auto": _Effort(16.0, 10, 5), "hq": _Effort(120.0, 48, 10)}
 # Fusion saves many writes, and a path that avoids them at their full cost does much more arithmetic.
 _WRITE_COST = 4
 _OBJECTIVE = f"combo-{_WRITE_COST}"

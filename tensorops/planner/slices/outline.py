@@ -22,6 +22,8 @@ from .sizes import FEW_OPERANDS, HOPELESS_SECONDS, Sizes, Slicer, usable_bytes
 _HELD_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64, 1 / 512)
 # Phases must gain this much over one loop, and a search must have this much to gain.
 _WORTH_PHASES, _WORTH_A_SEARCH = 1.1, 1.25
+# Cutting stops at so many times the best outline's time, since undoing needless cuts seldom gains more.
+_RELAXING_GAIN = 4
 
 
 class Outline(NamedTuple):
@@ -60,7 +62,7 @@ class _Outliner:
             if budget < 0 or (len(cut) > 1 and not phase.request.moved and slicer.peak(extents) <= budget):
                 sizes = extents
             elif not is_fixed:
-                sizes = slicer.within(budget, False, sizes)
+                sizes = slicer.within(budget, False, sizes, _RELAXING_GAIN * to_beat)
                 sizes = slicer.relaxed(sizes, budget) if len(self._request.inputs) > FEW_OPERANDS else sizes
             total += slicer.seconds(sizes) if slicer.peak(sizes) <= budget or (len(cut) == 1) else math.inf
             found.append(sizes)

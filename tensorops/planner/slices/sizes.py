@@ -153,14 +153,14 @@ class Slicer:
     def _finer(self, sizes: Sizes, modes: Iterable[int]) -> list[Sizes]:
         return [self._halved(sizes, mode) for mode in modes if sizes[mode] > 1 and mode not in self.fixed]
 
-    def within(self, budget: float, copies: bool, start: Sizes | None = None) -> Sizes:
+    def within(self, budget: float, copies: bool, start: Sizes | None = None, most_seconds: float = math.inf) -> Sizes:
         """Slices of about `budget` bytes, or the finest worth trying. `copies` leaves room to copy the operands."""
         sizes = coarser = self.allowed(start or self._request.extents)
         while True:
             peak, measure, modes = self._memory(sizes, copies)
             options = self._finer(sizes, modes) if peak > budget else []
             seconds = self.seconds(sizes)
-            if not options or seconds > HOPELESS_SECONDS:
+            if not options or seconds > min(most_seconds, HOPELESS_SECONDS):
                 return self._widened(sizes, coarser, budget, copies) if self._request.moved else sizes
             gains = [math.log((measure + 1) / (self._memory(option, copies)[1] + 1)) for option in options]
             costs = [max(0, math.log(self.seconds(option) / seconds)) + 0.01 for option in options]
