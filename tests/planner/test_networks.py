@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 
+import cotengra
 import numpy as np
 import opt_einsum
 from support.problems import ROOT
 
 import tensorops as to
+from tensorops.planner.paths import annealing, candidates, networks
 
 
 def lattice(side, extent):
@@ -21,8 +23,9 @@ def lattice(side, extent):
     return arguments
 
 
-def test_a_costly_network_gets_a_better_path_than_the_greedy_one():
-    assert to.plan(*lattice(7, 6), device="cpu").flops < to.plan(*lattice(7, 6), optimize="greedy", device="cpu").flops
+def test_a_costly_network_gets_a_better_path_than_the_greedy_one(monkeypatch):
+    monkeypatch.setitem(networks._MOST_SECONDS, "auto", 1)
+    assert to.plan(*lattice(5, 20), device="cpu").flops < to.plan(*lattice(5, 20), optimize="greedy", device="cpu").flops
 
 
 def test_searched_paths_give_the_right_value(rng):
@@ -37,14 +40,31 @@ def test_searched_paths_give_the_right_value(rng):
         np.testing.assert_array_equal(to.contract(subscripts, *operands, optimize=optimize), expected)
 
 
-def test_every_process_finds_the_same_path():
-    script = "import tensorops as to, test_networks as t; print(to.plan(*t.lattice(7, 8), device='cpu').path)"
-    paths = {
+def searched():
+    """With time for each kind of round, without slices and with them."""
+    inputs = cotengra.utils.lattice_equation([4, 4])[0]
+    terms = [frozenset(map(ord, term)) for term in inputs]
+    network = terms, frozenset(), [100] * 128
+    networks._MOST_SECONDS["auto"] = 1.5
+    found = networks.search(*network, "auto", 1000)
+    return found, [(path, sorted(modes)) for path, modes in annealing.search(found[0], *network, 10**6, "auto", 0.5)]
+
+
+def test_every_process_finds_the_same_path_and_slices():
+    answers = {
         subprocess.check_output(
-            [sys.executable, "-c", script],
-            cwd=ROOT / "tests/planner",
+            [sys.executable, "-c", "import test_networks; print(test_networks.searched())"],
             env=os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": os.pathsep.join(sys.path)},
+            cwd=ROOT / "tests/planner",
         )
         for seed in "12"
     }
-    assert len(paths) == 1
+    assert len(answers) == 1
+
+
+def test_a_deep_tree_is_sliced():
+    """Taken row by row, this lattice is deeper than a recursion can go."""
+    terms = [frozenset(map(ord, term)) for term in cotengra.utils.lattice_equation([80, 5])[0]]
+    extents, path = [2] * (1 + max(map(max, terms))), candidates(terms, frozenset(), [], False, 1)[0]
+    extents[large := max(terms[200])] = 1000
+    assert annealing.slices_of(path, terms, frozenset(), extents, 64) == {large}

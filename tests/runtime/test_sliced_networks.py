@@ -34,7 +34,7 @@ def chain(rng, links, extent):
 
 
 def test_a_path_found_with_its_slices_beats_slicing_the_best_path(device, rng):
-    case, limit = lattice(rng, 7, 4), 2**17
+    case, limit = lattice(rng, 6, 5), 2**17
     whole = to.plan(case.subscripts, *case.operands, device="cpu", optimize="greedy")
     plan = to.plan(case.subscripts, *case.operands, memory_limit=limit, device=device)
     assert plan.workspace_size <= limit < whole.workspace_size / 10
@@ -116,8 +116,8 @@ def test_a_gradient_keeps_a_trees_slices(rng, spy):
     torch = pytest.importorskip("torch")
     from tensorops.calls import binding
 
-    case, calls = lattice(rng, 4, 8), spy(binding.Binding, "run")
-    tree, tensors = sliced_tree(case, 2**11), [torch.tensor(x, requires_grad=True) for x in case.operands]
+    case, calls = lattice(rng, 3, 24), spy(binding.Binding, "run")
+    tree, tensors = sliced_tree(case, 24**3), [torch.tensor(x, requires_grad=True) for x in case.operands]
     got = torch.autograd.grad(to.contract(case.subscripts, *tensors, optimize=tree), tensors[:2])
     assert max(own.runner.executable.workspace_bytes for own, *_ in calls) <= 2 * 8 * tree.peak_size()
     torch.testing.assert_close(got, torch.autograd.grad(to.contract(case.subscripts, *tensors), tensors[:2]))

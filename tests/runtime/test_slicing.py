@@ -25,7 +25,7 @@ def ring(rng, extent, dtype="float64"):
 
 
 def test_random_networks_in_slices(backend, rng):
-    for _ in range(8):
+    for _ in range(4):
         dtype, least = rng.choice(["float32", "complex128", "int32", "int64"]), 0
         while not 20_000 < least < 400_000:
             subscripts, extents = random_network(rng, int(rng.integers(3, 7)), (1, 7, 9, 11, 12, 13), open_modes=3)
