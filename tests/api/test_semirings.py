@@ -91,6 +91,35 @@ def test_two_operands_follow_ieee_for_any_values(semiring, device, rng):
     np.testing.assert_allclose(got, brute_force("ik,jk->ij", [a, b], semiring), 1e-14, 1e-14)
 
 
+def shifted_case(rng, dtype):
+    """Rows that are ordinary, spread beyond the exponential's range, impossible, and not numbers."""
+    subscripts = rng.choice(["ik,kj->ij", "bki,jkb->jbi", "iklb,bljk->bij"])
+    case = draw(rng, subscripts, {"b": 2, "i": 37, "j": 21, "k": 19, "l": 3}, "log-sum-exp", dtype)
+    for operand, term, mode in zip(case.operands, subscripts.split(","), "ij"):
+        rows = np.moveaxis(operand, term.index(mode), 0)
+        rows[...] = np.where(rng.random(rows.shape) < 0.2, -np.inf, rng.normal(30, 1, rows.shape))
+        rows[:9] = rng.uniform(-1, 0, rows[:9].shape) * np.geomspace(30, 30_000, 9).reshape(9, *[1] * (rows.ndim - 1))
+        rows[9], rows[10].flat[3] = -np.inf, np.nan
+    return case
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_log_sum_exp_as_a_shifted_product_loses_no_digits(dtype, on_gpu, rng):
+    case = shifted_case(rng, dtype)
+    run_program(plan_case(case, rng, "shifted"), case, on_gpu)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_cpu_shifts_a_log_sum_exp_product(dtype, rng):
+    case = shifted_case(rng, dtype)
+    case.operands = [
+        np.repeat(x, 8, term.index(m)) for x, term, m in zip(case.operands, case.subscripts.split(","), "ij")
+    ]
+    plan = to.plan(case.subscripts, *case.operands, semiring="log-sum-exp", device="cpu")
+    assert "shifted logarithms" in plan.explain()
+    case.check(plan(*case.operands), case.expected())
+
+
 def test_a_long_log_sum_exp_keeps_its_digits(device):
     a = np.full(2**22, 1000, "float32")
     assert to.contract("k,k->", a, -a, semiring="log-sum-exp", device=device) == pytest.approx(22 * np.log(2), 1e-5)

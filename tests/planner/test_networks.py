@@ -25,7 +25,9 @@ def lattice(side, extent):
 
 def test_a_costly_network_gets_a_better_path_than_the_greedy_one(monkeypatch):
     monkeypatch.setitem(networks._MOST_SECONDS, "auto", 1)
-    assert to.plan(*lattice(5, 20), device="cpu").flops < to.plan(*lattice(5, 20), optimize="greedy", device="cpu").flops
+    assert (
+        to.plan(*lattice(5, 20), device="cpu").flops < to.plan(*lattice(5, 20), optimize="greedy", device="cpu").flops
+    )
 
 
 def test_searched_paths_give_the_right_value(rng):

@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 from support.networks import lattice, sliced_tree
-from support.problems import ROOT
+from support.problems import ROOT, make_case
 
 import tensorops as to
 from tensorops.builder import saved
@@ -40,6 +40,19 @@ def test_a_path_found_with_its_slices_beats_slicing_the_best_path(device, rng):
     assert plan.workspace_size <= limit < whole.workspace_size / 10
     assert plan.flops < 2 * sliced_tree(case, limit // 16).contraction_cost()
     assert plan(*case.operands) == pytest.approx(whole(*case.operands), 1e-12)
+
+
+def test_searched_slices_with_open_shared_and_lone_modes(device, rng):
+    """With a mode in many operands, a scalar, a mode of extent 1, and a part that is joined to nothing."""
+    terms = lattice(rng, 4, 2).subscripts[:-2].split(",")
+    terms = [term + "Z" * (n % 3 == 0) + {1: "Y", 9: "XW", 14: "V"}.get(n, "") for n, term in enumerate(terms)]
+    terms += ["", "UT", "TU"]
+    extents = dict.fromkeys("".join(terms), 5) | {"Z": 3, "Y": 2, "W": 1}
+    case = make_case(rng, ",".join(terms) + "->YZW", extents, "int64", strided=True)
+    case.operands[-3][...] = 3
+    plan = to.plan(case.subscripts, *case.operands, memory_limit=2**16, device=device)
+    assert "slice(s)" in plan.explain() and plan.workspace_size <= 2**16
+    case.check(plan(*case.operands), case.expected())
 
 
 def test_a_long_chain_of_large_links_loops_over_each_link_alone(device, rng):
