@@ -80,7 +80,8 @@ class _Coarse:
     def greedy(self, seed: int) -> _Annealed:
         from cotengrust import optimize_random_greedy_track_flops as search
 
-        return _Annealed(0, search(self._inputs, self._output, self._sizes, ntrials=_GREEDY_TRIALS, seed=seed)[0], ())
+        path, _ = search(self._inputs, self._output, self._sizes, ntrials=_GREEDY_TRIALS, seed=seed)
+        return _Annealed(0, tuple(map(tuple, path)), ())
 
     def tree(self, start: _Annealed) -> Any:
         from cotengra import ContractionTree
