@@ -8,20 +8,25 @@
 
 #include "foreign.h"
 
-enum { MAX_ARRAYS = 64, MAX_LOOK_BYTES = 4096, MAX_NUMBERS = 1024 };
+// A call has one room for each ROOM_ARRAYS operands, with space for so many bytes of its look and so many numbers.
+enum { MAX_OPERANDS = 16384, ROOM_ARRAYS = 64, ROOM_LOOK_BYTES = 4096, ROOM_NUMBERS = 1024, ROOM_PLACES = 2 * ROOM_ARRAYS };
+enum { ROOM_WORDS = ROOM_ARRAYS + 2 + 2 * ROOM_NUMBERS + ROOM_PLACES / 4 + ROOM_LOOK_BYTES / 8 };
 
 // signatures.c
 typedef struct {
-    uintptr_t addresses[MAX_ARRAYS + 2];  // the operands', the result's and the workspace's
-    Py_ssize_t operand_count, look_bytes, number_count;
+    uintptr_t *addresses;  // the operands', the result's and the workspace's
+    Py_ssize_t operand_count, look_bytes, number_count, rooms;
     bool is_launchable;  // all its arrays are on a GPU, and PyTorch need not see it
-    int64_t numbers[MAX_NUMBERS];  // each array's extents, and then its strides in bytes
-    char look[MAX_LOOK_BYTES + MAX_NUMBERS * sizeof(int64_t)];  // all else, with the extents' sizes in bits
+    int64_t *numbers;  // each array's extents, and then its strides in bytes
+    char *look;  // all else, with the extents' sizes in bits; the numbers fit behind it
+    uint16_t *places;  // a hash table: for each address, one more than the position of the first array that has it
+    int64_t *heap, room[ROOM_WORDS];  // a lone room lies here, which saves an allocation
 } Call;
 
 bool intern_names(void);
-// False if the call is not for this path. It leaves no exception set.
+// False if the call is not for this path. It leaves no exception set. Either way, end_call must follow.
 bool read_call(Call *call, PyObject *operands, PyObject *out, bool ignores_autocast);
+void end_call(Call *call);
 // Of a PyTorch or CuPy array. False with an exception set if it has none.
 bool read_address(PyObject *array, uintptr_t *address);
 PyObject *know_numpy(PyObject *module, PyObject *arguments);

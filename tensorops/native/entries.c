@@ -61,7 +61,7 @@ static Words records_of(const Script *script, Py_ssize_t words) {
 static bool is_script(const Entry *entry) {
     const Script *script = (const Script *)entry->script.at;
     const Py_ssize_t room = entry->script.count - 4;
-    if (room < 0 || script->operand_count < 0 || script->operand_count > MAX_ARRAYS || script->rank < 0 || script->rank > room ||
+    if (room < 0 || script->operand_count < 0 || script->operand_count > MAX_OPERANDS || script->rank < 0 || script->rank > room ||
         script->hazard_count < 0 || script->hazard_count > room || 2 * script->rank + 3 * script->hazard_count > room)
         return false;
     for (int64_t n = 0; n < script->hazard_count; n++)

@@ -19,15 +19,20 @@ static PyObject *key(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     Call call;
     if (count != 5) return PyErr_Format(PyExc_TypeError, "key takes five arguments");
     const bool is_exact = arguments[4] == Py_True;
-    if (!read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True) || (is_exact && !call.is_launchable)) Py_RETURN_NONE;
-    return key_of(&call, arguments[0], is_exact);
+    const bool has_key = read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True) && (!is_exact || call.is_launchable);
+    PyObject *found = has_key ? key_of(&call, arguments[0], is_exact) : Py_NewRef(Py_None);
+    end_call(&call);
+    return found;
 }
 
 // The extents and strides, in the order in which formulas take them.
 static PyObject *numbers(PyObject *Py_UNUSED(module), PyObject *operands) {
     Call call;
-    if (!read_call(&call, operands, Py_None, true) || !call.is_launchable) Py_RETURN_NONE;
-    return PyBytes_FromStringAndSize((const char *)call.numbers, call.number_count * (Py_ssize_t)sizeof(int64_t));
+    PyObject *found = read_call(&call, operands, Py_None, true) && call.is_launchable
+                          ? PyBytes_FromStringAndSize((const char *)call.numbers, call.number_count * (Py_ssize_t)sizeof(int64_t))
+                          : Py_NewRef(Py_None);
+    end_call(&call);
+    return found;
 }
 
 // A table gives a tuple of entries for a key. The first whose guards the call passes takes it.
@@ -51,13 +56,14 @@ static PyObject *run_under(Call *call, PyObject *const *arguments, bool is_exact
 static PyObject *look_up(PyObject *const *arguments, Py_ssize_t count, bool only_asks) {
     Call call;
     if (count != 5 || !PyDict_Check(arguments[4])) return PyErr_Format(PyExc_TypeError, "the fifth argument must be a table");
-    if (!read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True)) Py_RETURN_NOTIMPLEMENTED;
-    if (call.is_launchable) {
-        PyObject *result = run_under(&call, arguments, true, only_asks);
-        if (result != Py_NotImplemented) return result;
+    const bool is_read = read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True);
+    PyObject *result = is_read && call.is_launchable ? run_under(&call, arguments, true, only_asks) : Py_NewRef(Py_NotImplemented);
+    if (is_read && result == Py_NotImplemented) {
         Py_DECREF(result);
+        result = run_under(&call, arguments, false, only_asks);
     }
-    return run_under(&call, arguments, false, only_asks);
+    end_call(&call);
+    return result;
 }
 
 // The result, or None if Python must take the call.

@@ -59,7 +59,7 @@ PyObject *know_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static bool add(Call *call, const void *bytes, size_t count) {
-    if (count >= (size_t)(MAX_LOOK_BYTES - call->look_bytes)) return false;
+    if (count >= (size_t)(call->rooms * ROOM_LOOK_BYTES - call->look_bytes)) return false;
     memcpy(call->look + call->look_bytes, bytes, count);
     call->look_bytes += (Py_ssize_t)count;
     return true;
@@ -96,13 +96,13 @@ static bool read_numpy(Call *call, PyObject *array) {
 
 static bool add_extent(Call *call, int64_t extent) {
     const char bits = extent > 0 ? (char)(64 - __builtin_clzll((unsigned long long)extent)) : 0;
-    if (call->number_count == MAX_NUMBERS) return false;
+    if (call->number_count == call->rooms * ROOM_NUMBERS) return false;
     call->numbers[call->number_count++] = extent;
     return add(call, &bits, 1);
 }
 
 static bool add_stride(Call *call, int64_t stride) {
-    if (call->number_count == MAX_NUMBERS) return false;
+    if (call->number_count == call->rooms * ROOM_NUMBERS) return false;
     call->numbers[call->number_count++] = stride;
     return true;
 }
@@ -177,9 +177,20 @@ static bool read_settings(Call *call) {
            add_number(call, torch.type && is_true(torch.is_deterministic));
 }
 
+// A binding may count on one array standing in several places.
+static bool add_first_place(Call *call, Py_ssize_t position) {
+    const uintptr_t address = call->addresses[position];
+    const uint64_t size = (uint64_t)call->rooms * ROOM_PLACES;
+    uint64_t at = (address * 0x9E3779B97F4A7C15u >> 32) * size >> 32;
+    while (call->places[at] && call->addresses[call->places[at] - 1] != address) at = (at + 1) % size;
+    if (!call->places[at]) call->places[at] = (uint16_t)(position + 1);
+    return add(call, &call->places[at], sizeof *call->places);
+}
+
 static bool read_arrays(Call *call, PyObject *operands, PyObject *out, bool ignores_autocast) {
     const Py_ssize_t count = call->operand_count;
     bool has_tensors = false;
+    if (count >= FEWEST_TO_SHARE) memset(call->places, 0, (size_t)call->rooms * ROOM_PLACES * sizeof *call->places);
     for (Py_ssize_t n = 0; n < count + (out != Py_None); n++) {
         PyObject *array = n < count ? PyTuple_GetItem(operands, n) : out, *type = (PyObject *)Py_TYPE(array);
         uintptr_t *address = &call->addresses[n];
@@ -195,21 +206,31 @@ static bool read_arrays(Call *call, PyObject *operands, PyObject *out, bool igno
         } else if (type != cupy_type || !read_cupy(call, array, address)) {
             return false;
         }
-        if (count >= FEWEST_TO_SHARE) {  // A binding may count on one array standing in several places.
-            char first = 0;
-            while (call->addresses[(int)first] != *address) first++;
-            if (!add(call, &first, 1)) return false;
-        }
+        if (count >= FEWEST_TO_SHARE && !add_first_place(call, n)) return false;
     }
     return add_number(call, 2 * count + (out != Py_None));
 }
 
+static bool make_rooms(Call *call) {
+    const Py_ssize_t rooms = call->rooms = 1 + (call->operand_count - 1) / ROOM_ARRAYS;
+    if (rooms > 1 && !(call->heap = PyMem_Malloc((size_t)rooms * sizeof call->room))) return false;
+    call->numbers = rooms > 1 ? call->heap : call->room;
+    call->addresses = (uintptr_t *)(call->numbers + rooms * ROOM_NUMBERS);
+    call->places = (uint16_t *)(call->addresses + rooms * ROOM_ARRAYS + 2);
+    call->look = (char *)(call->places + rooms * ROOM_PLACES);
+    return true;
+}
+
+void end_call(Call *call) { PyMem_Free(call->heap); }
+
 bool read_call(Call *call, PyObject *operands, PyObject *out, bool ignores_autocast) {
+    call->heap = NULL;
     if (!PyTuple_Check(operands)) return false;
     call->operand_count = PyTuple_Size(operands);
     call->look_bytes = call->number_count = 0;
     call->is_launchable = true;
-    const bool is_read = call->operand_count <= MAX_ARRAYS && read_arrays(call, operands, out, ignores_autocast) && read_settings(call);
+    const bool is_read = call->operand_count <= MAX_OPERANDS && make_rooms(call) &&
+                         read_arrays(call, operands, out, ignores_autocast) && read_settings(call);
     if (!PyErr_Occurred()) return is_read;
     // The Python dispatcher meets the same trouble, and says what it is. An interrupt must not be lost, though.
     if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();

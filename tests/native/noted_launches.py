@@ -134,6 +134,18 @@ for rows in range(16, 33):
             assert result.sizes == ((rows,), (1,)) and noted == notes
 assert [run(by_formulas, shape=(29, 3), is_exact=False) is None for _ in range(3)] == [False, True, True]
 
+for count in (4, 64, 65, 129, 1000):
+    arrays, many = [Array(1024 * n) for n in range(1, count + 1)], Script(count)
+    many.add([count, 64, 1, 0, 20, 1])
+    many.add_record(IN_PYTHON, noting, (), ())
+    table = {call_path.key("front", tuple(arrays), None, False, True): (entry_of(many),)}
+    assert call_path.run("front", tuple(arrays[::-1]), None, False, table)
+    assert notes[-1] == ([*range(1024 * count, 0, -1024), 2000, 3000], 4)
+    # The last operand differs in an extent, in its alignment, or by repeating another.
+    for last in Array(1024 * count, (21, 3)), Array(1024 * count + 4), arrays[0], arrays[-2]:
+        assert call_path.run("front", (*arrays[:-1], last), None, False, table) is None
+assert call_path.key("front", (Array(1024, (2,) * 15),) * 1000, None, False, True) is None  # Their numbers do not fit.
+
 # A script that is cut short, or has a word out of range, is refused before anything reads past it.
 for length in range(0, len(script_of().text) - 40, 8):
     short = script_of()

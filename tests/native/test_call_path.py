@@ -1,5 +1,6 @@
 """The extension. .ci/run also runs this file under the address and undefined-behaviour sanitizers."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_einsum_keeps_its_rule_for_the_order():
 def test_what_has_no_signature_takes_the_dispatcher():
     arrays = [np.ones((1,) * 40)] * 70
     assert to.contract(",".join(["..."] * 70) + "->...", *arrays).shape == (1,) * 40
-    for operands in ([np.ones(2)], (np.ones(2, "M8[s]"),), (None,), tuple(arrays), (np.ones(2**16 + 1),)):
+    for operands in ([np.ones(2)], (np.ones(2, "M8[s]"),), (None,), tuple(arrays) * 300, (np.ones(2**16 + 1),)):
         assert native.call_path.key("front", operands, None, False, False) is None
     with pytest.raises(TypeError, match="unhashable"):
         native.call_path.run([], (), None, False, {})
@@ -88,6 +89,17 @@ def test_what_an_entry_passes_to_the_libraries():
         [sys.executable, Path(__file__).with_name("noted_launches.py")], capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (0, "checked\n"), done.stderr
+
+
+@pytest.mark.parametrize("kind", ON_GPU)
+def test_a_network_of_many_operands_takes_the_compiled_path(kind, rng, spy):
+    arrays, put = [np.eye(24)[rng.permutation(24)] for _ in range(150)], make_backend(kind).put
+    operands = list(map(put, arrays))
+    plan = to.plan(*(part for n, x in enumerate(operands) for part in (x, [n, n + 1])), optimize=False)
+    make_known(lambda: plan(*operands))
+    slow = spy(binding.Binding, "run")
+    np.testing.assert_array_equal(to_host(plan(*operands[::-1])), functools.reduce(np.matmul, arrays[::-1]))
+    assert not slow
 
 
 @pytest.mark.parametrize("kind", ON_GPU)
