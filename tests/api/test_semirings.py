@@ -94,7 +94,7 @@ def test_two_operands_follow_ieee_for_any_values(semiring, device, rng):
 def shifted_case(rng, dtype):
     """Rows that are ordinary, spread beyond the exponential's range, impossible, and not numbers."""
     subscripts = rng.choice(["ik,kj->ij", "bki,jkb->jbi", "iklb,bljk->bij"])
-    case = draw(rng, subscripts, {"b": 2, "i": 37, "j": 21, "k": 19, "l": 3}, "log-sum-exp", dtype)
+    case = draw(rng, subscripts, {"b": 2, "i": 37, "j": 21, "k": rng.choice([19, 300]), "l": 3}, "log-sum-exp", dtype)
     for operand, term, mode in zip(case.operands, subscripts.split(","), "ij"):
         rows = np.moveaxis(operand, term.index(mode), 0)
         rows[...] = np.where(rng.random(rows.shape) < 0.2, -np.inf, rng.normal(30, 1, rows.shape))

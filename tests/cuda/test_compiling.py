@@ -53,6 +53,15 @@ def test_every_family_compiles(architecture, rng):
 
 
 @needs_nvrtc
+def test_the_passes_around_a_shifted_product_compile(rng):
+    case = make_case(rng, "ik,kj->ij", dict.fromkeys("ijk", 40), "float32")
+    tasks = plan_case(replace(case, options={"semiring": "log-sum-exp"}), rng, "shifted").tasks
+    for task in tasks[1], tasks[-1]:
+        (launch,) = kernels.specs(task.problem, task.candidate.recipe)
+        assert launch.name == "shifted" and nvrtc.compile_cubin(launch.source, 80).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_batches_and_device_scalars_compile(architecture, rng):
     matrix = Layout.dense((5, 5), "complex64")

@@ -33,22 +33,28 @@ INLINE bool is_finite(Sum x) { return x - x == 0; }
 INLINE Sum exponential(Sum x) { return sizeof(Sum) == 4 ? expf(x) : exp((double)x); }
 INLINE Sum logarithm(Sum x) { return sizeof(Sum) == 4 ? logf(x) : log((double)x); }
 
-INLINE Sum term(const Arguments& p, const Index* start, Index index) {
-    Index at[2] = {start[0], start[1]};
-    locate<2>(p, p.kept, p.kept + p.summed, index, at);
-    return element<A>(p, 0, at) + element<B>(p, 1, at);
+// Walks the terms in runs along the first summed axis, so that only each run's start needs divisions.
+template <class Take, class EndRun> INLINE void walk(const Arguments& p, const Index* start, Take take, EndRun end_run) {
+    const Axis& inner = p.axes[p.kept];
+    const Index extent = inner.extent, steps[2] = {(Index)inner.strides[0], (Index)inner.strides[1]};
+    for (Index i = 0; i < (Index)p.terms;) {
+        Index at[2] = {start[0], start[1]};
+        locate<2>(p, p.kept, p.kept + p.summed, i, at);
+        const Index left = extent - i % extent;
+        const int length = left < TERMS_PER_SUBTOTAL ? (int)left : TERMS_PER_SUBTOTAL;
+#pragma unroll 8
+        for (int n = 0; n < length; n++, at[0] += steps[0], at[1] += steps[1]) take(element<A>(p, 0, at) + element<B>(p, 1, at));
+        end_run();
+        i += length;
+    }
 }
 
 INLINE Sum term_by_term(const Arguments& p, const Index* start) {
-    Sum peak = nothing();
-    for (Index i = 0; i < (Index)p.terms; i++) peak = apply<MAX>(peak, term(p, start, i));
+    Sum peak = nothing(), subtotal = 0;
+    walk(p, start, [&](Sum term) { peak = apply<MAX>(peak, term); }, [] {});
     if (!is_finite(peak)) return peak;
     double total = 0;
-    for (Index i = 0; i < (Index)p.terms;) {
-        Sum subtotal = 0;
-        for (int n = 0; n < TERMS_PER_SUBTOTAL && i < (Index)p.terms; n++, i++) subtotal += exponential(term(p, start, i) - peak);
-        total += subtotal;
-    }
+    walk(p, start, [&](Sum term) { subtotal += exponential(term - peak); }, [&] { total += subtotal, subtotal = 0; });
     return peak + logarithm(total);
 }
 
