@@ -15,7 +15,7 @@ from ..planner import stripping
 from ..planner.request import Request
 from ..planner.slices.cuts import Cut, Parts, options_for_slice
 from ..planner.slices.schedule import Schedule, choose_schedule
-from ..planner.slices.sizes import Sizes, slice_count
+from ..planner.slices.sizes import FEW_OPERANDS, Sizes, slice_count
 from ..program.arena import assemble
 from ..program.launches import WORKSPACE, LaunchRecord, whole_call
 from ..program.steps import Buffer, Choices, Path, Program, Reference, Slices, Task
@@ -122,7 +122,9 @@ def _joined(
     records: list[LaunchRecord] = [whole_call(run, count + bool(request.exponent))]
     nbytes = max(phase.scratch_offset + phase.executable.workspace_bytes for phase in linked)
     tasks = tuple(task for phase in linked for task in phase.executable.program.tasks)
-    program = Program(tasks, {}, (), nbytes, request.result, choices, () if request.moved else schedule.slices)
+    # Slices for streaming would not suit arrays that lie on the device. A network's took a search, so they stay.
+    slices = schedule.slices if not request.moved or count > FEW_OPERANDS else ()
+    program = Program(tasks, {}, (), nbytes, request.result, choices, slices)
     return Executable(
         program, records, records, nbytes, bool(request.moved), _note(request, built), bool(request.exponent)
     )

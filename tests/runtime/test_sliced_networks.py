@@ -11,6 +11,7 @@ from support.networks import lattice, sliced_tree
 from support.problems import ROOT, make_case
 
 import tensorops as to
+from tensorops.arrays import to_host
 from tensorops.builder import saved
 from tensorops.planner.paths import annealing
 
@@ -36,10 +37,11 @@ def chain(rng, links, extent):
 def test_a_path_found_with_its_slices_beats_slicing_the_best_path(device, rng):
     case, limit = lattice(rng, 6, 5), 2**17
     whole = to.plan(case.subscripts, *case.operands, device="cpu", optimize="greedy")
-    plan = to.plan(case.subscripts, *case.operands, memory_limit=limit, device=device)
+    operands = list(map(to.to_device, case.operands)) if device == "cuda" else case.operands
+    plan = to.plan(case.subscripts, *operands, memory_limit=limit, device=device)
     assert plan.workspace_size <= limit < whole.workspace_size / 10
     assert plan.flops < 2 * sliced_tree(case, limit // 16).contraction_cost()
-    assert plan(*case.operands) == pytest.approx(whole(*case.operands), 1e-12)
+    assert to_host(plan(*operands)) == pytest.approx(whole(*case.operands), 1e-12)
 
 
 def test_searched_slices_with_open_shared_and_lone_modes(device, rng):
@@ -86,7 +88,8 @@ def test_a_tree_that_does_not_fit_the_call_is_refused(rng):
 
 @pytest.mark.parametrize("is_given", [False, True])
 def test_a_saved_plan_holds_its_slices(is_given, device, rng, tmp_path, monkeypatch):
-    case = lattice(rng, 5, 6)
+    """On a GPU the limit makes the operands stream."""
+    case = lattice(rng, 4, 7)
     options = {"optimize": sliced_tree(case, 2**12)} if is_given else {"memory_limit": 2**17, "optimize": "greedy"}
     plan = to.plan(case.subscripts, *case.operands, device=device, **options)
     plan.save(file := tmp_path / "plan.json")
@@ -97,7 +100,7 @@ def test_a_saved_plan_holds_its_slices(is_given, device, rng, tmp_path, monkeypa
     assert loaded(*case.operands) == plan(*case.operands)
 
     document = json.loads(file.read_text())
-    for slices in ([[99, []]], [[23, [["a", 0]]]], [[23, [["nowhere", 1]]]]):
+    for slices in ([[99, []]], [[14, [["a", 0]]]], [[14, [["nowhere", 1]]]]):
         file.write_text(json.dumps((changed := document | {"slices": slices}) | {"checksum": saved._checksum(changed)}))
         with pytest.raises(ValueError, match="is damaged"):
             to.load_plan(file)
@@ -123,6 +126,18 @@ def test_a_limit_that_does_not_bind_leaves_a_gradient_its_steps(rng, spy):
     tensors = [torch.tensor(x, requires_grad=True) for x in case.operands]
     to.contract(case.subscripts, *tensors, memory_limit="1GiB").backward()
     assert calls and all(len(own.fitting.inputs) <= 3 and own.fitting.options.memory_limit is None for own, *_ in calls)
+
+
+def test_a_gradient_takes_a_path_found_with_its_slices(rng, spy):
+    torch = pytest.importorskip("torch")
+    case, searches = lattice(rng, 5, 5), spy(annealing, "search")
+    tensors = [torch.tensor(x, requires_grad=n == 0) for n, x in enumerate(case.operands)]
+    got, want = (
+        torch.autograd.grad(to.contract(case.subscripts, *tensors, memory_limit=limit), tensors[0])
+        for limit in (30_000, None)
+    )
+    assert len(searches) == 1
+    torch.testing.assert_close(got, want)
 
 
 def test_a_gradient_keeps_a_trees_slices(rng, spy):

@@ -17,9 +17,12 @@ from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.problem import Scaling
 from ...core.semirings import ORDINARY
+from ...core.target import CPU
 from ...planner.paths.step_tree import StepTree, by_number, by_position, subpath
 from ...planner.planning import find_paths, modes_of
 from ...planner.request import Request
+from ...planner.slices.outline import choose_loop
+from ...planner.slices.schedule import least_bytes
 from ...program.steps import Path
 
 # An intermediate that outgrows what it is made from, and sums no more than this, is cheaper to compute again.
@@ -100,6 +103,14 @@ def _best_path(request: Request) -> Path:
     return tuple(tuple(sorted(step)) for step in quick_path(list(map(sorted, shared)), sorted(output), extents, "auto"))
 
 
+def _searched_path(request: Request, options: Options) -> Path:
+    """Under a limit that binds, one that suits slices. Each step finds those for itself."""
+    limit, found = options.memory_limit, find_paths(request, options.optimize, options.memory_limit)
+    if options.optimize in ("auto", "hq") and limit is not None and least_bytes(request, found) > limit:
+        return choose_loop(request, CPU, options, found)[0]
+    return found[0]
+
+
 def _is_cheaper_again(tree: StepTree, number: int) -> bool:
     """Whether an intermediate is better computed again in the backward pass than saved for it."""
     size, sources = tree.size(number), sum(map(tree.size, tree.steps[number]))
@@ -136,7 +147,7 @@ def steps_of(
     if not is_deferred and optimize == "auto" and count <= FEW_OPERANDS:
         optimize = _best_path(request)
     elif not is_deferred:
-        optimize = find_paths(request, optimize)[0]
+        optimize = _searched_path(request, compiler.options)
     # A sliced tree has left its path, and a limit on memory among the compiler's options.
     settled = compiler.options._replace(dtype=request.dtype, casting="safe", optimize=optimize, conj=())
     whole = OperatorStep(request.terms, request.output, settled._replace(strip_exponent=False), is_planned)

@@ -36,6 +36,8 @@ LONG_SECONDS = 4.0
 MOST_DAYS = 30
 # The light model may be too hopeful, so each attempt aims at a share of the limit, with or without room for copies.
 _ATTEMPTS = ((1, False), (1, True), (3 / 4, True), (1 / 2, True), (1 / 4, True), (1 / 16, True), (0, True))
+# A network's operands are never all copied at once, and room for that would cut nearly every mode.
+_NETWORK_ATTEMPTS = tuple((share, False) for share in (1, 7 / 8, 3 / 4, 1 / 2, 1 / 4, 1 / 16, 0))
 
 
 class Cut(NamedTuple):
@@ -140,7 +142,8 @@ def choose_cut(
     if is_fixed and (cut := priced(slicer.allowed(start))):
         return cut
     tried: dict[Sizes, Cut | None] = {}
-    for share, copies in _ATTEMPTS:
+    is_network = len(request.inputs) > FEW_OPERANDS
+    for share, copies in _NETWORK_ATTEMPTS if is_network else _ATTEMPTS:
         sizes = slicer.within(usable_bytes(limit) * share if share else 0, copies, start)
         if whole:
             sizes = slicer.at_least(whole.seconds, sizes, slack=0.1)
@@ -148,10 +151,7 @@ def choose_cut(
         if cut and (each := cut.seconds / min(slicer.count(sizes), 2**200)) >= LONG_SECONDS and each < math.inf:
             cut = priced(slicer.at_least(cut.seconds, sizes, slack=0.1)) or cut
         cuts += [cut] if cut else []
-        # Room for copies of the operands matters little in a network.
-        is_good = cuts and (
-            copies or len(request.inputs) > FEW_OPERANDS or cuts[-1].seconds < 2 * slicer.seconds(sizes)
-        )
+        is_good = cuts and (copies or is_network or cuts[-1].seconds < 2 * slicer.seconds(sizes))
         if is_good or whole or (cut and cut.seconds == math.inf):
             break
     return min(cuts, key=lambda cut: cut.seconds, default=None)
