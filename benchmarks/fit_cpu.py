@@ -24,7 +24,7 @@ from tensorops.engines.cpu.compiled.terms import terms_of
 _TYPES = ["float32"] * 4 + ["float64"] * 3 + ["complex64", "complex128"]
 # Which of the inputs and the result have a mode: a product's batch, rows, columns and sum; a copy's; a lone sum's.
 _ROLES = [["111", "101", "011", "110"]] * 3 + [["101", "011", "110"]] * 4 + [["11"], ["11", "11", "10"]]
-_FEWEST_ELEMENTS, _MOST_ELEMENTS, _MOST_TERMS = 2**14, 2**22, 2**29
+_FEWEST_ELEMENTS, _MOST_ELEMENTS, _MOST_TERMS = 2**14, 2**22, 2**30
 
 
 class Timing(NamedTuple):
@@ -36,9 +36,14 @@ class Timing(NamedTuple):
 def random_problem(rng: np.random.Generator) -> Problem:
     kinds, dtype, count = _ROLES[rng.integers(len(_ROLES))], str(rng.choice(_TYPES)), rng.integers(2, 7)
     fewest = _FEWEST_ELEMENTS * 2 ** rng.uniform(0, 6)
+    # Chance alone seldom gives a product whose arithmetic outweighs its memory.
+    is_heavy = len(kinds[0]) == 3 and rng.random() < 0.15
     while True:
         roles = sorted(rng.choice(kinds, count))
         extents = [round(2 ** (1 + rng.uniform(0, 1) ** 2 * rng.choice([7, 11, 19]))) for _ in roles]
+        if is_heavy:
+            roles = ["101", "011", "110", *roles[3:]]
+            extents = [round(2 ** (rng.uniform(4.5, 11) / roles.count(role))) for role in roles]
         terms = [[mode for mode, role in enumerate(roles) if role[t] == "1"] for t in range(len(kinds[0]))]
         largest = max(math.prod([extents[mode] for mode in term]) for term in terms)
         if fewest <= largest <= _MOST_ELEMENTS and math.prod(extents) <= _MOST_TERMS and all(terms[:-1]):

@@ -19,7 +19,8 @@ from tensorops.core.semirings import SEMIRINGS, UFUNCS
 from tensorops.core.target import CPU
 from tensorops.engines.base import Declined
 from tensorops.engines.cpu import compiled, prices
-from tensorops.engines.cpu.compiled import fusing, launch
+from tensorops.engines.cpu.compiled import fusing, launch, records
+from tensorops.engines.cpu.compiled.way import TILES
 
 pytestmark = pytest.mark.skipif(native.cpu_loops is None, reason="the compiled loops are not built")
 SIZES = native.cpu_loops.contents()[0] if native.cpu_loops else []
@@ -33,7 +34,8 @@ _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 @pytest.fixture(params=SIZES)
 def vector_bytes(request, monkeypatch):
-    """Even the smallest step is shared among three threads."""
+    """Even the smallest step is shared among three threads, and its panels take several slabs."""
+    monkeypatch.setattr(records, "_SLAB_VECTORS", 60)
     monkeypatch.setattr(prices, "_NANOSECONDS_PER_THREAD", 1)
     monkeypatch.setattr(launch, "allowed_threads", lambda: 3)
     return request.param
@@ -96,7 +98,8 @@ def with_any_box(rng, problem, offer):
     first = offer.recipe.ways[0]
     box = tuple(int(rng.integers(max(1, extent // 4), extent + 1)) for extent in problem.extents)
     rounds = math.prod(-(-problem.extents[mode] // box[mode]) for mode in problem.summed)
-    way = first._replace(box=box, parts=int(rng.integers(1, min(rounds, 5) + 1)))
+    has_panels = first.loop == TILES and rng.random() < 0.5
+    way = first._replace(box=box, has_panels=has_panels, parts=int(rng.integers(1, min(rounds, 5) + 1)))
     return compiled.offer_of(problem, way).recipe
 
 

@@ -6,6 +6,7 @@
 
 #include "conversions.h"
 #include "moves.h"
+#include "panels.h"
 
 #define QUOTED_AS_IS(name) #name
 #define QUOTED(name) QUOTED_AS_IS(name)

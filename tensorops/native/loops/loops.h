@@ -12,6 +12,7 @@
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
 enum { MOST_MODES = 64, MOST_STEPS = 8, KEPT_SHAPES = 4, MOST_WOVEN_ROWS = 7, LINE_BYTES = 64 };
+enum { TILE_HEIGHT = 3, MOST_SLAB_VECTORS = 96 };  // both in vectors
 enum { COPY, TILES, LANES, DOTS };               // Step.loop
 enum { VECTORS, COLUMNS, OUTER, TERMS, ROLES };  // Mode.role: the table that lists a box's indices of the mode
 enum { UNSCALED, ALPHA, ALPHA_AND_BETA };        // Step.scaling
@@ -27,6 +28,7 @@ typedef struct {
 typedef struct {
     Word base;  // one of the call's addresses, or NONE for the thread's scratch
     Word offset, block_stride, itemsize;
+    Word is_far;         // it is in no near cache, so its lines are asked for ahead
     Word modes;          // a bit for each that it has
     Word elements;       // of its buffer; 0 if the loop works on the tensor where it lies
     Word widen, narrow;  // conversions to and from the arithmetic's type, or NONE
@@ -37,6 +39,7 @@ typedef struct {
     Word loop, vector_bytes, arithmetic, itemsize, scaling, is_conjugated[2];
     Word vector_tensors;  // a bit for each tensor that is read or written in vectors
     Word columns_are_inner, streams_a;
+    Word panels, slab_vectors;  // the buffer for a's panels, and how many vectors it holds for each term; or 0
     Word parts, part_stride;  // a long sum is cut into parts, each with a result of its own
     Word former;              // the buffer for what out held before
     Word mode_count;
@@ -68,6 +71,7 @@ typedef struct {
     Word run_bytes;              // contiguous in both
     Word woven_rows;             // the count of `along` or `across`, if that is small and the other continues it
     bool follows_source;         // the source is in memory and the target in cache
+    bool is_source_far, is_target_far;
     Table along, across, outer;  // in a transpose, `along` is contiguous in the target and `across` in the source
 } Move;
 
@@ -75,6 +79,8 @@ typedef struct {
 typedef struct {
     const Step *step;
     Table tables[ROLES];
+    Table panel_terms;  // the terms again, with a's offsets those in a panel
+    char *panels;
     bool accumulates;
 } Product;
 
@@ -83,7 +89,7 @@ typedef void Convert(const void *source, void *target, Word count);
 
 typedef struct {
     const char *name;
-    Multiply *tiles, *lanes, *dots;
+    Multiply *tiles, *tiles_on_panels, *lanes, *dots;
     // Takes alpha and then beta. `former` may be NULL.
     void (*scale)(char *values, const char *former, Word bytes, const char *scalars);
 } Arithmetic;

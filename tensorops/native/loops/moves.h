@@ -60,25 +60,36 @@ INLINE TilePlace next_tile(TileWalk *walk, const Move *move, const char *source,
                        (const Pair *)move->along.entries + p, (const Pair *)move->across.entries + q};
 }
 
+// Asks for the lines of a later tile, and for those that continue this one's rows.
+INLINE void prefetch_tiles(const Move *move, TilePlace tile, TilePlace later, const int lanes, const int row_bytes) {
+    if (move->is_source_far)
+        UNROLLED for (int n = 0; n < lanes; n++) {
+            __builtin_prefetch(later.from + later.along[n].first + row_bytes - 1, 0, 2);
+            __builtin_prefetch(tile.from + tile.along[n].first + 2 * LINE_BYTES, 0, 2);
+        }
+    if (move->is_target_far)
+        UNROLLED for (int n = 0; n < lanes; n++) {
+            __builtin_prefetch(later.to + later.across[n].second + row_bytes - 1, 1);
+            __builtin_prefetch(tile.to + tile.across[n].second + 2 * LINE_BYTES, 1);
+        }
+}
+
 // Zipping the upper half of the rows with the lower half, log2(lanes) times, transposes them.
 #define DEFINE_TRANSPOSE(bits, lanes)                                                                                 \
     static void transpose_##bits##_##lanes(const Move *given, const char *source, char *target) {                     \
         typedef VECTOR_OF(uint##bits##_t, bits / 8 * lanes) Row;                                                      \
         const Move move = *given;                                                                                     \
+        const bool looks_ahead = sizeof(Row) >= 32 && (move.is_source_far || move.is_target_far);                     \
         TileWalk walk = {0, 0, 0}, ahead = walk;                                                                      \
-        for (int n = 0; n < ROWS_AHEAD / lanes && ahead.outer < move.outer.count; n++)                                \
+        for (int n = 0; looks_ahead && n < ROWS_AHEAD / lanes && ahead.outer < move.outer.count; n++)                 \
             next_tile(&ahead, &move, source, target, lanes, bits / 8);                                                \
         while (walk.outer < move.outer.count) {                                                                       \
             const TilePlace tile = next_tile(&walk, &move, source, target, lanes, bits / 8);                          \
-            const TilePlace later = sizeof(Row) >= 32 && ahead.outer < move.outer.count                               \
-                                        ? next_tile(&ahead, &move, source, target, lanes, bits / 8)                   \
-                                        : tile;                                                                       \
+            if (looks_ahead && ahead.outer < move.outer.count)                                                        \
+                prefetch_tiles(&move, tile, next_tile(&ahead, &move, source, target, lanes, bits / 8), lanes,         \
+                               sizeof(Row));                                                                          \
             Row rows[lanes], zipped[lanes];                                                                           \
-            UNROLLED for (int n = 0; n < lanes; n++) {                                                                \
-                memcpy(&rows[n], tile.from + tile.along[n].first, sizeof(Row));                                       \
-                if (sizeof(Row) >= 32) __builtin_prefetch(later.from + later.along[n].first + sizeof(Row) - 1, 0, 2); \
-                if (sizeof(Row) >= 32) __builtin_prefetch(tile.from + tile.along[n].first + 2 * LINE_BYTES, 0, 2);    \
-            }                                                                                                         \
+            UNROLLED for (int n = 0; n < lanes; n++) memcpy(&rows[n], tile.from + tile.along[n].first, sizeof(Row));  \
             UNROLLED for (int round = 0; round < __builtin_ctz(lanes); round++) {                                     \
                 UNROLLED for (int n = 0; n < lanes / 2; n++) {                                                        \
                     zipped[2 * n] = SHUFFLED(rows[n], rows[n + lanes / 2], lanes, ZIPPED_LOW, lanes);                 \
@@ -86,11 +97,7 @@ INLINE TilePlace next_tile(TileWalk *walk, const Move *move, const char *source,
                 }                                                                                                     \
                 UNROLLED for (int n = 0; n < lanes; n++) rows[n] = zipped[n];                                         \
             }                                                                                                         \
-            UNROLLED for (int n = 0; n < lanes; n++) {                                                                \
-                memcpy(tile.to + tile.across[n].second, &rows[n], sizeof(Row));                                       \
-                if (sizeof(Row) >= 32) __builtin_prefetch(later.to + later.across[n].second + sizeof(Row) - 1, 1);    \
-                if (sizeof(Row) >= 32) __builtin_prefetch(tile.to + tile.across[n].second + 2 * LINE_BYTES, 1);       \
-            }                                                                                                         \
+            UNROLLED for (int n = 0; n < lanes; n++) memcpy(tile.to + tile.across[n].second, &rows[n], sizeof(Row));  \
         }                                                                                                             \
     }
 

@@ -81,7 +81,7 @@ INLINE void OWN(tile)(const Product *product, const char *a, const char *b, char
     Total totals[3][MOST_COLUMNS];
     UNROLLED for (int v = 0; v < height; v++) {
         rows[v] = a + vectors[v].at[A];
-        parts[v] = part_of(is_whole ? VECTOR_BYTES : vectors[v].bytes);
+        if (!is_whole) parts[v] = part_of(vectors[v].bytes);
     }
     UNROLLED for (int c = 0; c < width; c++) {
         factors[c] = b + columns[c].at[B];
@@ -96,8 +96,7 @@ INLINE void OWN(tile)(const Product *product, const char *a, const char *b, char
         Word in_a = term->first, in_b = term->second;
         UNROLLED for (int v = 0; v < height; v++) {
             loaded[v] = is_whole ? (Vector)load(rows[v] + in_a) : LOAD_PART(rows[v] + in_a, parts[v]);
-            if (!is_whole && (VECTOR_BYTES == LINE_BYTES || v != 1))
-                __builtin_prefetch(rows[v] + in_a + 6 * LINE_BYTES);
+            if (VECTOR_BYTES == LINE_BYTES || (!is_whole && v != 1)) __builtin_prefetch(rows[v] + in_a + 6 * LINE_BYTES);
         }
         UNROLLED for (int c = 0; c < width; c++)
             UNROLLED for (int part = 0; part < PARTS; part++) {
@@ -117,7 +116,7 @@ INLINE void OWN(tile)(const Product *product, const char *a, const char *b, char
     const bool accumulates = product->accumulates;
     const Step *const step = product->step;
     Word places[3];
-    UNROLLED for (int v = 0; v < height; v++) places[v] = vectors[v].at[OUT];
+    UNROLLED for (int v = 0; v < height; v++) places[v] = vectors[v].at[OUT], parts[v] = part_of(vectors[v].bytes);
     UNROLLED for (int c = 0; c < width; c++) {
         char *column = out + columns[c].at[OUT];
         UNROLLED for (int v = 0; v < height; v++)
@@ -170,7 +169,8 @@ INLINE Word OWN(run_tile)(const Product *product, const char *a, const char *b, 
     int halvings = 0;
     while (MOST_COLUMNS >> halvings > columns_left) halvings++;
     const bool is_whole = !halvings && height == 3 && !product->step->streams_a &&
-                          vectors[0].bytes + vectors[1].bytes + vectors[2].bytes == 3 * VECTOR_BYTES;
+                          (product->step->slab_vectors ||
+                           vectors[0].bytes + vectors[1].bytes + vectors[2].bytes == 3 * VECTOR_BYTES);
     (is_whole ? OWN(whole_tile) : OWN(tile_list)[halvings][height - 1])(product, a, b, out, vectors, columns);
     return MOST_COLUMNS >> halvings;
 #else
@@ -183,6 +183,39 @@ INLINE Word OWN(run_tile)(const Product *product, const char *a, const char *b, 
 #endif
 }
 
+// Each band of b's columns meets all the panels of a slab, while the next band is on its way.
+static void OWN(tiles_on_slab)(const Product *product, const char *b, char *out, const Place *vectors, Word count) {
+    const Place *const columns = product->tables[COLUMNS].entries;
+    const Word column_count = product->tables[COLUMNS].count;
+    Product packed = *product;
+    packed.tables[TERMS] = product->panel_terms;
+    Place places[MOST_SLAB_VECTORS];
+    for (Word v = 0; v < count; v++) places[v] = vectors[v], places[v].at[A] = place_in_slab(product, v);
+    for (Word first = 0; first < column_count; first += MOST_COLUMNS) {
+        const Word last = least(first + MOST_COLUMNS, column_count);
+        for (Word v = 0, height, ahead = last; v < count; v += height, ahead++) {
+            height = next_height(count - v);
+            if (ahead < least(last + MOST_COLUMNS, column_count)) prefetch_column(product, b + columns[ahead].at[B]);
+            for (Word c = first; c < last;)
+                c += OWN(run_tile)(&packed, product->panels, b, out, places + v, columns + c, height, last - c);
+        }
+    }
+}
+
+static void OWN(tiles_on_panels)(const Product *product, const char *a, const char *b, char *out) {
+    const Place *const vectors = product->tables[VECTORS].entries, *outer = product->tables[OUTER].entries;
+    const Word vector_count = product->tables[VECTORS].count, most = product->step->slab_vectors;
+    // Slabs are of one size, since a short last one would read all of b for little.
+    const Word slabs = (vector_count - 1) / most + 1;
+    const Word size = ((vector_count - 1) / (slabs * TILE_HEIGHT) + 1) * TILE_HEIGHT;
+    for (const Place *const end = outer + product->tables[OUTER].count; outer < end; outer++)
+        for (Word v = 0; v < vector_count; v += size) {
+            const Word count = least(size, vector_count - v);
+            pack_slab(product, a + outer->at[A], vectors + v, count);
+            OWN(tiles_on_slab)(product, b + outer->at[B], out + outer->at[OUT], vectors + v, count);
+        }
+}
+
 static void OWN(tiles)(const Product *product, const char *a, const char *b, char *out) {
     const Place *const vectors = product->tables[VECTORS].entries, *const columns = product->tables[COLUMNS].entries;
     const Word vector_count = product->tables[VECTORS].count, column_count = product->tables[COLUMNS].count;
@@ -191,8 +224,7 @@ static void OWN(tiles)(const Product *product, const char *a, const char *b, cha
     for (const Place *const end = outer + product->tables[OUTER].count; outer < end; outer++)
         for (Word first = 0; first < column_count; first += band)
             for (Word v = 0, height; v < vector_count; v += height) {
-                // Two tiles of two vectors are quicker than one of three and one of one.
-                height = vector_count - v == 4 ? 2 : least(3, vector_count - v);
+                height = next_height(vector_count - v);
                 for (Word c = first, last = least(first + band, column_count); c < last;)
                     c += OWN(run_tile)(product, a + outer->at[A], b + outer->at[B], out + outer->at[OUT], vectors + v,
                                        columns + c, height, last - c);
@@ -282,7 +314,7 @@ static void OWN(dots)(const Product *product, const char *a, const char *b, char
     for (; r < count; r++) OWN(dot_group)(product, a, b, out, results + r, 1);
 }
 
-static const Arithmetic OWN(arithmetic) = {TEXT, OWN(tiles), OWN(lanes), OWN(dots), OWN(scale)};
+static const Arithmetic OWN(arithmetic) = {TEXT, OWN(tiles), OWN(tiles_on_panels), OWN(lanes), OWN(dots), OWN(scale)};
 
 #undef NAME
 #undef TEXT

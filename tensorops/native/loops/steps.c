@@ -82,9 +82,9 @@ static void run_box(const Call *call, const Step *step, Cursor *cursor, const Sh
     }
     if (step->loop != COPY) {
         const Arithmetic *own = call->loops->arithmetics[step->arithmetic];
-        (step->loop == TILES   ? own->tiles
-         : step->loop == LANES ? own->lanes
-                               : own->dots)(&shape->product, at[A], at[B], at[OUT]);
+        Multiply *const tiles = step->slab_vectors ? own->tiles_on_panels : own->tiles;
+        Multiply *const multiply = step->loop == TILES ? tiles : step->loop == LANES ? own->lanes : own->dots;
+        multiply(&shape->product, at[A], at[B], at[OUT]);
     } else if (!step->tensors[A].elements) {
         call->loops->move(&shape->moves[A], at[A], at[OUT]);
     }
@@ -127,6 +127,7 @@ static bool run_step(const Call *call, const Step *step, Cursor *cursor, char *s
             char *at[TENSORS] = {corner[A], corner[B], corner[OUT]};
             if (!(shape = shape_of(cursor, short_kept | locate(&summed, step, at)))) return false;
             shape->product.accumulates = round > 0;
+            shape->product.panels = scratch + step->panels;
             run_box(call, step, cursor, shape, scratch, at);
         }
         if (step->tensors[OUT].elements) write_result(call, step, shape, scratch, corner[OUT]);

@@ -120,6 +120,8 @@ static bool lay_out_staging(Move *move, const Step *step, const Word *counts, in
         if (counts[m] > 1 && staged)
             axes.at[axes.count++] = (Axis){counts[m], {fetches ? own : staged, fetches ? staged : own}};
     }
+    move->is_source_far = fetches && step->tensors[t].is_far;
+    move->is_target_far = !fetches && step->tensors[t].is_far;
     return lay_out_move(move, &axes, itemsize, step->vector_bytes, fetches);
 }
 
@@ -129,6 +131,8 @@ static bool lay_out_copy(Move *move, const Step *step, const Word *counts) {
     for (int m = 0; m < step->mode_count; m++)
         if (counts[m] > 1)
             axes.at[axes.count++] = (Axis){counts[m], {step->modes[m].strides[A], step->modes[m].strides[OUT]}};
+    move->is_source_far = step->tensors[A].is_far;
+    move->is_target_far = step->tensors[OUT].is_far;
     return lay_out_move(move, &axes, step->tensors[A].itemsize, step->vector_bytes, false);
 }
 
@@ -147,6 +151,12 @@ static bool lay_out_vectors(Table *table, const Step *step, Axes *axes) {
     return true;
 }
 
+static bool lay_out_panel_terms(Table *table, const Step *step, Axes *axes) {
+    Word stride = TILE_HEIGHT * step->vector_bytes;
+    for (int n = 0; n < axes->count; stride *= axes->at[n++].count) axes->at[n].strides[A] = stride;
+    return fill_pairs(table, axes);
+}
+
 static bool lay_out_product(Product *product, const Step *step, const Word *counts) {
     for (int role = 0; role < ROLES; role++) {
         Axes axes;
@@ -162,6 +172,8 @@ static bool lay_out_product(Product *product, const Step *step, const Word *coun
         Table *table = &product->tables[role];
         if (!(role == VECTORS ? lay_out_vectors(table, step, &axes)
                               : (role == TERMS ? fill_pairs : fill_places)(table, &axes)))
+            return false;
+        if (role == TERMS && step->slab_vectors && !lay_out_panel_terms(&product->panel_terms, step, &axes))
             return false;
     }
     return true;
@@ -190,5 +202,6 @@ static void free_move(Move *move) {
 void free_tables(Shape *shape) {
     for (int role = 0; role < ROLES; role++) free(shape->product.tables[role].entries);
     for (int t = 0; t < TENSORS; t++) free_move(&shape->moves[t]);
+    free(shape->product.panel_terms.entries);
     free_move(&shape->fetch_out);
 }

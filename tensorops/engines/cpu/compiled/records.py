@@ -15,6 +15,8 @@ from .way import COPY, DOTS, LANES, LINE_BYTES, TILES, Way
 _VECTORS, _COLUMNS, _OUTER, _TERMS = range(4)
 # Conversions take 16 elements at a time, and scaling takes a vector.
 _BUFFER_ELEMENTS = 64
+# A slab takes 192 KiB with AVX2 and twice that with AVX-512, whose processors have larger second-level caches.
+_SLAB_VECTORS, _MOST_PANELS = 6144, 32
 
 
 class Place(NamedTuple):
@@ -63,15 +65,18 @@ def step_words(sides: Sides, way: Way, places: Sequence[Place], scratch_bytes: i
         raw = reserved(elements * tensor.itemsize * converts)
         ready = tensors[A][-1] if way.loop == COPY and t == OUT else reserved(elements * sides.itemsize)
         own_modes = sum([1 << position[mode] for mode in sides.modes[t]])
-        tensors.append([*places[t], tensor.itemsize, own_modes, elements, widen, narrow, raw, ready])
+        tensors.append([*places[t], tensor.itemsize, sides.far[t], own_modes, elements, widen, narrow, raw, ready])
     former = reserved(round_up(buffers[OUT][1], _BUFFER_ELEMENTS) * sides.itemsize * (problem.scaling == Scaling.BETA))
 
     height, width = volume(way.box, sides.rows), volume(way.box, sides.columns)
     columns_are_inner = height > 2 * width or (not way.staged[A] and width <= 48)
-    streams_a = sides.far[A] and not way.staged[A]
+    streams_a = sides.far[A] and not way.staged[A] and not way.has_panels
+    depth = volume(way.box, sides.summed)
+    slab_vectors = 3 * min(max(1, _SLAB_VECTORS // (3 * depth)), _MOST_PANELS) * way.has_panels
+    panels = reserved(slab_vectors * depth * way.vector_bytes)
     words = [way.loop, way.vector_bytes, types.arithmetic(problem), sides.itemsize, problem.scaling]
     words += [sides.tensors[A].conj, sides.tensors[B].conj, sum(1 << t for t in way.vector_tensors(sides))]
-    words += [columns_are_inner, streams_a, way.parts, sides.nbytes[OUT], former, len(way.box)]
+    words += [columns_are_inner, streams_a, panels, slab_vectors, way.parts, sides.nbytes[OUT], former, len(way.box)]
     words += [word for tensor in tensors for word in tensor]
     for (mode, role), walked in zip(roles.items(), walking_order(sides)):
         words += [sides.extents[mode], way.box[mode], role, position[walked]]

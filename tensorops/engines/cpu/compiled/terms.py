@@ -79,13 +79,16 @@ def _count_loop(terms: Terms, sides: Sides, way: Way, counts: Sequence[int]) -> 
         height = volume(box, sides.rows) // length * ceil_div(length, sides.lanes)
         width, widest = volume(box, sides.columns), (8 if sides.vector_bytes == 64 else 4) // parts
         tiles = ceil_div(height, 3) * (width // widest + (width % widest).bit_count())
-        terms["tile terms"] += vectors * instructions
+        terms["panel terms" if way.has_panels else "tile terms"] += vectors * instructions
         terms["tile turns"] += vectors / (height * width) * tiles
         terms["tiles"] += vectors / (height * width * depth) * tiles
         terms["tile results"] += vectors / depth * parts
         if sides.far[OUT] and OUT in direct:
             terms["scattered stores"] += vectors / depth / min(3, ceil_div(length, sides.lanes))
-        if sides.far[A] and A in direct:
+        if way.has_panels:
+            terms["panel vectors"] += vectors / width
+            terms["panel columns"] += vectors / height * ceil_div(height, 24) / sides.lanes
+        elif sides.far[A] and A in direct:
             terms["loads in place"] += vectors / width * ceil_div(width, widest)
 
 

@@ -19,6 +19,7 @@ class Way(NamedTuple):
     staged: tuple[bool, bool, bool]  # whether a, b and out pass through a buffer in the cache
     box: tuple[int, ...]
     vector_bytes: int
+    has_panels: bool = False  # tiles read a from panels, as native/loops/panels.h describes
     parts: int = 1  # of the sum
     nanoseconds: float = 0.0  # on one thread
 
@@ -27,7 +28,7 @@ class Way(NamedTuple):
         """Here a and b are the inputs in the problem's order, and c is the result."""
         letters = "bac" if self.is_swapped else "abc"
         packed = "".join(sorted(compress(letters, self.staged)))
-        along = f" along {letters[A]}" * (self.loop == TILES)
+        along = f" {'on panels of' if self.has_panels else 'along'} {letters[A]}" * (self.loop == TILES)
         return _NAMES[self.loop] + along + f", packing {packed}" * bool(packed)
 
     def vector_tensors(self, sides: Sides) -> tuple[int, ...]:
@@ -38,6 +39,8 @@ class Way(NamedTuple):
         own = sorted(sides.modes[t], key=lambda mode: mode in sides.batch)
         if t in self.vector_tensors(sides):
             row = list(self.run)
+        elif self.has_panels:
+            row = [mode for mode in own if mode in sides.summed]
         else:
             row = list(takewhile(lambda mode: (mode in sides.summed) == (own[0] in sides.summed), own))
         return row, [mode for mode in own if mode not in row]

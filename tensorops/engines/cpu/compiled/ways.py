@@ -18,8 +18,8 @@ _MOST_TERMS = 256
 _STREAMS = 16
 _COPY_BYTES, _LANES_BYTES, _LEAST_TILES_BYTES, _MOST_TILES_BYTES = 2**19, 2**15, 2**17, 3 * 2**20
 _BUFFERED_BYTES, _PACKED_A_BYTES = 2**17, 3 * 2**17
-# Beyond this many columns, copying a repays itself.
-_FEW_COLUMNS = 48
+# Panels repay their packing with this many columns, unless a fits in the first-level cache as it is.
+_FEWEST_COLUMNS, _NEAREST_BYTES = 32, 2**15
 # A sum is cut for the threads' sake until there are this many jobs. It must not depend on their actual number.
 _ENOUGH_JOBS, _LEAST_JOB_BYTES = 48, 2**18
 
@@ -47,11 +47,9 @@ def _copies(sides: Sides, room: float) -> Iterator[Way]:
     yield Way(COPY, False, tuple(sides.modes[OUT]), (is_staged, False, is_staged), tuple(box.sizes), sides.vector_bytes)
 
 
-def _runs(
-    sides: Sides, group: Sequence[int], tensors: Sequence[int], banned: Sequence[int] = ()
-) -> Iterator[tuple[list[int], list[int]]]:
+def _runs(sides: Sides, group: Sequence[int], tensors: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
     """Modes of the group for vectors to lie along, each with those of the tensors that can then stay where they are."""
-    able = [t for t in tensors if not sides.must_stage[t] and t not in banned and sides.run_within(group, [t])]
+    able = [t for t in tensors if not sides.must_stage[t] and sides.run_within(group, [t])]
     alike = [[t for t in able if sides.dense[t][0] == sides.dense[leader][0]] for leader in able]
     is_settled = False
     for direct in map(list, dict.fromkeys(map(tuple, [*alike, *([t] for t in able)]))):
@@ -84,20 +82,23 @@ def _stages_b(sides: Sides) -> bool:
 def _tiles(sides: Sides, room: float) -> Iterator[Way]:
     height, width, depth = map(sides.problem.volume, (sides.rows, sides.columns, sides.summed))
     is_compact = height * depth * sides.itemsize <= CACHED_BYTES // 4
+    has_panels = width >= _FEWEST_COLUMNS and depth > _STREAMS and height * depth * sides.itemsize > _NEAREST_BYTES
     room_bytes = room * min(
         max(_LEAST_TILES_BYTES, 24 * sides.itemsize * min(height, width, depth) ** 2), _MOST_TILES_BYTES
     )
-    stages_b, panel = _stages_b(sides), 3 * sides.lanes
-    for run, direct in _runs(sides, sides.rows, (A, OUT), () if is_compact or width <= _FEW_COLUMNS else (A,)):
-        box, is_streamed = Box(sides), A in direct and not is_compact and width <= 4 and height > 4 * panel
+    stages_b, tile_height = _stages_b(sides), 3 * sides.lanes
+    for run, direct in _runs(sides, sides.rows, (A, OUT)):
+        box, is_streamed = Box(sides), A in direct and not is_compact and width <= 4 and height > 4 * tile_height
         box.take_terms(_STREAMS if is_streamed else _MOST_TERMS)
         rows = list(dict.fromkeys([*run, *sides.ordered(sides.rows, sides.largest_first)]))
         columns = sides.ordered(sides.columns, sides.largest_first)
-        tallest = max(panel, _PACKED_A_BYTES // (volume(box.sizes, sides.summed) * sides.itemsize))
-        multiples = ({run[0]: panel} if run else {}) | ({columns[0]: 8} if columns else {})
-        box.fill(room_bytes, [(rows, panel, tallest), (columns, 48, 2**20)], multiples)
+        a_bytes = _PACKED_A_BYTES * (3 if has_panels else 1)  # Of panels, only one slab need stay in the cache.
+        tallest = max(tile_height, a_bytes // (volume(box.sizes, sides.summed) * sides.itemsize))
+        multiples = ({run[0]: tile_height} if run else {}) | ({columns[0]: 8} if columns else {})
+        wishes = [(rows, tile_height * (4 if has_panels else 1), tallest), (columns, 48, 2**20)]
+        box.fill(room_bytes, wishes, multiples)
         staged = A not in direct, stages_b, OUT not in direct
-        yield Way(TILES, sides.is_swapped, tuple(run), staged, tuple(box.sizes), sides.vector_bytes)
+        yield Way(TILES, sides.is_swapped, tuple(run), staged, tuple(box.sizes), sides.vector_bytes, has_panels)
 
 
 def _lanes(sides: Sides, room: float) -> Iterator[Way]:
