@@ -87,7 +87,7 @@ def restored(
         notes.append(
             f"was made on {', '.join(f'{k} {v}'.removeprefix('device ') for k, v in environment.items()):.200}"
         )
-    elif plan._program.choices.routes != choices.routes:
+    elif choices.routes and plan._program.choices.routes != choices.routes:
         notes.append("holds choices that this release does not offer")
     if notes:
         plan._note = f"{path} {' and '.join(notes)}; its path is kept, and the rest is replanned for {plan.device}"

@@ -207,9 +207,13 @@ class Plan:
         options = definition.options._replace(tune=self._compiler.was_tuned)
         on_host = all(array.device == HOST for array in primary.inputs)
         laid_out_definition = PlanDefinition(laid_out, options)
-        return saved.Saved(
-            laid_out_definition, on_host, self._environment, self._program.choices, slices=self._program.slices
-        )
+        choices = self._program.choices
+        # JAX's results are always in C order. Routes chosen for that do not fit the order that loading plans for.
+        is_in_c_order = laid_out.output._layout().byte_strides == self._program.result.byte_strides
+        is_overruled = any(array.adapter.c_order_only for array in primary.inputs)
+        if is_overruled and (specification.any_order or not is_in_c_order) and not options.tune:
+            choices = choices._replace(routes=())
+        return saved.Saved(laid_out_definition, on_host, self._environment, choices, slices=self._program.slices)
 
     def __reduce__(self) -> Any:
         from .pickling import reduced  # It builds plans, so it imports this module.

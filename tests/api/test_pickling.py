@@ -101,3 +101,15 @@ torch.save([module.plain(*x), module.folded(x[0], x[3])], "results.pt")"""
     )
     for result in torch.load(tmp_path / "results.pt"):
         np.testing.assert_array_equal(result, np.einsum(CHAIN, *arrays))
+
+
+@pytest.mark.filterwarnings("error:the pickled plan")
+@pytest.mark.parametrize("order", ["F", "any"])
+def test_a_plan_for_jax_arrays_loads_quietly_in_any_order(order, rng):
+    """JAX's results are in C order, so the steps were chosen for another layout than the stated one."""
+    jax = pytest.importorskip("jax")
+    for subscripts, shapes in ("aeb,eab->ab", [(2, 5, 3), (5, 2, 3)]), ("bc,bae->ce", [(5, 3), (5, 4, 2)]):
+        arrays = [rng.integers(-3, 4, shape).astype("float32") for shape in shapes]
+        operands = [jax.device_put(array, jax.devices("cpu")[0]) for array in arrays]
+        twin = pickle.loads(pickle.dumps(to.plan(subscripts, *operands, order=order, device="cpu")))
+        np.testing.assert_array_equal(twin(*operands), np.einsum(subscripts, *arrays))
