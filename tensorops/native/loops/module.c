@@ -9,6 +9,7 @@ enum { MOST_ADDRESSES = 16 };
 // NULL if the processor lacks vectors of that size.
 static const Loops *loops_for(long vector_bytes) {
 #ifdef __x86_64__
+    // Every processor with these two also has F16C, which older compilers cannot ask about.
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool has_avx512 =
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

@@ -16,7 +16,8 @@ static void pack_slab(const Product *product, const char *a, const Place *vector
     const Word depth = product->tables[TERMS].count, stride = panel_bytes(product);
     const int lane_bytes = (int)product->step->itemsize;
     for (Word t = 0; t < depth; t++) {
-        const char *const source = a + terms[t].first, *const later = a + terms[least(t + TERMS_AHEAD, depth - 1)].first;
+        const char *const source = a + terms[t].first;
+        const char *const later = a + terms[least(t + TERMS_AHEAD, depth - 1)].first;
         char *target = product->panels + t * TILE_HEIGHT * VECTOR_BYTES;
         for (Word first = 0; first < count; first += TILE_HEIGHT, target += stride)
             UNROLLED for (int v = 0; v < TILE_HEIGHT; v++) {

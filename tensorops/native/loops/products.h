@@ -96,7 +96,8 @@ INLINE void OWN(tile)(const Product *product, const char *a, const char *b, char
         Word in_a = term->first, in_b = term->second;
         UNROLLED for (int v = 0; v < height; v++) {
             loaded[v] = is_whole ? (Vector)load(rows[v] + in_a) : LOAD_PART(rows[v] + in_a, parts[v]);
-            if (VECTOR_BYTES == LINE_BYTES || (!is_whole && v != 1)) __builtin_prefetch(rows[v] + in_a + 6 * LINE_BYTES);
+            if (VECTOR_BYTES == LINE_BYTES || (!is_whole && v != 1))
+                __builtin_prefetch(rows[v] + in_a + 6 * LINE_BYTES);
         }
         UNROLLED for (int c = 0; c < width; c++)
             UNROLLED for (int part = 0; part < PARTS; part++) {
