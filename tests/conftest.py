@@ -12,6 +12,9 @@ os.environ.pop("TENSOROPS_DEVICE", None)
 
 from support.backends import ON_CPU, ON_GPU, make_backend, needs_gpu
 
+import tensorops
+from tensorops import native
+
 
 def pytest_unconfigure(config):
     """End the run with one line on what was skipped, and why."""
@@ -23,6 +26,15 @@ def pytest_unconfigure(config):
     libraries = "needs " + ", ".join(sorted({match[1] for match in imports.values() if match}))
     counts = Counter(libraries if imports[reason] else reason for reason in reasons)
     reporter.write_line("Skipped: " + "; ".join(f"{reason} ({count})" for reason, count in counts.most_common()))
+
+
+@pytest.fixture
+def without_cpu_loops(monkeypatch):
+    """As an install without a compiler. No choice that was made with the loops is remembered, or the other way."""
+    monkeypatch.setattr(native, "cpu_loops", None)
+    tensorops.cache_clear()
+    yield
+    tensorops.cache_clear()
 
 
 @pytest.fixture

@@ -40,7 +40,8 @@ def test_constants_are_contracted_once_and_their_values_are_captured(chain, devi
     np.testing.assert_array_equal(lone(matrices[0], matrices[2], vector), expected)
 
 
-def test_a_constant_is_laid_out_once(rng):
+def test_a_constant_is_laid_out_once(rng, without_cpu_loops):
+    """BLAS needs matrices. The compiled loops would need no copy."""
     a, b = whole_numbers(rng, (40, 30, 40, 30), "float64"), whole_numbers(rng, (200, 30, 30), "float64")
     plain, holding = (to.plan("akbl,jlk->jab", a, b, constants=positions, device="cpu") for positions in ((), [0]))
     assert len(holding.steps) == 1 < len(plain.steps)

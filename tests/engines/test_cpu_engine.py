@@ -156,8 +156,7 @@ def test_explain_names_the_loop_and_tuning_times_its_rivals(rng, runs):
     case.check(plan(*case.operands), case.expected())
 
 
-def test_numpy_serves_without_the_loops(rng, runs, monkeypatch):
-    monkeypatch.setattr(native, "cpu_loops", None)
+def test_numpy_serves_without_the_loops(rng, runs, without_cpu_loops):
     for _ in range(60):
         case = random_case(rng, rng.choice(["float32", "complex128", "float16", "int8", "bool"]))
         expected = case.expected()

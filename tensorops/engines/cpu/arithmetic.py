@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
 
+from ... import native
 from ...arrays.adapter import host_viewer
 from ...core import dtypes
 from ...core.layout import Layout
@@ -22,6 +23,10 @@ from .prices import PRICED_THREADS, Terms, nanoseconds_of
 from .views import viewer
 
 _BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
+# Once woken, BLAS's threads spin for a tenth of a second. That slows our own threads, and PyTorch's or PySCF's.
+_SPINNING_SECONDS = 1e-3
+# By the bytes of a vector. On 16 cores of a Xeon with AVX-512, OpenBLAS shared out its work worse than our loops.
+_SHARED_BLAS_SLOWDOWN = {16: 1.0, 32: 1.0, 64: 1.4}
 _Viewers = list[Callable[[int], np.ndarray]]
 
 
@@ -73,9 +78,12 @@ def blas_terms(problem: Problem, product: Product, target: Target) -> Terms:
 
 def _blas_seconds(problem: Problem, product: Product, target: Target) -> float:
     # BLAS shares out one large matrix at a time, and is slow to start on a small one.
-    least_shared = 2**17 if min(product.m, product.n) == 1 else 2**21
+    least_shared = 2**17 if min(product.m, product.n) == 1 else 2**19
     threads = min(PRICED_THREADS, max(1, product.m * product.n * product.k / least_shared) ** 0.4)
-    return 1e-9 * nanoseconds_of(blas_terms(problem, product, target)) / threads
+    seconds = 1e-9 * nanoseconds_of(blas_terms(problem, product, target)) / threads
+    if threads == 1 or native.cpu_loops is None:
+        return seconds
+    return seconds * _SHARED_BLAS_SLOWDOWN[target.vector_bytes or widest_vector_bytes()] + _SPINNING_SECONDS
 
 
 def _matmul(problem: Problem, product: Product) -> tuple[_Viewers, Callable[..., Any]]:

@@ -23,7 +23,7 @@ from .sides import Sides
 from .way import Way
 
 # With several jobs each, threads finish together even if some start late.
-_JOBS_PER_THREAD = 3
+_FEWEST_JOBS_PER_THREAD, _MOST_JOBS_PER_THREAD, _JOB_NANOSECONDS = 3, 10, 1e6
 
 
 def allowed_threads() -> int:
@@ -67,7 +67,8 @@ def step_launch(problem: Problem, way: Way, places: Sequence[tuple[int, int]], i
     """`places` are those of the problem's tensors among the addresses of a call with so many inputs."""
     sides, most = Sides(problem, way.vector_bytes, way.is_swapped), useful_threads(way.nanoseconds)
     if most > 1 and (threads := min(most, allowed_threads())) > 1:
-        way = way._replace(box=shared_out(sides, way.box, _JOBS_PER_THREAD * threads // way.parts, way.run))
+        each = min(max(_FEWEST_JOBS_PER_THREAD, way.nanoseconds / threads / _JOB_NANOSECONDS), _MOST_JOBS_PER_THREAD)
+        way = way._replace(box=shared_out(sides, way.box, int(each * threads) // way.parts, way.run))
     words, scratch_bytes = step_words(sides, way, sides.arranged([Place(*p) for p in places], Place(input_count + 2)))
     return _launch(problem, program_bytes([words], scratch_bytes), way.vector_bytes, most, scratch_bytes)
 

@@ -96,7 +96,8 @@ def _tiles(sides: Sides, room: float) -> Iterator[Way]:
         tallest = max(tile_height, a_bytes // (volume(box.sizes, sides.summed) * sides.itemsize))
         multiples = ({run[0]: tile_height} if run else {}) | ({columns[0]: 8} if columns else {})
         wishes = [(rows, tile_height * (4 if has_panels else 1), tallest), (columns, 48, 2**20)]
-        box.fill(room_bytes, wishes, multiples)
+        # A streamed a takes no room in the cache, and long rows suit the prefetcher.
+        box.fill(room_bytes * (4 if is_streamed else 1), wishes, multiples)
         staged = A not in direct, stages_b, OUT not in direct
         yield Way(TILES, sides.is_swapped, tuple(run), staged, tuple(box.sizes), sides.vector_bytes, has_panels)
 
