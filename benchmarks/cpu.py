@@ -64,12 +64,21 @@ def _sample(result: object) -> np.ndarray:
     return flat[:: max(1, flat.size // 5000) | 1].astype(complex)
 
 
-def best_seconds(calls: Mapping[str, Call], rounds: int, round_seconds: float, pause: float) -> dict[str, float]:
-    """The libraries take turns. The pause lets the threads of the one before fall asleep."""
+def let_threads_sleep() -> None:
+    """A library's threads spin for a while after its call, and would slow the next library."""
+    for _ in range(50):
+        start = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - start < 0.002:
+            return
+
+
+def best_seconds(calls: Mapping[str, Call], rounds: int, round_seconds: float) -> dict[str, float]:
+    """The libraries take turns."""
     best = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(pause)
+            let_threads_sleep()
             end = time.perf_counter() + round_seconds
             best[name] = min(best[name], seconds(call))
             while time.perf_counter() < end:
@@ -77,7 +86,7 @@ def best_seconds(calls: Mapping[str, Call], rounds: int, round_seconds: float, p
     return best
 
 
-def measure(case: Case, others: list[str], rounds: int, pause: float) -> dict[str, float]:
+def measure(case: Case, others: list[str], rounds: int) -> dict[str, float]:
     job, known = job_of(case), peers.installed("cpu") | {"pytblis": _pytblis}
     calls: dict[str, Call] = {"tensorops": partial(to.contract, job.subscripts, *job.operands, device="cpu")}
     ours = _sample(calls["tensorops"]())
@@ -93,7 +102,7 @@ def measure(case: Case, others: list[str], rounds: int, pause: float) -> dict[st
         calls[name] = call
     if len(job.operands) == 1:
         calls |= {"copy": _copy(job), "copy in NumPy": job.operands[0].copy}
-    times = best_seconds(calls, rounds, 0.02, pause)
+    times = best_seconds(calls, rounds, 0.02)
     if "copy" in times:
         times["copy"] = min(times["copy"], times.pop("copy in NumPy"))
     return times
@@ -104,13 +113,12 @@ def main() -> None:
     parser.add_argument("--elements", type=float, default=4e6, help="in each case's largest tensor")
     parser.add_argument("--also", default="", help="further libraries to time, from jax, pytblis and numpy")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--pause", type=float, default=0.05, help="seconds between two libraries")
     given = parser.parse_args()
     others = [name for name in given.also.split(",") if name]
     for suite, cases in harness.suites(given).items():
         rows = {}
         for case in cases:
-            rows[case.name] = times = measure(scaled(case, given.elements), others, given.rounds, given.pause)
+            rows[case.name] = times = measure(scaled(case, given.elements), others, given.rounds)
             harness.append_row(given.out, {"suite": suite, "case": case.name, "seconds": times})
         ratios = {name: min(row.get(r, math.inf) for r in _RIVALS) / row["tensorops"] for name, row in rows.items()}
         slowest = ", ".join(f"{name} {ratios[name]:.2f}x" for name in sorted(ratios, key=ratios.__getitem__)[:3])
