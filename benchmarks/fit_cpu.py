@@ -58,7 +58,7 @@ def timings(problem: Problem, addresses: list[int]) -> list[Timing]:
     found = []
     for offer in cpu.propose(problem, CPU, True):
         if isinstance(offer.recipe, compiled.Passes):
-            way = offer.recipe.ways[0]
+            way = offer.recipe.first
             terms = terms_of(Sides(problem, way.vector_bytes, way.is_swapped), way)
         elif offer.name == "matmul":
             terms = arithmetic.blas_terms(problem, offer.recipe, CPU)

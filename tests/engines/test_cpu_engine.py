@@ -24,6 +24,7 @@ LARGE = [
     ("nij,njk->nik", [(100_000, 3, 3)] * 2),
     ("n,n->", [(1_500_000,)] * 2),
     ("nij,njk,nkl->nil", [(200_000, 3, 3)] * 3),
+    ("ni,nj,nk->ijk", [(100_000, 8)] * 3),
 ]
 
 
@@ -162,4 +163,23 @@ def test_numpy_serves_without_the_loops(rng, runs, without_cpu_loops):
         expected = case.expected()
         result = to.contract(case.subscripts, *case.operands, out=case.out, engine="cpu", **case.options)
         case.check(np.asarray(result), expected)
+    assert not runs
+
+
+@pytest.mark.parametrize("semiring", ["sum-product", "max-plus"])
+def test_an_intermediate_that_the_last_step_sums_stays_in_the_cache(semiring, rng):
+    a, b, c = (rng.integers(-3, 4, (100_000, extent)).astype("float32") for extent in (7, 8, 9))
+    plan = to.plan("ni,nj,nk->ijk", a, b, c, semiring=semiring, device="cpu")
+    if semiring == "max-plus":
+        expected = np.array([[(a[:, [i]] + b[:, [j]] + c).max(0) for j in range(8)] for i in range(7)])
+    else:
+        expected = np.einsum("ni,nj,nk->ijk", a, b, c)
+    np.testing.assert_array_equal(plan(a, b, c), expected)
+    assert [step.method for step in plan.steps] == ["blocks of a sum"] and plan.workspace_size < a.nbytes / 4
+
+
+def test_loops_from_other_source_files_are_refused(runs, monkeypatch):
+    monkeypatch.setattr(native.cpu_loops, "RECORD_VERSION", 1)
+    with pytest.raises(ImportError, match="install tensorops again"):
+        to.plan("ij->ji", np.ones((300, 400)), device="cpu")
     assert not runs

@@ -19,7 +19,7 @@ from tensorops.core.semirings import SEMIRINGS, UFUNCS
 from tensorops.core.target import CPU
 from tensorops.engines.base import Declined
 from tensorops.engines.cpu import compiled, prices
-from tensorops.engines.cpu.compiled import fusing, launch, records
+from tensorops.engines.cpu.compiled import fusing, launch, records, ways
 from tensorops.engines.cpu.compiled.way import TILES
 
 pytestmark = pytest.mark.skipif(native.cpu_loops is None, reason="the compiled loops are not built")
@@ -95,7 +95,7 @@ def check(rng, problem, recipe, operands, out, backing, want, alpha=1, beta=0):
 
 def with_any_box(rng, problem, offer):
     """The loops must be right for every box, and small ones reach the edges sooner."""
-    first = offer.recipe.ways[0]
+    first = offer.recipe.first
     box = tuple(int(rng.integers(max(1, extent // 4), extent + 1)) for extent in problem.extents)
     rounds = math.prod(-(-problem.extents[mode] // box[mode]) for mode in problem.summed)
     has_panels = first.loop == TILES and rng.random() < 0.5
@@ -146,7 +146,7 @@ def run_products(rng, vector_bytes, dtype, semiring, count):
             want = np.asarray(want).astype(out.dtype)
         for recipe in every_recipe(rng, problem, vector_bytes):
             check(rng, problem, recipe, operands, out, backing, want, alpha, beta)
-            seen[recipe.ways[0].name] += 1
+            seen[recipe.first.name] += 1
     return seen
 
 
@@ -197,11 +197,15 @@ def test_a_few_rows_are_woven_and_split(dtype, vector_bytes, rng):
 def test_steps_within_blocks(vector_bytes, rng, monkeypatch):
     monkeypatch.setattr(fusing, "_LEAST_SAVED_BYTES", 0)
     monkeypatch.setattr(fusing, "_FEWEST_BLOCKS", 3)
+    monkeypatch.setattr(fusing, "_LEAST_SAVING", 1e-6)
+    monkeypatch.setattr(ways, "ENOUGH_JOBS", 2)
     target, ran = replace(CPU, vector_bytes=vector_bytes), Counter()
-    for number in range(60 * ROUNDS):
+    for number in range(90 * ROUNDS):
         dtype = ["float32", "complex128", "float16", "int16", "float64"][number % 5]
         monkeypatch.setattr(fusing, "_LAYOUTS", [LAYOUTS[number % 3]])
-        extents, (*terms, output) = draw_modes(rng, ["1001", "1111", "1100", "0110", "0101", "0011", "1010"], 8000)
+        extents, (*terms, output) = draw_modes(
+            rng, ["1001", "1111", "1100", "0110", "0101", "0011", "1010", "1110"], 8000
+        )
         operands = [placed(rng, whole_numbers(rng, [extents[m] for m in term], dtype))[0] for term in terms]
         out, backing = placed(rng, whole_numbers(rng, [extents[m] for m in output], dtype))
         *inputs, result = (access(x, term, len(extents)) for x, term in zip([*operands, out], [*terms, output]))
@@ -210,10 +214,13 @@ def test_steps_within_blocks(vector_bytes, rng, monkeypatch):
         want = np.einsum(*(x for pair in zip(operands, terms) for x in pair), output, dtype=wide)
         with np.errstate(over="ignore"):
             want = np.asarray(3 * want + 2 * out if scaling else want).astype(dtype)
-        if not isinstance(offers := compiled.propose(problem, target, True), Declined):
-            check(rng, problem, offers[0].recipe, operands, out, backing, want, 3, 2)
-            ran[offers[0].recipe.layout, offers[0].recipe.size == offers[0].recipe.last_size] += 1
-    assert len(ran) == 2 * len(LAYOUTS)
+        offers = compiled.propose(problem, target, True)
+        for recipe in () if isinstance(offers, Declined) else [offer.recipe for offer in offers]:
+            check(rng, problem, recipe, operands, out, backing, want, 3, 2)
+            fusion = recipe.first
+            ran[fusion.layout, fusion.size == fusion.last_size] += 1
+            ran["buffers its part", fusion.ways[-1].staged[-1]] += fusion.blocks_per_job > 1
+    assert len(+ran) == 2 * len(LAYOUTS) + 2
 
 
 def test_every_16_bit_float_is_widened_and_rounded_as_numpy_does(vector_bytes, rng):

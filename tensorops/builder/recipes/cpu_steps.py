@@ -24,8 +24,8 @@ from .structure import Structure
 
 def _offer(problem: Problem, known: Candidate | None) -> Candidate:
     """The quickest, or else one like the offer that was quickest at other extents."""
-    if known and isinstance(known.recipe, compiled.Passes):
-        return compiled.offer_of(problem, ways.like(problem, known.recipe.ways[0]))
+    if known and isinstance(known.recipe, compiled.Passes) and isinstance(way := known.recipe.first, ways.Way):
+        return compiled.offer_of(problem, ways.like(problem, way))
     if known and isinstance(known.recipe, Product) and (offer := arithmetic.on_blas(problem, CPU)):
         return offer
     offers = cpu.propose(problem, CPU, False)

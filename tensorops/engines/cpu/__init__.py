@@ -35,7 +35,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
 
 
 def compile(problem: Problem, recipe: Any, device: None, workspace_limit: int | None) -> Compiled:
-    if isinstance(recipe, compiled.Passes | compiled.Fusion):
+    if isinstance(recipe, compiled.Passes):
         return compiled.compile(problem, recipe)
     # Elements in each of the temporaries that NumPy makes, which no workspace counts.
     room = sys.maxsize if workspace_limit is None else max(_LEAST_BLOCK, workspace_limit // _BYTES_FOR_AN_ELEMENT)

@@ -9,6 +9,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
+// Raise this with records.py's, so that a stale build is refused.
+enum { RECORD_VERSION = 2 };
+
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
 enum { MOST_MODES = 64, MOST_STEPS = 8, KEPT_SHAPES = 4, MOST_WOVEN_ROWS = 7, LINE_BYTES = 64 };
@@ -41,6 +44,7 @@ typedef struct {
     Word columns_are_inner, streams_a;
     Word panels, slab_vectors;  // the buffer for a's panels, and how many vectors it holds for each term; or 0
     Word parts, part_stride;  // a long sum is cut into parts, each with a result of its own
+    Word sums_blocks;         // out's block stride leads from one job's part to the next
     Word former;              // the buffer for what out held before
     Word mode_count;
     Tensor tensors[TENSORS];
@@ -49,8 +53,9 @@ typedef struct {
 
 // With no blocks, threads share the boxes of one step. Otherwise they share the blocks, and run every step on each.
 // The steps follow, and then as many again for the last block.
+// A job is one block. If the last step sums over the blocks, a job is several, which add up to one part of that sum.
 typedef struct {
-    Word blocks, step_count, scratch_bytes;
+    Word blocks, blocks_per_job, step_count, scratch_bytes;
 } Program;
 
 typedef struct {

@@ -70,4 +70,8 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorops.native._cpu_loops", .m_size = -1,
                                  .m_methods = functions};
 
-PyMODINIT_FUNC PyInit__cpu_loops(void) { return set_up_team() ? PyModule_Create(&definition) : PyErr_NoMemory(); }
+PyMODINIT_FUNC PyInit__cpu_loops(void) {
+    PyObject *module = set_up_team() ? PyModule_Create(&definition) : PyErr_NoMemory();
+    if (module && PyModule_AddIntMacro(module, RECORD_VERSION)) Py_CLEAR(module);
+    return module;
+}

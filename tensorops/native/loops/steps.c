@@ -103,11 +103,14 @@ static void write_result(const Call *call, const Step *step, const Shape *shape,
 
 static bool run_step(const Call *call, const Step *step, Cursor *cursor, char *scratch, Word block, Word first,
                      Word end) {
+    const Word blocks_per_part = step->sums_blocks ? call->program->blocks_per_job : 1;
+    const bool continues_part = block % blocks_per_part > 0;
+    const Tensor *const out = &step->tensors[OUT];
     char *bases[TENSORS];
     for (int t = 0; t < TENSORS; t++) {
         const Tensor *tensor = &step->tensors[t];
         bases[t] = (tensor->base == NONE ? scratch : call->addresses[tensor->base]) + tensor->offset +
-                   block * tensor->block_stride;
+                   (t == OUT ? block / blocks_per_part : block) * tensor->block_stride;
     }
     for (int n = 0; cursor->step != step && n < KEPT_SHAPES; n++) cursor->shapes[n].used_at = 0;
     cursor->step = step;
@@ -126,17 +129,19 @@ static bool run_step(const Call *call, const Step *step, Cursor *cursor, char *s
         for (Word round = 0; round < share + (part < longer); round++, advance(&summed)) {
             char *at[TENSORS] = {corner[A], corner[B], corner[OUT]};
             if (!(shape = shape_of(cursor, short_kept | locate(&summed, step, at)))) return false;
-            shape->product.accumulates = round > 0;
+            if (continues_part && !round && out->elements)
+                fetch(call->loops, &shape->fetch_out, out, corner[OUT], scratch, scratch + out->ready);
+            shape->product.accumulates = round > 0 || continues_part;
             shape->product.panels = scratch + step->panels;
             run_box(call, step, cursor, shape, scratch, at);
         }
-        if (step->tensors[OUT].elements) write_result(call, step, shape, scratch, corner[OUT]);
+        if (out->elements) write_result(call, step, shape, scratch, corner[OUT]);
     }
     return true;
 }
 
 Word job_count(const Program *program) {
-    if (program->blocks) return program->blocks;
+    if (program->blocks) return (program->blocks - 1) / program->blocks_per_job + 1;
     Walk kept;
     begin_walk(&kept, first_step(program), true);
     return kept.total * first_step(program)->parts;
@@ -160,7 +165,8 @@ bool begin_call(Worker *worker, const Call *call) {
 bool run_jobs(Worker *worker, const Call *call, Word first, Word end) {
     const Program *program = call->program;
     if (!program->blocks) return run_step(call, first_step(program), worker->cursors, worker->scratch, 0, first, end);
-    for (Word block = first; block < end; block++) {
+    const Word each = program->blocks_per_job;
+    for (Word block = first * each; block < least(end * each, program->blocks); block++) {
         const Step *step = first_step(program);
         for (int n = 0; block == program->blocks - 1 && n < program->step_count; n++) step = next_step(step);
         for (int n = 0; n < program->step_count; n++, step = next_step(step))

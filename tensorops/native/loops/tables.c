@@ -188,7 +188,8 @@ bool lay_out_box(Shape *shape, const Step *step) {
     shape->product.step = step;
     for (int t = 0; t < TENSORS; t++)
         if (step->tensors[t].elements && !lay_out_staging(&shape->moves[t], step, counts, t, t != OUT)) return false;
-    if (step->scaling == ALPHA_AND_BETA && !lay_out_staging(&shape->fetch_out, step, counts, OUT, true)) return false;
+    const bool fetches_out = step->scaling == ALPHA_AND_BETA || (step->sums_blocks && step->tensors[OUT].elements);
+    if (fetches_out && !lay_out_staging(&shape->fetch_out, step, counts, OUT, true)) return false;
     if (step->loop != COPY) return lay_out_product(&shape->product, step, counts);
     return step->tensors[A].elements || lay_out_copy(&shape->moves[A], step, counts);
 }

@@ -18,19 +18,20 @@ _OTHER_ROOMS = {"small boxes": 0.25, "large boxes": 4.0}
 
 
 class Passes(NamedTuple):
-    """The way of a step, and then those of the steps that add up the parts of its sum."""
+    """The way of a step or of fused steps, and then those of the steps that add up the parts of its sum."""
 
-    ways: tuple[Way, ...]
+    first: Way | Fusion
+    adding: tuple[Way, ...]
 
 
-def offer_of(problem: Problem, way: Way, suffix: str = "") -> Candidate:
-    chosen, seconds, workspace_bytes = [way], seconds_of(way.nanoseconds), 0
-    while chosen[-1].parts > 1:
-        workspace_bytes += parts.nbytes(problem, chosen[-1].parts)
-        problem = parts.adding(problem, chosen[-1].parts)
-        chosen.append(ways.ranked(problem, way.vector_bytes)[0])
-        seconds += seconds_of(chosen[-1].nanoseconds)
-    return Candidate("cpu", way.name + suffix, seconds, Passes(tuple(chosen)), workspace_bytes)
+def offer_of(problem: Problem, first: Way | Fusion, suffix: str = "") -> Candidate:
+    seconds, count, adding, workspace_bytes = seconds_of(first.nanoseconds), first.parts, [], 0
+    while count > 1:
+        workspace_bytes += parts.nbytes(problem, count)
+        problem = parts.adding(problem, count)
+        adding.append(ways.ranked(problem, first.vector_bytes)[0])
+        seconds, count = seconds + seconds_of(adding[-1].nanoseconds), adding[-1].parts
+    return Candidate("cpu", first.name + suffix, seconds, Passes(first, tuple(adding)), workspace_bytes)
 
 
 def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
@@ -40,8 +41,8 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
         return Declined(reason)
     vector_bytes = target.vector_bytes or types.widest_vector_bytes()
     if problem.stages:
-        fusion = fusing.best(problem, vector_bytes)
-        return fusion if isinstance(fusion, Declined) else [Candidate("cpu", "blocks", fusion.seconds, fusion)]
+        fusions = fusing.fusions(problem, vector_bytes)
+        return fusions if isinstance(fusions, Declined) else [offer_of(problem, fusion) for fusion in fusions]
     found = ways.ranked(problem, vector_bytes)
     offers = [offer_of(problem, way) for way in (found if search else found[:1])]
     for name, room in _OTHER_ROOMS.items() if search else ():
@@ -50,14 +51,18 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     return offers
 
 
-def compile(problem: Problem, recipe: Passes | Fusion) -> Compiled:
-    if isinstance(recipe, Fusion):
-        return Compiled((fused_launch(problem, recipe),))
+def compile(problem: Problem, recipe: Passes) -> Compiled:
     # A call's addresses are the inputs', the output's, and the workspace's.
     count, launches, offset = len(problem.inputs), [], 0
     sources = [(position, 0) for position in range(count)]
-    for way in recipe.ways[:-1]:
-        launches.append(step_launch(parts.writing(problem), way, [*sources, (count + 1, offset)], count))
-        sources, offset = [(count + 1, offset)], offset + parts.nbytes(problem, way.parts)
-        problem = parts.adding(problem, way.parts)
-    return Compiled((*launches, step_launch(problem, recipe.ways[-1], [*sources, (count, 0)], count)), offset)
+    for way in (recipe.first, *recipe.adding):
+        target = (count + 1, offset) if way.parts > 1 else (count, 0)
+        if isinstance(way, Fusion):
+            launches.append(fused_launch(problem, way))
+        else:
+            own = parts.writing(problem) if way.parts > 1 else problem
+            launches.append(step_launch(own, way, [*sources, target], count))
+        if way.parts > 1:
+            sources, offset = [target], offset + parts.nbytes(problem, way.parts)
+            problem = parts.adding(problem, way.parts)
+    return Compiled(tuple(launches), offset)

@@ -82,5 +82,5 @@ def fused_launch(problem: Problem, fusion: Fusion) -> Launch:
             words, end = step_words(sides, way, sides.arranged(step.places, neutral), held_bytes)
             records.append(words)
             scratch_bytes = max(scratch_bytes, end)
-    program = program_bytes(records, scratch_bytes, fusion.blocks)
-    return _launch(problem, program, fusion.ways[0].vector_bytes, useful_threads(fusion.nanoseconds), scratch_bytes)
+    program = program_bytes(records, scratch_bytes, fusion.blocks, fusion.blocks_per_job)
+    return _launch(steps[-1].problem, program, fusion.vector_bytes, useful_threads(fusion.nanoseconds), scratch_bytes)

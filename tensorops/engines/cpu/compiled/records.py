@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .... import native
 from ....core.problem import Scaling
 from ....core.units import round_up
 from . import types
@@ -12,6 +13,7 @@ from .terms import walking_order
 from .types import NONE
 from .way import COPY, DOTS, LANES, LINE_BYTES, TILES, Way
 
+_RECORD_VERSION = 2
 _VECTORS, _COLUMNS, _OUTER, _TERMS = range(4)
 # Conversions take 16 elements at a time, and scaling takes a vector.
 _BUFFER_ELEMENTS = 64
@@ -23,6 +25,7 @@ class Place(NamedTuple):
     base: int  # one of the call's addresses, or NONE for the thread's scratch
     offset_bytes: int = 0
     block_stride_bytes: int = 0
+    holds_parts: bool = False  # of a sum over the blocks, one for each job
 
 
 def _roles(sides: Sides, way: Way) -> dict[int, int]:
@@ -65,7 +68,7 @@ def step_words(sides: Sides, way: Way, places: Sequence[Place], scratch_bytes: i
         raw = reserved(elements * tensor.itemsize * converts)
         ready = tensors[A][-1] if way.loop == COPY and t == OUT else reserved(elements * sides.itemsize)
         own_modes = sum([1 << position[mode] for mode in sides.modes[t]])
-        tensors.append([*places[t], tensor.itemsize, sides.far[t], own_modes, elements, widen, narrow, raw, ready])
+        tensors.append([*places[t][:3], tensor.itemsize, sides.far[t], own_modes, elements, widen, narrow, raw, ready])
     former = reserved(round_up(buffers[OUT][1], _BUFFER_ELEMENTS) * sides.itemsize * (problem.scaling == Scaling.BETA))
 
     height, width = volume(way.box, sides.rows), volume(way.box, sides.columns)
@@ -76,7 +79,17 @@ def step_words(sides: Sides, way: Way, places: Sequence[Place], scratch_bytes: i
     panels = reserved(slab_vectors * depth * way.vector_bytes)
     words = [way.loop, way.vector_bytes, types.arithmetic(problem), sides.itemsize, problem.scaling]
     words += [sides.tensors[A].conj, sides.tensors[B].conj, sum(1 << t for t in way.vector_tensors(sides))]
-    words += [columns_are_inner, streams_a, panels, slab_vectors, way.parts, sides.nbytes[OUT], former, len(way.box)]
+    words += [
+        columns_are_inner,
+        streams_a,
+        panels,
+        slab_vectors,
+        way.parts,
+        sides.nbytes[OUT],
+        places[OUT].holds_parts,
+        former,
+        len(way.box),
+    ]
     words += [word for tensor in tensors for word in tensor]
     for (mode, role), walked in zip(roles.items(), walking_order(sides)):
         words += [sides.extents[mode], way.box[mode], role, position[walked]]
@@ -85,7 +98,17 @@ def step_words(sides: Sides, way: Way, places: Sequence[Place], scratch_bytes: i
     return words, scratch_bytes  # type: ignore[return-value]
 
 
-def program_bytes(steps: Sequence[Sequence[int]], scratch_bytes: int, blocks: int = 0) -> bytes:
+def program_bytes(
+    steps: Sequence[Sequence[int]], scratch_bytes: int, blocks: int = 0, blocks_per_job: int = 1
+) -> bytes:
     """With `blocks`, the steps of a whole block are followed by those of the last one."""
-    words = [blocks, len(steps) // 2 if blocks else 1, scratch_bytes, *(word for step in steps for word in step)]
+    if getattr(native.cpu_loops, "RECORD_VERSION", None) != _RECORD_VERSION:
+        raise ImportError("the compiled loops were built from other source files; install tensorops again")
+    words = [
+        blocks,
+        blocks_per_job,
+        len(steps) // 2 if blocks else 1,
+        scratch_bytes,
+        *(word for step in steps for word in step),
+    ]
     return struct.pack(f"{len(words)}q", *words)

@@ -1,5 +1,6 @@
 """The ways to run one step: which loop, along which modes its vectors lie, and which tensors pass through buffers."""
 
+import sys
 from collections.abc import Iterator, Sequence
 
 from ....core import dtypes
@@ -21,19 +22,23 @@ _BUFFERED_BYTES, _PACKED_A_BYTES = 2**17, 3 * 2**17
 # Panels repay their packing with this many columns, unless a fits in the first-level cache as it is.
 _FEWEST_COLUMNS, _NEAREST_BYTES = 32, 2**15
 # A sum is cut for the threads' sake until there are this many jobs. It must not depend on their actual number.
-_ENOUGH_JOBS, _LEAST_JOB_BYTES = 48, 2**18
+ENOUGH_JOBS, _LEAST_JOB_BYTES = 48, 2**18
+
+
+def most_rounds(problem: Problem) -> int:
+    """How many boxes of a sum may add to one total."""
+    is_rounded = problem.reduce == "add" and dtypes.KIND[problem.dtype] in "fc"
+    return _MOST_TERMS * dtypes.longest_run(problem.dtype) // dtypes.LONGEST_RUN if is_rounded else sys.maxsize
 
 
 def _parts(sides: Sides, box: Sequence[int], is_alone: bool) -> int:
     problem = sides.problem
     counts = [ceil_div(extent, size) for extent, size in zip(sides.extents, box)]
     rounds, read = volume(counts, sides.summed), sides.nbytes[A] + sides.nbytes[B]
-    is_rounded = problem.reduce == "add" and dtypes.KIND[problem.dtype] in "fc"
-    most_rounds = _MOST_TERMS * dtypes.longest_run(problem.dtype) // dtypes.LONGEST_RUN
-    needed = ceil_div(rounds, most_rounds) if is_rounded else 1
+    needed = ceil_div(rounds, most_rounds(problem))
     if not is_alone or (problem.scaling.reads_out and sides.nbytes[OUT] > _LEAST_JOB_BYTES):
         return needed
-    wanted = min(_ENOUGH_JOBS, read // _LEAST_JOB_BYTES) // volume(counts, problem.kept)
+    wanted = min(ENOUGH_JOBS, read // _LEAST_JOB_BYTES) // volume(counts, problem.kept)
     return max(needed, min(wanted, rounds, read // (16 * sides.sizes[OUT] * sides.itemsize)))
 
 
