@@ -1,3 +1,4 @@
+import math
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from support.backends import ON_CPU, ON_GPU, make_backend, needs_gpu
 
 import tensorops
 from tensorops import native
+from tensorops.engines.cpu.compiled import fusing
 
 
 def pytest_unconfigure(config):
@@ -32,6 +34,15 @@ def pytest_unconfigure(config):
 def without_cpu_loops(monkeypatch):
     """As an install without a compiler. No choice that was made with the loops is remembered, or the other way."""
     monkeypatch.setattr(native, "cpu_loops", None)
+    tensorops.cache_clear()
+    yield
+    tensorops.cache_clear()
+
+
+@pytest.fixture
+def without_cpu_fusion(monkeypatch):
+    """Intermediates on the CPU take memory, as those of steps that cannot run block by block do."""
+    monkeypatch.setattr(fusing, "_LEAST_SAVED_BYTES", math.inf)
     tensorops.cache_clear()
     yield
     tensorops.cache_clear()

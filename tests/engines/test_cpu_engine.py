@@ -178,6 +178,14 @@ def test_an_intermediate_that_the_last_step_sums_stays_in_the_cache(semiring, rn
     assert [step.method for step in plan.steps] == ["blocks of a sum"] and plan.workspace_size < a.nbytes / 4
 
 
+def test_a_long_sum_over_blocks_keeps_its_digits():
+    x, ones = np.full(2**23 + 77, 0.1, "float32"), np.ones(3, "float32")
+    operands = x, ones, np.ones((len(x), 3), "float32")
+    plan = to.plan("i,j,ij->j", *operands, optimize=False, device="cpu")
+    assert [step.method for step in plan.steps] == ["blocks of a sum"]
+    np.testing.assert_allclose(plan(*operands), len(x) * x[0].item(), rtol=40 * np.finfo("float32").eps)
+
+
 def test_loops_from_other_source_files_are_refused(runs, monkeypatch):
     monkeypatch.setattr(native.cpu_loops, "RECORD_VERSION", 1)
     with pytest.raises(ImportError, match="install tensorops again"):

@@ -40,7 +40,7 @@ def test_random_networks_in_slices(backend, rng):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
-def test_peak_memory_on_the_cpu_is_under_a_tenth(dtype, rng):
+def test_peak_memory_on_the_cpu_is_under_a_tenth(dtype, rng, without_cpu_fusion):
     case = ring(rng, 48, dtype)
     whole = to.plan(case.subscripts, *case.operands, device="cpu")
     limit = whole.workspace_size // 10

@@ -13,7 +13,7 @@ def slices_of(plan):
 @pytest.mark.parametrize(
     ("semiring", "dtype"), [("sum-product", "float32"), ("sum-product", "float64"), ("log-sum-exp", "float32")]
 )
-def test_many_slices_keep_their_digits(semiring, dtype, device):
+def test_many_slices_keep_their_digits(semiring, dtype, device, without_cpu_fusion):
     # A GPU would fuse the steps and need no slices, so its operands are made to stream from the host.
     count, (limit, fewest) = 2**19 + 77, (2**16, 100) if device == "cuda" else (2048, 4000)
     x, pair = np.full(count, 0.1, dtype), np.ones(2, dtype)
