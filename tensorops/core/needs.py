@@ -21,6 +21,7 @@ class Need(NamedTuple):
     # With these, the row says which steps an engine declines: all of them, or those that have a tensor of this type.
     engines: tuple[str, ...] = ()
     dtype: str = ""
+    only_that_card: bool = False  # later ones lack the feature too
 
 
 NEEDS = {
@@ -30,6 +31,7 @@ NEEDS = {
     "kernels": Need("the kernel engine", 70, library="nvrtc", version=(12, 4), engines=("kernels",)),
     # They copy with cp.async, and multiply with mma.sync in shapes that older cards lack.
     "tiled kernels": Need("a kernel written for one shape", 80),
+    "warpgroups": Need("a kernel on Hopper's own instructions", 90, only_that_card=True),
     # A graph's edges carry data that lets a kernel start while its predecessor is finishing.
     "overlap in graphs": Need("overlapping the kernels of a graph", 90, (12, 3)),
     "cublas": Need("the cuBLAS engine", 50, library="cublas", version=(12, 0), engines=("cublas",)),
@@ -49,6 +51,8 @@ def show(version: Version) -> str:
 def unmet(feature: str, target: Target) -> str | None:
     """Why the target cannot have the feature, with what would help. What the target does not tell counts as met."""
     need = NEEDS[feature]
+    if need.only_that_card and target.architecture not in (0, need.architecture):
+        return f"{need.title} needs a card of sm_{need.architecture}, and this one is sm_{target.architecture}"
     if 0 < target.architecture < need.architecture:
         return f"{need.title} needs a card of sm_{need.architecture} or later, and this one is sm_{target.architecture}"
     if target.driver and target.driver < need.driver:

@@ -64,20 +64,20 @@ def _configuration(blocks: int, rows: int, threads: int, shared_bytes: int, over
 
 
 # Kernels stay loaded. Unloading one waits for the whole GPU, which spoils a graph that any thread is capturing.
-_loaded: dict[tuple[bytes, int, Device], Kernel] = {}
+_loaded: dict[tuple[bytes, str, int, Device], Kernel] = {}
 
 
-def _key(source: str, shared_bytes: int, device: Device) -> tuple[bytes, int, Device]:
-    return hashlib.sha256(source.encode()).digest(), shared_bytes, device
+def _key(source: str, name: str, shared_bytes: int, device: Device) -> tuple[bytes, str, int, Device]:
+    return hashlib.sha256(source.encode()).digest(), name, shared_bytes, device
 
 
-def is_loaded(source: str, shared_bytes: int, device: Device) -> bool:
-    return _key(source, shared_bytes, device) in _loaded
+def is_loaded(source: str, name: str, shared_bytes: int, device: Device) -> bool:
+    return _key(source, name, shared_bytes, device) in _loaded
 
 
 def load_kernel(source: str, name: str, shared_bytes: int, device: Device, cubin: bytes | None = None) -> Kernel:
     """It is compiled now, unless it is loaded or its `cubin` is given."""
-    key = _key(source, shared_bytes, device)
+    key = _key(source, name, shared_bytes, device)
     if key not in _loaded:
         _loaded[key] = Kernel(cubin or compile_cubin(source, device.target.architecture), name, shared_bytes, device)
     return _loaded[key]

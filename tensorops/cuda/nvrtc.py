@@ -30,7 +30,9 @@ def compile_cubin(source: str, architecture: int) -> bytes:
 def _run_nvrtc(source: str, architecture: int) -> bytes:
     from cuda.bindings import nvrtc
 
-    options = [option.encode() for option in (f"--gpu-architecture=sm_{architecture}", *_OPTIONS)]
+    # The suffix admits Hopper's own instructions, which no later card has.
+    card = f"sm_{architecture}" + "a" * (architecture == 90)
+    options = [option.encode() for option in (f"--gpu-architecture={card}", *_OPTIONS)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"tensorops.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

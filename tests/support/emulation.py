@@ -29,8 +29,9 @@ extern "C" unsigned launch(const char* bytes, unsigned size,
 
 @cache
 def host_kernel(source, name):
-    stand_in = Path(__file__).with_name("host_hardware.h").read_text()
-    text = source.replace(header("common/hardware"), stand_in) + ENTRY.replace("KERNEL", name)
+    text = source + ENTRY.replace("KERNEL", name)
+    for real, stand_in in (("common/hardware", "host_hardware.h"), ("warpgroup/hopper", "host_hopper.h")):
+        text = text.replace(header(real), Path(__file__).with_name(stand_in).read_text())
     flags = ["-std=c++17", "-w", "-fPIC", "-fsanitize=alignment", "-fno-gnu-unique", "-fno-strict-aliasing"]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(

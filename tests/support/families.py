@@ -19,11 +19,25 @@ CHAINS = {
     "weighted sum": ("nq,nqi,nqj->ij", {"n": (100, 300), "q": (2, 5), "i": (3, 12), "j": (3, 12)}),
     "lone sum": ("npk,nq->nqp", {"n": (100, 400), "p": (2, 5), "k": (2, 5), "q": (2, 5)}),
 }
+PRODUCTS = {
+    "plain": ("ik,kj->ij", {"i": (33, 300), "j": (8, 150), "k": (16, 150)}),
+    "along the sum": ("bik,bjk->bji", {"b": (1, 4), "i": (33, 150), "j": (8, 150), "k": (16, 100)}),
+    "crossed sums": ("lki,kjl->ji", {"i": (33, 90), "j": (8, 40), "k": (5, 30), "l": (16, 40)}),
+    "crossed rows": ("akb,jk->jba", {"a": (7, 20), "b": (7, 20), "j": (8, 30), "k": (16, 70)}),
+    "interleaved": ("njmi,mknl->lkji", dict.fromkeys("ijklmn", (6, 13))),
+    "batch innermost": ("kid,kjd->ijd", {"d": (2, 6), "i": (33, 70), "j": (8, 50), "k": (16, 70)}),
+}
+WEIGHTED_PRODUCTS = {
+    "before": ("nx,ny,nz->xyz", {"n": (100, 300), "x": (6, 12), "y": (6, 12), "z": (20, 50)}),
+    "after": ("bqd,bkd,qk->bqk", {"b": (2, 4), "q": (33, 90), "k": (20, 90), "d": (16, 60)}),
+}
 
 
 def draw(rng, family, dtype):
     subscripts, ranges = family
     extents = {mode: int(rng.integers(*bounds)) for mode, bounds in ranges.items()}
-    if rng.random() < 0.5:  # Multiples of four allow vectors.
-        extents = {mode: extent + -extent % 4 * (extent > 2) for mode, extent in extents.items()}
+    if rng.random() < 0.5:  # Multiples of four allow vectors, and the copy engine needs eight.
+        extents = {
+            mode: extent + -extent % (8 if extent > 32 else 4) * (extent > 2) for mode, extent in extents.items()
+        }
     return make_case(rng, subscripts, extents, dtype, strided=rng.random() < 0.3, scaled=rng.random() < 0.4)

@@ -68,7 +68,7 @@ class Toolbox:
         """None if it is not compiled and the caller may not wait for that. The background then compiles it."""
         source, device = spec.source, self._device
         if (kernel := self._kernels.get(source)) is None:
-            if not is_loaded(source, spec.shared_bytes, device):
+            if not is_loaded(source, spec.name, spec.shared_bytes, device):
                 if not may_wait:
                     _awaited.add(self._ask_for(spec))
                 if not may_wait or not self.has("kernels"):

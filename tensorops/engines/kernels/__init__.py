@@ -9,7 +9,7 @@ from ...cuda import libraries
 from ...cuda.device import Device
 from ...cuda.kernels import is_loaded
 from ..base import Candidate, Compiled, Declined, Engine
-from . import general, merged, permute, tile
+from . import general, merged, permute, tile, warpgroup
 from .common.launch import KernelLaunch
 from .common.printing import C_TYPES
 from .common.spec import KernelSpec
@@ -22,6 +22,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     candidates = [] if problem.stages else general.propose(problem, target)
     if not needs.unmet("tiled kernels", target) and 0 not in problem.extents:
         candidates += (permute if problem.is_copy else tile).propose(problem, target, search)
+        candidates += warpgroup.propose(problem, target, search)
     if problem.indirect:  # The repeats would share the workspace.
         candidates = [candidate for candidate in candidates if not candidate.workspace_bytes]
     return candidates or Declined(needs.unmet("tiled kernels", target) or "the fused steps do not fit shared memory")
@@ -34,7 +35,7 @@ def specs(problem: Problem, recipe: Any) -> list[KernelSpec]:
 def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
     printed = specs(problem, recipe)
     # Asking loads NVRTC, which a process never needs if the background compiles for it.
-    needs_compiler = not all(is_loaded(spec.source, spec.shared_bytes, device) for spec in printed)
+    needs_compiler = not all(is_loaded(spec.source, spec.name, spec.shared_bytes, device) for spec in printed)
     if needs_compiler and (reason := libraries.unmet("kernels", device.target)):
         return Declined(reason, always=True)
     scalar_type = problem.dtype if problem.scaling else None

@@ -1,0 +1,63 @@
+"""Products on Hopper's matrix units, in which one warpgroup loads while others multiply.
+
+Rows, columns, terms and the batch may each be several modes, at any strides. An operand may be an elementwise
+product, and the sums may be multiplied by further tensors.
+"""
+
+from ....core import dtypes, needs
+from ....core.problem import Problem
+from ....core.target import Target
+from ....core.units import round_up
+from ...base import Candidate
+from .choosing import search
+from .pricing import RATES
+from .product import Method, Product, as_product
+
+COMPILE_SECONDS = 0.7
+# Thinner products waste most of a tile, and smaller ones end before the pipeline has filled.
+_LEAST_ROWS, _LEAST_COLUMNS, _LEAST_TERMS, _LEAST_SECONDS = 32, 8, 16, 2e-6
+_MOST_INDEX = 2**30
+_OFFERS = 4
+
+
+def _bound(problem: Problem, product: Product, target: Target, work: float) -> float:
+    """The seconds that a good recipe might take. The planner uses this to decide whether a search is worth its time."""
+    products = 6 if product.method == Method.AS_PIECES and problem.precision == "full" else 1
+    arithmetic = work * products / (0.75 * RATES[product.method] * target.clocks_per_second)
+    # A tile holds one element of a batch, so it uses little of each sector if the batch lies innermost.
+    scattered = (problem.size(t) * 16 for t in problem.tensors if t.modes and t.modes[0] in product.batch)
+    memory = (1.1 * problem.bytes_moved + sum(scattered)) / target.bytes_per_second
+    return 5e-6 + max(memory, arithmetic) + 0.1 * min(memory, arithmetic)
+
+
+def product_of(problem: Problem, target: Target) -> Product | None:
+    """None if the problem is not one for this family."""
+    if problem.indirect or problem.flops < _LEAST_SECONDS * target.lanes(problem.dtype) * target.clocks_per_second:
+        return None
+    if needs.unmet("warpgroups", target) or not (product := as_product(problem)):
+        return None
+    columns, rows = sorted(problem.volume(side.modes) for side in product.sides)
+    parts, terms = 1 + dtypes.is_complex(problem.dtype), problem.volume(problem.summed)
+    is_thick = rows >= _LEAST_ROWS and columns * parts >= _LEAST_COLUMNS and terms * parts >= _LEAST_TERMS
+    return product if is_thick and max(rows, terms, problem.volume(product.batch)) < _MOST_INDEX else None
+
+
+def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]:
+    product = product_of(problem, target)
+    if product is None:
+        return []
+    if not searches:
+        columns, rows = sorted(problem.volume(side.modes) for side in product.sides)
+        matrices = problem.volume(product.batch) * round_up(rows, 64) * round_up(columns, 8)
+        work = matrices * problem.volume(problem.summed) * (4 if dtypes.is_complex(problem.dtype) else 1)
+        return [Candidate("kernels", "warpgroups", _bound(problem, product, target, work), None, 0, COMPILE_SECONDS)]
+    found = search(problem, product, target)
+    # The quickest that packs nothing is offered too, since a limit on memory may rule out the others.
+    frugal = [entry for entry in found if entry.recipe.workspace_bytes(problem) < problem.bytes_moved / 16][:1]
+    offers = {
+        recipe.name: Candidate(
+            "kernels", recipe.name, seconds, recipe, recipe.workspace_bytes(problem), COMPILE_SECONDS
+        )
+        for seconds, recipe in (*found[:_OFFERS], *frugal)
+    }
+    return list(offers.values())

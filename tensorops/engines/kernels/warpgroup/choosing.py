@@ -1,0 +1,112 @@
+"""The search for tiles, orders and loaders."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ....core import dtypes
+from ....core.problem import Problem
+from ....core.target import Target
+from ....core.units import ceil_div, round_up
+from ...costs import predict
+from . import moves
+from .moves import Indices
+from .pricing import terms_of
+from .product import Method, Order, Product, ordered, orders, volume
+from .recipe import MOST_SLOTS, Layout, Recipe
+
+# The most real columns that a warpgroup's registers hold, for 64 rows.
+_MOST_COLUMNS = {Method.AS_HALVES: 256, Method.AS_PIECES: 128, Method.AS_DOUBLES: 128}
+# Real terms in a step, the usual number first.
+_DEPTHS = {Method.AS_HALVES: (64, 32, 16), Method.AS_PIECES: (32, 16), Method.AS_DOUBLES: (16, 24, 32, 8)}
+_RESERVED_SHARED_BYTES = 1024
+_LEAST_STEPS_IN_A_SPLIT = 4
+_ARRANGEMENTS_SEARCHED = 3
+
+
+class Arrangement(NamedTuple):
+    product: Product
+    batch: Order
+    rows: Order
+    columns: Order
+    terms: Order
+
+
+class Shape(NamedTuple):
+    groups: int
+    row_blocks: int
+    columns: int  # in elements
+    terms: int
+
+
+class Priced(NamedTuple):
+    seconds: float
+    recipe: Recipe
+
+
+def _arrangements(problem: Problem, product: Product) -> Iterator[Arrangement]:
+    for sides in (product.sides, product.sides[::-1]):
+        leads = [problem.inputs[side.inputs[0]] for side in sides]
+        batch = ordered(problem, product.batch, max([*leads, problem.output], key=problem.size))
+        owns = [orders(problem, side.modes, lead, problem.output) for side, lead in zip(sides, leads)]
+        for rows, columns, terms in itertools.product(*owns, orders(problem, problem.summed, *leads)):
+            yield Arrangement(product._replace(sides=sides), batch, rows, columns, terms)
+
+
+def _shapes(problem: Problem, arrangement: Arrangement) -> Iterator[Shape]:
+    """The first is the usual one."""
+    method, parts = arrangement.product.method, 1 + dtypes.is_complex(problem.dtype)
+    rows, columns, terms = volume(arrangement.rows), *(volume(order) * parts for order in arrangement[3:])
+    usual = _DEPTHS[method][0]
+    snug = min(_DEPTHS[method], key=lambda depth: ceil_div(terms, depth) * (depth + usual / 8))
+    # Lines of 16-bit numbers fill the widest swizzle at multiples of 64.
+    units = (8,) if method == Method.AS_DOUBLES else (16, 8, 64)
+    for groups, row_blocks in ((2, 1), (2, 2), (1, 1), (1, 2)):
+        most = _MOST_COLUMNS[method] // row_blocks
+        widths = [round_up(ceil_div(columns, ceil_div(columns, cap)), u) for cap in (most, most // 2) for u in units]
+        for width, depth in itertools.product(dict.fromkeys(widths), dict.fromkeys((snug, usual))):
+            if width <= most and (groups * row_blocks == 1 or rows > 32 * groups * row_blocks):
+                yield Shape(groups, row_blocks, width // parts, depth // parts)
+
+
+def _layouts(problem: Problem, arrangement: Arrangement, shape: Shape) -> Iterator[Layout]:
+    product, batch, rows, columns, terms = arrangement
+    lefts, rights = (
+        moves.loads(problem, product.method, side.inputs, Indices(batch, own, terms), size, shape.terms, own is rows)
+        for side, own, size in zip(
+            product.sides, (rows, columns), (64 * shape.groups * shape.row_blocks, shape.columns)
+        )
+    )
+    result = moves.store(problem, product.factors, Indices(batch, rows, columns), shape.columns)
+    for left, right in itertools.product(lefts, rights):
+        layout = Layout(problem, product, shape.groups, shape.row_blocks, left, right, result)
+        if layout.registers:
+            yield layout
+
+
+def _priced(layout: Layout, target: Target, variant: int) -> list[Priced]:
+    room = target.shared_bytes // layout.blocks_per_processor - _RESERVED_SHARED_BYTES
+    slots = min(MOST_SLOTS, (room - layout.shared_bytes(0)) // layout.slot_bytes)
+    blocks, steps = target.processors * layout.blocks_per_processor, layout.counts[3]
+    if slots < 2 or layout.tiles * steps >= 2**30:
+        return []
+    # Splits fill the last round of blocks. None may be left without a step.
+    wanted = (min(rounds * blocks // layout.tiles, steps // _LEAST_STEPS_IN_A_SPLIT) for rounds in (1, 2, 4))
+    splits = dict.fromkeys([1, *(ceil_div(steps, ceil_div(steps, count)) for count in wanted if count > 1)])
+    recipes = (Recipe(layout, slots, count, min(blocks, layout.tiles * count), variant) for count in splits)
+    return [Priced(predict("warpgroup", terms_of(recipe, target)), recipe) for recipe in recipes]
+
+
+def search(problem: Problem, product: Product, target: Target) -> list[Priced]:
+    """Every recipe for the most promising arrangements, quickest first."""
+
+    def priced(variant: int, arrangement: Arrangement, shape: Shape) -> list[Priced]:
+        return [entry for layout in _layouts(problem, arrangement, shape) for entry in _priced(layout, target, variant)]
+
+    def rough_seconds(numbered: tuple[int, Arrangement]) -> float:
+        fitting = filter(None, (priced(*numbered, shape) for shape in _shapes(problem, numbered[1])))
+        return min((entry.seconds for entry in next(fitting, [])), default=float("inf"))
+
+    best = sorted(enumerate(_arrangements(problem, product)), key=rough_seconds)[:_ARRANGEMENTS_SEARCHED]
+    found = (entry for n, one in best for shape in _shapes(problem, one) for entry in priced(n, one, shape))
+    return sorted(found, key=lambda entry: entry.seconds)

@@ -1,0 +1,163 @@
+// The three ways to multiply a tile. A complex product is a real one with twice the terms and twice the columns.
+
+// Lane 4g + t holds, of each 16 x 8 block, columns 2t and 2t + 1 of rows g and g + 8.
+using Sums = Real[ROW_BLOCKS][COLUMNS / 8][4];
+
+// Hardware barriers, two of each: for the multiplying warpgroups' turns, and for their results.
+constexpr unsigned TURN_BARRIER = 1, STORE_BARRIER = 3;
+
+// The slots, and whose turn it is with each.
+struct Ring {
+    unsigned char* memory;
+    unsigned slot = 0, parity = 0;
+
+    INLINE unsigned char* left() const { return memory + slot * SLOT_BYTES; }
+    INLINE unsigned char* right() const { return left() + RIGHT_OFFSET; }
+    INLINE Gate& full(unsigned which) const { return reinterpret_cast<Gate*>(memory + GATES_OFFSET)[which]; }
+    INLINE Gate& empty(unsigned which) const { return full(SLOTS + which); }
+    INLINE void advance() { if (++slot == SLOTS) slot = 0, parity ^= 1; }
+
+    INLINE void await_operands() const {
+        full(slot).await(parity);
+        if constexpr (METHOD == AS_HALVES && (LOADER<Left> == COPIED || LOADER<Right> == COPIED)) publish_shared();
+    }
+    INLINE void release(unsigned which) const {
+        meet_warp();
+        if (threadIdx.x % 32 == 0) empty(which).arrive();
+    }
+};
+
+// Within a block of 64 rows.
+INLINE unsigned lane_row(unsigned half) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+INLINE unsigned lane_quarter() { return threadIdx.x % 4; }
+
+// Names the 16 terms from `term` on, for the lines from `own` on.
+template <class Side> INLINE unsigned long long descriptor(const unsigned char* slot, unsigned own, unsigned term) {
+    constexpr unsigned WIDTH = Side::SWIZZLE;
+    constexpr unsigned long long to_next_columns = Side::TERMS_FIRST ? 16 : DEPTH * WIDTH, to_next_lines = 8 * WIDTH;
+    constexpr unsigned long long swizzle = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3;
+    const unsigned start = (shared_address(slot) & 0x3ffff) / 16 + (own * DEPTH * 2 + term * (Side::TERMS_FIRST ? 2 : WIDTH)) / 16;
+    return (start + (unsigned)(to_next_columns / 16 << 16)) | to_next_lines / 16 << 32 | swizzle << 62;
+}
+
+template <class T, unsigned COUNT> INLINE void pin(T (&values)[COUNT]) { EACH(i, COUNT) pin(values[i]); }
+
+template <class Totals> INLINE void multiply_halves(Totals& sums, Ring& ring, unsigned group, unsigned steps) {
+    unsigned previous = 0;
+    _Pragma("unroll 1") for (unsigned step = 0; step < steps; step++, ring.advance()) {
+        ring.await_operands();
+        begin_products();
+        EACH(k, DEPTH / 16) EACH(r, ROW_BLOCKS)
+            start_product<!Left::TERMS_FIRST, !Right::TERMS_FIRST>(
+                sums[r], descriptor<Left>(ring.left(), (group * ROW_BLOCKS + r) * 64, 16 * k), descriptor<Right>(ring.right(), 0, 16 * k), step || k);
+        commit_products();
+        await_products<1>();
+        if (step) ring.release(previous);
+        previous = ring.slot;
+    }
+    await_products<0>();
+    pin(sums);
+    ring.release(previous);
+}
+
+// A copied operand is still to be conjugated.
+template <class Side> constexpr bool AWAITS_CONJUGATION = Side::LOADER == COPIED && Side::First::CONJUGATED;
+
+// Real terms 2t and 2t + 1 of the eight from `term` on.
+INLINE void read_pieces(const unsigned char* slot, unsigned row, unsigned term, unsigned (&pieces)[PIECES]) {
+    const unsigned char* first = slot + place<Left>(row, (term + 2 * lane_quarter()) / PARTS);
+    Vector<float, 2> pair;
+    if constexpr (Left::TERMS_FIRST || PARTS == 2) pair = *reinterpret_cast<const Vector<float, 2>*>(first);
+    else pair = {{*reinterpret_cast<const float*>(first), reinterpret_cast<const float*>(first)[Left::PITCH]}};
+    split(pair.at[0] * PIECE_SCALE, pair.at[1] * (AWAITS_CONJUGATION<Left> ? -PIECE_SCALE : PIECE_SCALE), pieces);
+}
+
+// The matrix units cut their sums short and do not round them. So they add only one step's terms, smallest first.
+template <class Totals> INLINE void multiply_pieces(Totals& sums, Ring& ring, unsigned group, unsigned steps) {
+    float part[ROW_BLOCKS][COLUMNS / 8][4] = {};
+    _Pragma("unroll 1") for (unsigned step = 0; step < steps; step++, ring.advance()) {
+        ring.await_operands();
+        unsigned left[ROW_BLOCKS][DEPTH / 16][PIECES][4];
+        EACH(r, ROW_BLOCKS) EACH(k, DEPTH / 16) EACH(i, 4) {
+            unsigned pieces[PIECES];
+            read_pieces(ring.left(), (group * ROW_BLOCKS + r) * 64 + lane_row(i % 2), 16 * k + i / 2 * 8, pieces);
+            EACH(p, PIECES) left[r][k][p][i] = pieces[p];
+        }
+        pin(left), pin(part);
+        // Two warpgroups take turns, so that one splits and adds while the other's products run.
+        if constexpr (GROUPS == 2) meet(TURN_BARRIER + group, 256);
+        begin_products();
+        EACH(turn, PIECES) EACH(p, PIECES - turn) EACH(k, DEPTH / 16) EACH(r, ROW_BLOCKS)
+            start_product<!Right::TERMS_FIRST>(
+                part[r], left[r][k][p], descriptor<Right>(ring.right() + (PIECES - 1 - turn - p) * Right::PIECE_BYTES, 0, 16 * k), turn || p || k);
+        commit_products();
+        if constexpr (GROUPS == 2) pass(TURN_BARRIER + 1 - group, 256);
+        await_products<0>();
+        pin(part);
+        ring.release(ring.slot);
+        EACH(r, ROW_BLOCKS) EACH(j, COLUMNS / 8) EACH(i, 4) sums[r][j][i] += part[r][j][i];
+    }
+    EACH(r, ROW_BLOCKS) EACH(j, COLUMNS / 8) EACH(i, 4) sums[r][j][i] *= 1 / (PIECE_SCALE * PIECE_SCALE);
+}
+
+// Flipping a bit leaves the arithmetic units to the products.
+INLINE double read_double(const unsigned char* at, unsigned part, bool negates) {
+    unsigned long long bits = reinterpret_cast<const unsigned long long*>(at)[part] ^ (unsigned long long)negates << 63;
+    return reinterpret_cast<const double&>(bits);
+}
+
+template <class Totals> INLINE void multiply_doubles(Totals& sums, Ring& ring, unsigned group, unsigned steps) {
+    const unsigned term = lane_quarter(), column = threadIdx.x % 32 / 4;
+    const unsigned left_part = term % PARTS, right_part = (term + column) % PARTS;
+    const bool negates_right = right_part && left_part != AWAITS_CONJUGATION<Right>;
+    _Pragma("unroll 1") for (unsigned step = 0; step < steps; step++, ring.advance()) {
+        ring.await_operands();
+        EACH(k, DEPTH / 4) {
+            const unsigned at = 4 / PARTS * k + term / PARTS;
+            double left[ROW_BLOCKS][2][1];
+            EACH(r, ROW_BLOCKS) EACH(h, 2)
+                left[r][h][0] = read_double(ring.left() + place<Left>((group * ROW_BLOCKS + r) * 64 + lane_row(h), at), left_part, left_part && AWAITS_CONJUGATION<Left>);
+            EACH(j, COLUMNS / 8) {
+                const double right[1] = {read_double(ring.right() + place<Right>(8 / PARTS * j + column / PARTS, at), right_part, negates_right)};
+                EACH(r, ROW_BLOCKS) multiply_tile(sums[r][j], left[r], right);
+            }
+        }
+        ring.release(ring.slot);
+    }
+}
+
+INLINE bool is_nan(float x) { return x != x; }
+INLINE bool is_nan(Complex<float> z) { return z.re != z.re && z.im != z.im; }
+INLINE float part_of(float x, unsigned) { return x; }
+INLINE float part_of(Complex<float> z, unsigned part) { return part ? z.im : z.re; }
+
+// Pieces cannot hold an infinity, and their scale brings overflow nearer. Either shows in the sums, and those that
+// are not finite are taken again in plain arithmetic. `corner.term` is the first column.
+template <class Value, class Totals> INLINE void mend(Totals& sums, const Arguments& arguments, Corner corner, unsigned first, unsigned end) {
+    constexpr unsigned BLOCKS = COLUMNS / 8, WIDTH = 2 / PARTS, SUBTOTAL = 256;
+    float probe = 0;
+    EACH(r, ROW_BLOCKS) EACH(j, BLOCKS) EACH(i, 4) probe += sums[r][j][i] * 0;
+    if (probe == 0) return;
+    _Pragma("unroll 1") for (unsigned block = 0; block < ROW_BLOCKS * BLOCKS; block++) {
+        // Registers cannot be indexed at run time, so each is asked whether it is meant.
+        probe = 0;
+        EACH(b, ROW_BLOCKS * BLOCKS) EACH(i, 4) probe += b == block ? sums[b / BLOCKS][b % BLOCKS][i] * 0 : 0;
+        if (probe == 0) continue;
+        unsigned rows[2], columns[WIDTH];
+        EACH(h, 2) rows[h] = least(corner.own + block / BLOCKS * 64 + lane_row(h), Left::ALL_OWN - 1);
+        EACH(w, WIDTH) columns[w] = least(corner.term + (block % BLOCKS * 4 + lane_quarter()) * WIDTH + w, Right::ALL_OWN - 1);
+        Value totals[2][WIDTH] = {};
+        bool is_settled = false;
+        _Pragma("unroll 1") for (unsigned start = first; start < end && !is_settled; start += SUBTOTAL) {
+            Value subtotals[2][WIDTH] = {};
+            _Pragma("unroll 2") for (unsigned k = start; k < least(end, start + SUBTOTAL); k++)
+                EACH(h, 2) EACH(w, WIDTH)
+                    accumulate<ADD, MUL, Value>(subtotals[h][w], element_of(Left::Tensors{}, arguments, {corner.batch, rows[h], k}),
+                                                element_of(Right::Tensors{}, arguments, {corner.batch, columns[w], k}));
+            is_settled = true;
+            EACH(h, 2) EACH(w, WIDTH) is_settled &= is_nan(totals[h][w] = apply<ADD>(totals[h][w], subtotals[h][w]));
+        }
+        EACH(b, ROW_BLOCKS * BLOCKS) EACH(i, 4)
+            if (b == block) sums[b / BLOCKS][b % BLOCKS][i] = part_of(totals[i / 2][i % WIDTH], i % 2);
+    }
+}

@@ -1,0 +1,121 @@
+"""The terms of the cost model for a recipe."""
+
+import math
+from collections import defaultdict
+
+from .... import caches
+from ....core import dtypes
+from ....core.problem import Access
+from ....core.target import Target
+from ....core.units import ceil_div
+from ...costs import Terms
+from .moves import LINE_BYTES, Loader, Move
+from .product import SECTOR_BYTES, Method, Order, steps
+from .recipe import Recipe
+from .source import BAND
+
+# Real multiply-adds that one processor's matrix units do in a clock.
+RATES = {Method.AS_HALVES: 2048, Method.AS_PIECES: 2048, Method.AS_DOUBLES: 128}
+_CACHE_BYTES_PER_CLOCK, _MEMORY_LATENCY_CLOCKS = 48, 1000
+
+
+def _stretch(tensor: Access, *parts: tuple[Order, int]) -> tuple[int, int]:
+    """Of so many values of each index: the bytes that they cover, and how many of those lie side by side."""
+    covered = []
+    for order, count in parts:
+        for extent, stride in steps(tensor, order):
+            covered += [(abs(stride), min(extent, count))] * bool(stride)
+            count = ceil_div(count, extent)
+    run = 1
+    for stride, extent in sorted(covered):
+        run *= extent if stride == run else 1
+    return math.prod(extent for _, extent in covered) * tensor.itemsize, run * tensor.itemsize
+
+
+@caches.bounded(4096)
+def _traffic(move: Move) -> tuple[float, float, float, float]:
+    """For one tile: warps' requests, the cache lines that those touch, the bytes of its sectors, and a measure
+    of how short its runs in memory are."""
+    requests = lines = sectors = shortness = 0.0
+    down = move.indices.own if move.terms_first else move.indices.terms
+    for tensor in move.tensors:
+        count = move.runs_per_thread * move.threads / 32 * move.run / move.span(tensor)
+        nbytes, run = _stretch(tensor, (move.along, move.across * move.run), (down, 32 // move.across))
+        requests, lines = requests + count, lines + count * min(32, nbytes / min(run, LINE_BYTES))
+        nbytes, run = _stretch(tensor, (move.along, move.length), (down, move.lines))
+        is_ragged = move.span(tensor) * tensor.itemsize < 16 and run > SECTOR_BYTES
+        sectors += nbytes / run * (max(run, SECTOR_BYTES) + is_ragged * SECTOR_BYTES / 2)
+        shortness += nbytes * min(4, SECTOR_BYTES / run)
+    return requests, lines, sectors, shortness
+
+
+def terms_of(recipe: Recipe, target: Target) -> Terms:
+    layout = recipe.layout
+    problem, left, right, result = layout.problem, layout.left, layout.right, layout.result
+    method, parts, (batch, down, across, all_steps) = layout.product.method, layout.parts, layout.counts
+    word, clock, byte = method.word, 1 / target.clock_hz, 1 / target.bytes_per_second
+    terms: Terms = defaultdict(float, {"serial.launch": 4e-6})
+    # The busiest processor decides.
+    tiles = ceil_div(layout.tiles * recipe.splits, target.processors)
+    per_step, per_tile = tiles * ceil_div(all_steps, recipe.splits) * clock, tiles * clock
+    alone = 1 / min(tiles, layout.blocks_per_processor)
+    rows, columns, depth = left.own, right.own * parts, left.terms * parts
+
+    products = per_step * rows * columns * depth * layout.pieces * (layout.pieces + 1) / 2 / RATES[method]
+    terms[f"pipe.{word}"] = products
+    terms[f"pipe.{word}_rows"] = per_step * rows * depth / 32
+    terms[f"pipe.{word}_columns"] = products * 0.05 / layout.row_blocks
+    terms[f"pipe.{word}_steps"] = per_step * 60 * alone
+    terms[f"pipe.{word}_one_group"] = products * 0.1 * (layout.groups == 1) * alone
+    terms["pipe.two_slots"] = products * 0.2 * (recipe.slots == 2)
+    terms["pipe.tiles"] = per_tile * 400 * alone
+    terms["chain.slots"] = per_step * _MEMORY_LATENCY_CLOCKS / min(recipe.slots - 1, 4) * alone
+
+    for move, own_tiles, other_tiles in ((left, down, across), (right, across, down)):
+        requests, lines, sectors, shortness = _traffic(move)
+        nbytes = sum(problem.size(tensor) * tensor.itemsize for tensor in move.tensors)
+        slots, way = batch * own_tiles * all_steps, move.way.name.lower()
+        if move.way == Loader.PACKED:
+            terms["serial.pack"] += 2e-6
+            terms["serial.pack_reads"] += nbytes * byte
+            nbytes, sectors = slots * layout.tile_bytes(move), layout.tile_bytes(move)
+            terms["serial.pack_writes"] += nbytes * byte
+            terms["serial.pack_lines"] += slots * lines * 0.3 / target.clocks_per_second
+            terms["serial.pack_short_reads"] += slots * shortness * 0.3 * byte
+        else:
+            terms["memory.short_reads"] += slots * shortness * 0.5 * byte
+        if move.way == Loader.MAPPED:
+            terms["serial.map"] += 1e-6
+            terms["load.boxes"] += per_step * move.lines * max(1, move.length * 2 / move.swizzle)
+        elif move.way != Loader.PACKED:
+            digits = sum(len(steps(tensor, move.indices.terms)) - 1 for tensor in move.tensors)
+            terms[f"load.{way}_requests"] += per_step * requests * 4
+            terms[f"load.{way}_lines"] += per_step * lines
+            terms["load.digits"] += per_step * digits * 20 * (1 if move.terms_first else move.runs_per_thread) * alone
+            terms[f"pipe.{way}_{word}"] += per_step * requests
+        if move.way == Loader.GATHERED:
+            terms["load.latency"] = per_step * _MEMORY_LATENCY_CLOCKS * alone
+            terms[f"load.converting_{word}"] += per_step * move.own * move.terms * parts**2 / 16 * alone
+        terms["cache.reads"] += per_step * sectors / _CACHE_BYTES_PER_CLOCK
+        terms["memory.reads"] += nbytes * byte
+        # The tiles that run together share what they read. An operand that the cache cannot keep is read again by others.
+        together = BAND if move is right else max(1, target.processors // min(BAND, down))
+        if nbytes / batch > target.cache_bytes / 4:
+            terms["memory.reads_again"] += nbytes * (ceil_div(other_tiles, together) - 1) * byte
+
+    written = sum(problem.size(t) * t.itemsize for t in (*result.tensors, *result.tensors[: problem.scaling.reads_out]))
+    if recipe.splits > 1:
+        sums = recipe.splits * problem.volume(problem.kept) * dtypes.ITEMSIZE[problem.dtype]
+        terms["serial.splits"] = 2e-6 + recipe.splits * 4e-8
+        terms["serial.split_sums"] = (2 * sums + written) * byte
+        return terms
+    requests, lines, sectors, shortness = _traffic(result)
+    strips = rows / result.own * ceil_div(right.own, result.terms)
+    terms["memory.writes"] = written * byte
+    terms["memory.short_writes"] = layout.tiles * strips * shortness * byte * 0.5
+    terms["cache.writes"] = per_tile * strips * sectors / _CACHE_BYTES_PER_CLOCK
+    terms[f"pipe.stores_{layout.groups}"] = per_tile * strips * sectors / 64
+    terms["pipe.store_requests"] = per_tile * strips * requests * 4
+    terms["pipe.store_lines"] = per_tile * strips * lines
+    terms["pipe.factors"] = per_tile * strips * result.threads / 256 * 300 * bool(layout.product.factors)
+    return terms

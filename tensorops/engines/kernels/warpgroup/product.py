@@ -1,0 +1,127 @@
+"""A problem as a batch of matrix products, in which each index runs over several modes."""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from ....core import dtypes
+from ....core.problem import Access, Problem
+
+SECTOR_BYTES = 32
+
+
+class Method(IntEnum):
+    """What the matrix units multiply. The kernel has the same names."""
+
+    AS_HALVES = 0
+    AS_PIECES = 1  # each single-precision number is a sum of bfloat16 pieces
+    AS_DOUBLES = 2
+
+    @property
+    def word(self) -> str:
+        return self.name.removeprefix("AS_").lower()
+
+
+class Digit(NamedTuple):
+    """An index counts through its digits, the first fastest. A mode may be cut into two digits."""
+
+    mode: int
+    extent: int
+    unit: int = 1
+
+
+Order = tuple[Digit, ...]
+# Each digit's extent, and its stride in one tensor.
+Steps = tuple[tuple[int, int], ...]
+
+
+class Side(NamedTuple):
+    """An operand, which is the elementwise product of some inputs, with the largest first."""
+
+    inputs: tuple[int, ...]
+    modes: tuple[int, ...]  # those that the other operand lacks
+
+
+class Product(NamedTuple):
+    method: Method
+    sides: tuple[Side, Side]
+    factors: tuple[int, ...]  # the inputs that multiply the sums
+    batch: tuple[int, ...]
+
+
+def as_product(problem: Problem) -> Product | None:
+    """None unless exactly one stage sums, and all the others only multiply."""
+    stages, count = problem.stage_modes, len(problem.inputs)
+    summing = [(reads, result) for reads, modes, result in stages if modes != result]
+    if not problem.is_sum_product or len(summing) != 1 or any(len(reads) != 2 for reads, _, _ in stages):
+        return None
+    if any(dtypes.KIND[dtype] not in "fc" for dtype in (problem.dtype, *(t.dtype for t in problem.tensors))):
+        return None
+
+    def leaves(value: int) -> list[int]:
+        return [value] if value < count else [leaf for read in stages[value - count][0] for leaf in leaves(read)]
+
+    reads, result = summing[0]
+    inputs = [tuple(sorted(leaves(value), key=lambda n: -problem.size(problem.inputs[n]))) for value in reads]
+    first, second = ({mode for n in side for mode in problem.inputs[n].modes} for side in inputs)
+    factors = tuple(n for n in range(count) if n not in inputs[0] + inputs[1])
+    if not result.issuperset(problem.kept):
+        return None
+    a, b = (
+        Side(side, tuple(mode for mode in problem.kept if mode in modes))
+        for side, modes in zip(inputs, (first - second, second - first))
+    )
+    batch = tuple(mode for mode in problem.kept if mode not in a.modes + b.modes)
+    return Product(_method(problem, inputs[0] + inputs[1]), (a, b), factors, batch)
+
+
+def _method(problem: Problem, inputs: Sequence[int]) -> Method:
+    if dtypes.part_size(problem.dtype) == 8:
+        return Method.AS_DOUBLES
+    # A product of two inputs is rounded to the type that intermediates are held in.
+    types = {problem.inputs[n].dtype for n in inputs} | ({problem.held} if len(inputs) > 2 else set())
+    is_narrow = problem.dtype == "float32" and len(types) == 1 and types <= set(dtypes.HALVES)
+    return Method.AS_HALVES if is_narrow else Method.AS_PIECES
+
+
+def volume(order: Order) -> int:
+    return math.prod(digit.extent for digit in order)
+
+
+def steps(tensor: Access, order: Order) -> Steps:
+    """Digits that continue each other in this tensor are merged."""
+    merged: list[tuple[int, int]] = []
+    for mode, extent, unit in order:
+        stride = tensor.strides[mode] * unit
+        if merged and stride == merged[-1][0] * merged[-1][1]:
+            merged[-1] = merged[-1][0] * extent, merged[-1][1]
+        else:
+            merged.append((extent, stride))
+    return tuple(merged)
+
+
+def ordered(problem: Problem, modes: Sequence[int], tensor: Access) -> Order:
+    """As the tensor has them, with those that it lacks last."""
+    by_stride = sorted(modes, key=lambda mode: abs(tensor.strides[mode]) or math.inf)
+    return tuple(Digit(mode, problem.extents[mode]) for mode in by_stride)
+
+
+def orders(problem: Problem, modes: Sequence[int], a: Access, b: Access) -> list[Order]:
+    """The ways to count through these modes that suit two tensors which have them."""
+    leaders = [tensor for tensor in (a, b) if tensor.modes and tensor.modes[0] in modes]
+    if len({tensor.modes[0] for tensor in leaders}) < 2:
+        return [ordered(problem, modes, (leaders or [a])[0])]
+    found = [ordered(problem, modes, tensor) for tensor in leaders]
+    return list(dict.fromkeys([*found, _crossed(problem, found[0], a, b), _crossed(problem, found[1], b, a)]))
+
+
+def _crossed(problem: Problem, order: Order, a: Access, b: Access) -> Order:
+    """A sector of each tensor's fastest mode comes first, so that a tile uses all of the sectors that it touches."""
+    inner = {
+        t.modes[0]: next(n for n in range(SECTOR_BYTES // t.itemsize, 0, -1) if problem.extents[t.modes[0]] % n == 0)
+        for t in (a, b)
+    }
+    outer = [Digit(mode, problem.extents[mode] // size, size) for mode, size in inner.items()]
+    digits = [*(Digit(*item) for item in inner.items()), *outer, *(d for d in order if d.mode not in inner)]
+    return tuple(digit for digit in digits if digit.extent > 1)

@@ -1,0 +1,157 @@
+"""A whole choice of tiles and moves, with the memory and registers that it takes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ....core import dtypes
+from ....core.problem import Problem
+from ....core.units import ceil_div, round_up
+from ..common.spec import KernelSpec
+from .moves import Loader, Move
+from .product import Method, Product, volume
+
+MOST_SLOTS = 8
+# Swizzled tiles start at multiples of this, and the block's memory may not.
+SWIZZLE_PERIOD = 1024
+MAP_BYTES, GATE_BYTES = 128, 8
+_PIECES = {"full": 3, "tf32": 2, "fp16": 2, "bf16": 1}
+# Registers for addresses and counters, beside those that hold numbers.
+_SPARE_REGISTERS = 32
+_LOADER_REGISTERS = {Loader.COPIED: 56, Loader.GATHERED: 48, Loader.PACKED: 24, Loader.MAPPED: 40}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tile has 64 rows for each of a multiplying warpgroup's `row_blocks`, for each of `groups` of those."""
+
+    problem: Problem
+    product: Product  # its first side gives the rows
+    groups: int
+    row_blocks: int
+    left: Move
+    right: Move
+    result: Move
+
+    @cached_property
+    def parts(self) -> int:
+        return 1 + dtypes.is_complex(self.problem.dtype)
+
+    @property
+    def pieces(self) -> int:
+        return _PIECES[self.problem.precision] if self.product.method == Method.AS_PIECES else 1
+
+    @property
+    def blocks_per_processor(self) -> int:
+        """Either way a processor has two multiplying warpgroups."""
+        return 3 - self.groups
+
+    @cached_property
+    def counts(self) -> tuple[int, int, int, int]:
+        """Of matrices, of tiles down and across each, and of steps in a whole sum."""
+        left, right = self.left, self.right
+        rows, columns = (ceil_div(volume(move.indices.own), move.own) for move in (left, right))
+        return volume(left.indices.batch), rows, columns, ceil_div(volume(left.indices.terms), left.terms)
+
+    @property
+    def tiles(self) -> int:
+        return self.counts[0] * self.counts[1] * self.counts[2]
+
+    def pitch(self, move: Move) -> int:
+        """Of an operand's tile that threads read. The gap puts their elements in different banks."""
+        return move.length + (32 // dtypes.ITEMSIZE[self.problem.dtype] if move.terms_first else 4)
+
+    def tile_bytes(self, move: Move) -> int:
+        if move.swizzle:
+            return move.own * move.terms * self.parts**2 * 2 * self.pieces
+        return move.lines * self.pitch(move) * dtypes.ITEMSIZE[self.problem.dtype]
+
+    @cached_property
+    def staged_type(self) -> str:
+        """Sums are rounded before they pass through shared memory, unless that would round them twice."""
+        problem, output = self.problem, self.problem.output.dtype
+        may_round = not problem.scaling and (not self.product.factors or problem.held == output)
+        return output if output in dtypes.HALVES and problem.dtype == "float32" and may_round else problem.dtype
+
+    @property
+    def strip_pitch(self) -> int:
+        gap = 8 // self.parts if self.result.terms_first else 16 * self.parts // dtypes.ITEMSIZE[self.staged_type]
+        return self.result.length + gap
+
+    @cached_property
+    def strip_bytes(self) -> int:
+        lines = 64 if self.result.terms_first else self.result.terms
+        return round_up(lines * self.strip_pitch * dtypes.ITEMSIZE[self.staged_type], MAP_BYTES)
+
+    @property
+    def right_offset(self) -> int:
+        return round_up(self.tile_bytes(self.left), SWIZZLE_PERIOD)
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        return round_up(self.right_offset + self.tile_bytes(self.right), SWIZZLE_PERIOD)
+
+    def shared_bytes(self, slots: int) -> int:
+        fixed = SWIZZLE_PERIOD + self.groups * self.strip_bytes + 2 * MAP_BYTES + 2 * MOST_SLOTS * GATE_BYTES
+        return fixed + slots * self.slot_bytes
+
+    @cached_property
+    def registers(self) -> tuple[int, int] | None:
+        """For each thread that loads, and each that multiplies. None if they do not fit."""
+        method, moves = self.product.method, (self.left, self.right)
+        numbers = self.row_blocks * self.right.own * self.parts // (2 if method == Method.AS_HALVES else 1)
+        if method == Method.AS_PIECES:
+            numbers += self.row_blocks * self.left.terms * self.parts // 4 * self.pieces
+        factors = self.result._replace(tensors=self.result.tensors[1:]).held_registers
+        multiplying = round_up(numbers + factors + _SPARE_REGISTERS + 16 * (method == Method.AS_DOUBLES), 8)
+        held = sum(move.held_registers for move in moves if move.way == Loader.GATHERED)
+        loading = round_up(max(_LOADER_REGISTERS[move.way] for move in moves) + held, 8)
+        even = 65536 // (128 * (1 + self.groups) * self.blocks_per_processor) // 8 * 8
+        if multiplying + 16 <= even and loading <= even:
+            return even, even
+        total = even * (1 + self.groups)
+        # What is left over goes to the multiplying threads first, since they can least afford to spill.
+        most = min((total - loading) // self.groups // 8 * 8, multiplying + 16, 232)
+        return (total - most * self.groups, most) if most >= max(multiplying, even) else None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    layout: Layout
+    slots: int
+    splits: int
+    blocks: int
+    variant: int  # tells apart the orders in which the indices count through their modes
+
+    @property
+    def name(self) -> str:
+        layout = self.layout
+        left, right = layout.left, layout.right
+        return (
+            f"warpgroups on {layout.product.method.word}, {layout.groups} of {64 * layout.row_blocks}x{right.own}x"
+            f"{left.terms}, {left.way.name.lower()} by {right.way.name.lower()}, order {self.variant}"
+            + f", {self.splits} splits"
+            * (self.splits > 1)
+        )
+
+    def packed_slots(self, move: Move) -> int:
+        batch, _, _, steps = self.layout.counts
+        return batch * ceil_div(volume(move.indices.own), move.own) * steps if move.way == Loader.PACKED else 0
+
+    @cached_property
+    def workspace_offsets(self) -> tuple[int, int, int, int]:
+        """Of the left operand's part, the right one's, the splits' sums, and the end."""
+        layout, problem = self.layout, self.layout.problem
+        left, right = (
+            round_up(self.packed_slots(m) * layout.tile_bytes(m) + bool(m.axes) * self.blocks * MAP_BYTES, 256)
+            for m in (layout.left, layout.right)
+        )
+        sums = (self.splits > 1) * self.splits * problem.volume(problem.kept) * dtypes.ITEMSIZE[problem.dtype]
+        return 0, left, left + right, left + right + sums
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        return self.workspace_offsets[-1]
+
+    def specs(self, problem: Problem) -> list[KernelSpec]:
+        from .source import specs
+
+        return specs(self)

@@ -1,0 +1,165 @@
+"""A recipe as CUDA C++."""
+
+from collections.abc import Sequence
+
+from ....core import dtypes
+from ....core.problem import Access
+from ....core.units import ceil_div
+from ..common import printing
+from ..common.printing import C_TYPES, constants, header
+from ..common.spec import OUTPUT, WORKSPACE, KernelSpec
+from .moves import MAP_AXES, Loader, Move
+from .product import Method, steps, volume
+from .recipe import MAP_BYTES, Recipe
+
+_BODIES = ("hopper", "walking", "loading", "multiplying", "storing", "warpgroup")
+_ROLES = ("batch", "own", "term")
+# How many rows of tiles run together.
+BAND = 12
+
+
+def specs(recipe: Recipe) -> list[KernelSpec]:
+    layout, problem = recipe.layout, recipe.layout.problem
+    packed = recipe.packed_slots(layout.left) + recipe.packed_slots(layout.right)
+    sums = problem.volume(problem.kept) * (recipe.splits > 1)
+    source = _source(recipe, f"#define PACKS {int(packed > 0)}\n#define ADDS_SPLITS {int(sums > 0)}\n")
+    grids = {
+        "pack": (packed, 128, 0),
+        "product": (recipe.blocks, 128 * (1 + layout.groups), layout.shared_bytes(recipe.slots)),
+        "add_splits": (ceil_div(sums, 128), 128, 0),
+    }
+    tensors = (*range(len(problem.inputs)), OUTPUT, WORKSPACE)
+    return [KernelSpec(name, source, *grid, tensors) for name, grid in grids.items() if grid[0]]
+
+
+def has_batch_first(move: Move) -> bool:
+    return any(digit.mode in move.tensors[0].modes[:1] for digit in move.indices.batch)
+
+
+def _instruction(columns: int, factor: str) -> str:
+    """The macros of hopper.cuh. An asm statement needs its operands spelled out."""
+    count, kind = columns // 2, "f16" if factor == "float16" else "bf16"
+    macros = {
+        "WGMMA": f'"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}"',
+        "SUM_NAMES": '"' + ",".join(f"%{n}" for n in range(count)) + '"',
+        "SUM_OPERANDS(x)": ", ".join(f'"+f"(x[{n // 4}][{n % 4}])' for n in range(count)),
+        **{f"AFTER_{n}": f'"%{count + n}"' for n in range(7)},
+    }
+    return "".join(f"#define {name} {text}\n" for name, text in macros.items())
+
+
+def _tensor(name: str, position: int, tensor: Access, move: Move) -> str:
+    pointer = f"{'const ' * (name != 'Output')}Type*"
+    flags = constants("static constexpr bool", CONJUGATED=tensor.conj, IS_CONSTANT=move.is_constant(tensor))
+    return printing.struct(
+        name,
+        [
+            f"using Type = {C_TYPES[tensor.dtype]};",
+            flags,
+            constants("static constexpr unsigned", SPAN=move.span(tensor)),
+            f"static INLINE {pointer} start(const Arguments& x) {{ return ({pointer})x.tensors[{position}]; }}",
+            *(printing.offset_function(r, steps(tensor, order), "Index") for r, order in zip(_ROLES, move.indices)),
+        ],
+    )
+
+
+def _shape(move: Move, first: str, others: Sequence[str], **sizes: int) -> list[str]:
+    own, terms = map(volume, move.indices[1:])
+    sizes |= {"OWN": move.own, "TERMS": move.terms, "ALL_OWN": own, "ALL_TERMS": terms}
+    return [
+        f"using First = {first}; using Tensors = List<{', '.join(others)}>;",
+        constants("static constexpr bool", TERMS_FIRST=move.terms_first, BATCH_FIRST=has_batch_first(move)),
+        constants("static constexpr unsigned", THREADS=move.threads, RUN=move.run, ACROSS=move.across, **sizes),
+    ]
+
+
+def _overhangs(move: Move, own: int, terms: int) -> str:
+    flags = {"OWN_OVERHANGS": volume(move.indices.own) % own, "TERMS_OVERHANG": volume(move.indices.terms) % terms}
+    return constants("static constexpr bool", **{name: bool(rest) for name, rest in flags.items()})
+
+
+def _map(move: Move) -> list[str]:
+    if not move.axes:
+        return []
+    unused = MAP_AXES - len(move.axes)
+    extents = {role: [e for e, _ in steps(move.tensors[0], order)] for role, order in zip(_ROLES, move.indices)}
+    digits = [printing.digit(axis.role, extents[axis.role], axis.position) for axis in move.axes] + ["0"] * unused
+    fields = [(axis.extent, axis.box, 2 * axis.stride) for axis in move.axes] + [(1, 1, 16)] * unused
+    lists = ", ".join("{" + ", ".join(map(str, column)) + "}" for column in zip(*fields))
+    return [
+        f"static constexpr Map MAP = {{{lists}, {move.strip}}};",
+        "static INLINE void coordinates(unsigned batch, unsigned own, unsigned term, unsigned (&at)[5]) {",
+        "    " + " ".join(f"at[{n}] = {digit};" for n, digit in enumerate(digits)),
+        "}",
+    ]
+
+
+def _operand(name: str, recipe: Recipe, move: Move, inputs: Sequence[int], workspace_offset: int) -> str:
+    layout, names = recipe.layout, [f"Input{n}" for n in inputs]
+    nbytes = layout.tile_bytes(move)
+    sizes = {"SWIZZLE": move.swizzle, "PITCH": layout.pitch(move), "PIECE_BYTES": nbytes // layout.pieces}
+    lines = [
+        *_shape(move, names[0], names, BYTES=nbytes, **sizes),
+        _overhangs(move, move.own, move.terms),
+        f"static constexpr Loader LOADER = {move.loader.name};",
+        constants("static constexpr bool", HAS_MAP=bool(move.axes)),
+        constants("static constexpr unsigned long long", WORKSPACE_OFFSET=workspace_offset),
+        *_map(move),
+    ]
+    return "".join(_tensor(*args, move) for args in zip(names, inputs, move.tensors)) + printing.struct(name, lines)
+
+
+def _result(recipe: Recipe) -> str:
+    layout, move = recipe.layout, recipe.layout.result
+    names = ["Output", *(f"Input{n}" for n in layout.product.factors)]
+    lines = [
+        f"using Staged = {C_TYPES[layout.staged_type]};",
+        *_shape(move, names[0], names[1:], PITCH=layout.strip_pitch, BYTES=layout.strip_bytes),
+        _overhangs(move, layout.left.own, layout.right.own),
+        constants("static constexpr unsigned long long", WORKSPACE_OFFSET=recipe.workspace_offsets[2]),
+    ]
+    positions = len(layout.problem.inputs), *layout.product.factors
+    tensors = "".join(_tensor(*args, move) for args in zip(names, positions, move.tensors))
+    return tensors + printing.struct("Result", lines)
+
+
+def _source(recipe: Recipe, switches: str) -> str:
+    layout, problem, product = recipe.layout, recipe.layout.problem, recipe.layout.product
+    left, right, parts = layout.left, layout.right, layout.parts
+    factor = left.tensors[0].dtype if product.method == Method.AS_HALVES else "bfloat16"
+    strips = recipe.slots * layout.slot_bytes
+    drafts = strips + layout.groups * layout.strip_bytes
+    assert layout.registers is not None
+    # A tile that overhangs works out addresses past the tensor's end, though it does not use them.
+    is_wide = printing.needs_wide_indices(problem, [2 * extent for extent in problem.extents])
+    return "".join(
+        [
+            printing.prelude(problem, is_wide),
+            f"enum Method {{ {', '.join(method.name for method in Method)} }};\n",
+            f"enum Loader {{ {', '.join(loader.name for loader in Loader)} }};\n",
+            f"constexpr Method METHOD = {product.method.name};\n",
+            f"constexpr Scaling SCALING = Scaling({int(problem.scaling)});\n",
+            f"using Real = {'double' if dtypes.part_size(problem.dtype) == 8 else 'float'};\n",
+            f"using Factor = {C_TYPES[factor]};\n",
+            constants(INPUTS=len(problem.inputs), PARTS=parts, PIECES=layout.pieces, SPLITS=recipe.splits, BAND=BAND),
+            constants(GROUPS=layout.groups, ROW_BLOCKS=layout.row_blocks, BATCH=layout.counts[0]),
+            constants(COLUMNS=right.own * parts, DEPTH=left.terms * parts, STEPS=layout.counts[3]),
+            constants(SLOTS=recipe.slots, SLOT_BYTES=layout.slot_bytes, RIGHT_OFFSET=layout.right_offset),
+            constants(STRIPS_OFFSET=strips, DRAFTS_OFFSET=drafts, GATES_OFFSET=drafts + 2 * MAP_BYTES),
+            constants(LOADING_REGISTERS=layout.registers[0], MULTIPLYING_REGISTERS=layout.registers[1]),
+            constants(
+                "constexpr bool",
+                BATCH_FIRST=any(has_batch_first(m) and m.way != Loader.PACKED for m in (left, right, layout.result)),
+            ),
+            switches,
+            _instruction(right.own * parts, factor),
+            header("warpgroup/arguments"),
+            *map(_operand, ("Left", "Right"), [recipe] * 2, (left, right), _inputs(recipe), recipe.workspace_offsets),
+            _result(recipe),
+            *(header(f"warpgroup/{name}") for name in _BODIES),
+        ]
+    )
+
+
+def _inputs(recipe: Recipe) -> list[tuple[int, ...]]:
+    return [side.inputs for side in recipe.layout.product.sides]

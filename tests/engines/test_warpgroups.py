@@ -1,0 +1,157 @@
+"""The kernels on Hopper's own instructions, forced at ragged sizes: on the host through g++, and on the GPU."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.families import PRODUCTS, WEIGHTED_PRODUCTS, draw
+from support.problems import FLOATS, Case, make_case
+from support.programs import H100, TINY, plan_case, run_program
+
+from tensorops.cuda.device import get_device
+from tensorops.engines.base import Candidate
+from tensorops.engines.kernels import warpgroup
+
+# With so few processors, each block takes many tiles.
+SMALL_HOPPER = replace(TINY, shared_bytes=H100.shared_bytes)
+
+
+@pytest.fixture(autouse=True)
+def hopper(on_gpu):
+    if on_gpu and get_device(0).target.architecture != 90:
+        pytest.skip("needs a Hopper card")
+
+
+def planned(case, rng, wanted="", form="direct"):
+    """With any recipe of the search that has `wanted` in its name, not only one of those offered."""
+    program = plan_case(case, rng, f"{form}: kernels warpgroups", SMALL_HOPPER)
+    if program is None:
+        return None
+    position, task = [(n, t) for n, t in enumerate(program.tasks) if t.candidate.name.startswith("warpgroups")][-1]
+    found = warpgroup.search(task.problem, warpgroup.product_of(task.problem, SMALL_HOPPER), SMALL_HOPPER)
+    recipes = [recipe for _, recipe in found if wanted in recipe.name]
+    if not recipes:
+        return None
+    recipe = recipes[rng.integers(len(recipes))]
+    task = replace(task, candidate=Candidate("kernels", recipe.name, 1.0, recipe))
+    # With no room of its own in the arena, its workspace follows the arena.
+    tasks, scratch = list(program.tasks), list(program.scratch)
+    tasks[position], scratch[position] = (
+        replace(task, candidate=replace(task.candidate, workspace_bytes=recipe.workspace_bytes(task.problem))),
+        None,
+    )
+    return replace(program, tasks=tuple(tasks), scratch=tuple(scratch))
+
+
+def force(cases, rng, on_gpu, wanted="", form="direct"):
+    """Runs the first of the cases for which there is such a recipe."""
+    for case in itertools.islice(cases, 40):
+        if program := planned(case, rng, wanted, form):
+            return run_program(program, case, on_gpu)
+    pytest.fail(f"no recipe has {wanted!r}")
+
+
+def drawn(rng, families, dtype):
+    while True:
+        yield draw(rng, families[rng.integers(len(families))], dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_products_in_any_layout(dtype, rng, on_gpu):
+    for _ in range(10 if on_gpu else 2):
+        force(drawn(rng, list(PRODUCTS.values()), dtype), rng, on_gpu)
+
+
+WAYS = [
+    *(("bfloat16", way) for way in ("mapped by mapped", "copied by", "by gathered", "packed by packed", "splits")),
+    *((dtype, way) for dtype in ("float32", "complex64") for way in ("by gathered", "by packed")),
+    *((dtype, "splits") for dtype in ("float32", "complex128")),
+]
+
+
+@pytest.mark.parametrize(("dtype", "way"), WAYS)
+def test_each_loader(dtype, way, rng, on_gpu):
+    for _ in range(5 if on_gpu else 1):
+        force(drawn(rng, list(PRODUCTS.values()), dtype), rng, on_gpu, way)
+
+
+@pytest.mark.parametrize("subscripts", ["bik,bjk->bij", "bki,bkj->bji", "ibk,sbkd->bsid", "pbkq,jkb->bpqj"])
+def test_tensor_maps(subscripts, rng, on_gpu):
+    extents = {"b": 2, "i": 72, "j": 104, "k": 88, "s": 3, "d": 32, "p": 3, "q": 48}
+    if subscripts.startswith("pbkq"):
+        extents["b"] = 8
+    for dtype in ("bfloat16", "float16") * (3 if on_gpu else 1):
+        force(iter([make_case(rng, subscripts, extents, dtype)]), rng, on_gpu, "mapped")
+
+
+@pytest.mark.parametrize("family", WEIGHTED_PRODUCTS)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex64", "float64"])
+def test_elementwise_factors_before_and_after(family, dtype, rng, on_gpu):
+    for _ in range(3 if on_gpu else 1):
+        force(drawn(rng, [WEIGHTED_PRODUCTS[family]], dtype), rng, on_gpu, form="2 fused")
+
+
+def product_of(a, b, rng, on_gpu, wanted=""):
+    case = Case("ik,kj->ij", [a, b])
+    case.expected, case.check = lambda: np.empty((len(a), b.shape[1]), a.dtype), lambda *_: None
+    return force(iter([case]), rng, on_gpu, wanted)
+
+
+def running_total(a, b):
+    """Plain float32, with one rounding for each multiply-add."""
+    total = np.zeros((len(a), b.shape[1]), "float32")
+    for x, y in zip(a.T.astype(float), b.astype(float)):
+        total = (total + np.outer(x, y)).astype("float32")
+    return total
+
+
+def hard_data(kind, rng, terms):
+    a, b = rng.standard_normal((70, terms)), rng.standard_normal((terms, 40))
+    if kind == "wide exponents":
+        return a * 2.0 ** rng.integers(-30, 30, a.shape), b * 2.0 ** rng.integers(-30, 30, b.shape)
+    if kind == "cancellation":
+        return 1000 + a, b - b.mean(0)
+    if kind == "positive":
+        return abs(a), abs(b)
+    scales = {
+        "normal": (1, 1),
+        "subnormal factors": (1e-42, 1e30),
+        "subnormal sums": (1e-21, 1e-21),
+        "huge": (1e30, 1e6),
+    }
+    return a * scales[kind][0], b * scales[kind][1]
+
+
+KINDS = ["normal", "positive", "wide exponents", "cancellation", "subnormal factors", "subnormal sums", "huge"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pieces_lose_no_more_than_plain_float32(kind, rng, on_gpu):
+    for terms in (16, 24, 40, 100, 700, 20000) if on_gpu else (100,):
+        a, b = (x.astype("float32") for x in hard_data(kind, rng, terms))
+        exact = a.astype(float) @ b.astype(float)
+        ours, plain = (np.linalg.norm(x - exact) for x in (product_of(a, b, rng, on_gpu), running_total(a, b)))
+        assert ours <= 1.02 * plain, (terms, ours / plain)
+
+
+def test_pieces_keep_whole_numbers_exact(rng, on_gpu):
+    for bits in (0, 4, 9, 12) if on_gpu else (0, 9):
+        a, b = (
+            rng.integers(-(2 ** (19 - bits)), 2 ** (19 - bits), (70, 32)),
+            rng.integers(-(2**bits), 2**bits, (32, 40)),
+        )
+        a[0], b[:, 0] = 0, np.eye(32)[0]
+        a[0, 0], b[0, 1:] = 2**24 - 1, np.sign(b[0, 1:])
+        np.testing.assert_array_equal(product_of(a.astype("float32"), b.astype("float32"), rng, on_gpu), a @ b)
+
+
+@pytest.mark.parametrize("wanted", ["by packed", "splits"])
+def test_pieces_put_infinities_and_nan_where_float32_does(wanted, rng, on_gpu):
+    a, b = (rng.integers(-3, 4, shape).astype("float32") for shape in ((70, 300), (300, 40)))
+    a[3, 5], a[9, 299], a[9, 0], a[69, 100], b[7, 39], b[200, 4] = np.inf, np.inf, -np.inf, np.nan, -np.inf, np.nan
+    a[20], a[20, 50] = 0, np.finfo("float32").max
+    with np.errstate(all="ignore"):
+        expected = running_total(a, b)
+    assert all(kind(expected).any() for kind in (np.isposinf, np.isneginf, np.isnan, np.isfinite))
+    np.testing.assert_array_equal(product_of(a, b, rng, on_gpu, wanted), expected)
