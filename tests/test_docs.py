@@ -1,5 +1,6 @@
 """The manual's code runs."""
 
+import os
 import re
 import subprocess
 import sys
@@ -45,7 +46,7 @@ def test_the_scripts_and_cases_that_the_manual_names_exist():
     assert named and not [name for name in named if not (ROOT / name).exists()]
 
 
-def test_a_run_of_the_tests_ends_with_one_line_on_what_was_skipped(tmp_path):
+def test_a_run_of_the_tests_ends_with_one_line_on_what_was_skipped(tmp_path, monkeypatch):
     (tmp_path / "test_some.py").write_text("""
 import pytest
 
@@ -57,7 +58,8 @@ def test_gpu(n):
 def test_library(name):
     pytest.importorskip(name)
 """)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "conftest", "-o", f"pythonpath='{ROOT / 'tests'}'"]
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "conftest"]
     run = subprocess.run(command + ["-n", "1"] * bool(find_spec("xdist")), cwd=tmp_path, capture_output=True, text=True)
     assert run.stdout.splitlines()[-1] == "Skipped: needs a GPU (3); needs absent_a, absent_b (2)", (
         run.stdout + run.stderr

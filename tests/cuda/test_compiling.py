@@ -27,13 +27,18 @@ def cache(tmp_path, monkeypatch):
     return tmp_path
 
 
+def skip_unless_known(architecture):
+    if reason := libraries.unmet("kernels", replace(H100, architecture=architecture)):
+        pytest.skip(reason)
+
+
 def files_in(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
 
 
-@needs_nvrtc
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_every_family_compiles(architecture, rng):
+    skip_unless_known(architecture)
     target, extents = replace(H100, architecture=architecture), {"i": 300, "j": 200, "k": 64}
     jobs = [
         (make_case(rng, "ijk->jik", extents, "bfloat16", scaled=True), "copy", "full"),
@@ -61,9 +66,9 @@ def test_the_passes_around_a_shifted_product_compile(rng):
         assert launch.name == "shifted" and nvrtc.compile_cubin(launch.source, 80).startswith(b"\x7fELF")
 
 
-@needs_nvrtc
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_batches_and_device_scalars_compile(architecture, rng):
+    skip_unless_known(architecture)
     matrix = Layout.dense((5, 5), "complex64")
     launches = [grouped.group([(matrix,) * 3], "complex64", Scaling.DEVICE).spec]
     for wanted in ("general", "tile"):

@@ -98,7 +98,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
             terms[f"load.converting_{word}"] += per_step * move.own * move.terms * parts**2 / 16 * alone
         terms["cache.reads"] += per_step * sectors / _CACHE_BYTES_PER_CLOCK
         terms["memory.reads"] += nbytes * byte
-        # The tiles that run together share what they read. An operand that the cache cannot keep is read again by others.
+        # The tiles that run together share what they read. What the cache cannot keep, later tiles read again.
         together = BAND if move is right else max(1, target.processors // min(BAND, down))
         if nbytes / batch > target.cache_bytes / 4:
             terms["memory.reads_again"] += nbytes * (ceil_div(other_tiles, together) - 1) * byte

@@ -17,10 +17,18 @@ INLINE Staged* staged_at(Staged* strip, unsigned row, unsigned column) {
 }
 
 template <class T> INLINE void stage_pair(T* strip, unsigned row, unsigned column, Real x, Real y) {
-    if constexpr (PARTS == 2) *staged_at(strip, row, column) = T{x, y};
-    else if constexpr (!Result::TERMS_FIRST) *staged_at(strip, row, column) = convert<T>(x), *staged_at(strip, row, column + 1) = convert<T>(y);
-    else if constexpr (sizeof(T) == 2) *reinterpret_cast<unsigned*>(staged_at(strip, row, column)) = rounded_pair(x, y, T{});
-    else *reinterpret_cast<Vector<T, 2>*>(staged_at(strip, row, column)) = {{x, y}};
+    T* const first = staged_at(strip, row, column);
+    if constexpr (PARTS == 2) {
+        *first = T{x, y};
+    } else if constexpr (sizeof(T) == 2) {
+        const unsigned both = rounded_pair(x, y, T{});
+        if constexpr (Result::TERMS_FIRST) *reinterpret_cast<unsigned*>(first) = both;
+        else first->bits = both, first[Result::PITCH].bits = both >> 16;
+    } else if constexpr (Result::TERMS_FIRST) {
+        *reinterpret_cast<Vector<T, 2>*>(first) = {{x, y}};
+    } else {
+        *first = x, first[Result::PITCH] = y;
+    }
 }
 
 // The factors that follow the product are read at the very end, when waiting for memory would hold everything up.
