@@ -5,6 +5,7 @@
 Needs SciPy and no GPU. Each family is fitted by robust least squares on the logarithm of the time, with
 extra weight on the differences between good candidates for one problem, since those decide the choice.
 The report is for a fifth of the cases, held out of a first fit; the weights written use them all.
+A family that has no timings keeps its weights.
 """
 
 import lzma
@@ -23,7 +24,8 @@ from tensorops.core.target import Target
 from tensorops.engines import costs
 from tensorops.engines.base import Candidate, matrix_type, multiply_adds
 from tensorops.engines.costs import libraries, weights
-from tensorops.engines.kernels import general, permute, tile
+from tensorops.engines.kernels import general, permute, tile, warpgroup
+from tensorops.engines.kernels.warpgroup import pricing
 
 RANKING_WEIGHT = 2.0
 # The libraries are harder to predict than our kernels, and the planner would pick out each lucky estimate.
@@ -50,6 +52,8 @@ def family_and_terms(problem: Problem, candidate: Candidate, target: Target) -> 
         return "general", general.terms_of(problem, recipe, target)
     if isinstance(recipe, permute.Permutation):
         return "permute", permute.terms_of(problem, recipe, target)
+    if isinstance(recipe, warpgroup.recipe.Recipe):
+        return "warpgroup", pricing.terms_of(recipe, target)
     return "tile", tile.BoxPlan(tile.Structure(problem, target), recipe.box).terms_of(recipe)
 
 
@@ -143,7 +147,7 @@ def main() -> None:
         [row for row in rows if row.case in held_out], fit_families([row for row in rows if row.case not in held_out])
     )
     lines = ['"""Weights of the cost model\'s terms, written by benchmarks/fit_costs.py."""', "", "WEIGHTS = {"]
-    for family, fitted in fit_families(rows).items():
+    for family, fitted in sorted((weights.WEIGHTS | fit_families(rows)).items()):
         lines += [f'    "{family}": {{', *(f'        "{name}": {weight},' for name, weight in fitted.items()), "    },"]
     Path(weights.__file__).write_text("\n".join([*lines, "}", ""]))
 

@@ -1,8 +1,8 @@
 """Time many candidates of every engine on the GPU, as data for fit_costs.py. Needs PyTorch.
 
-    python benchmarks/measure_costs.py timings.pickle --seconds 200 [cases.json ...]
+    python benchmarks/measure_costs.py timings.pickle --seconds 200 [--families warpgroup]
 
-Problems come from the files, mixed with seeded random ones. Other processes plan and compile
+The problems are random and seeded, so that no benchmark's cases shape the model. Other processes plan and compile
 while this one times. Candidates for one problem must agree with each other.
 """
 
@@ -15,12 +15,13 @@ import random
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import harness
 from workloads import random_cases
 
 from tensorops.builder.definition import definition_of
-from tensorops.cli.cases import Case, read_cases
+from tensorops.cli.cases import Case
 from tensorops.core import dtypes
 from tensorops.core.options import Options
 from tensorops.core.problem import Problem, Scaling
@@ -29,7 +30,7 @@ from tensorops.cuda.device import get_device
 from tensorops.cuda.nvrtc import compile_cubin
 from tensorops.engines import ENGINES, kernels
 from tensorops.engines.base import Candidate, Declined
-from tensorops.engines.kernels import permute, tile
+from tensorops.engines.kernels import permute, tile, warpgroup
 from tensorops.planner.planning import Planning, find_paths
 
 POOL_BYTES = 2**32
@@ -37,63 +38,64 @@ SLOWEST_SECONDS = {"kernels": 3e-3, "cublas": 3e-2, "cutensor": 3e-2}
 Offers = dict[Problem, list[Candidate]]
 
 
-def generated(problem: Problem, target: Target, rng: random.Random) -> list[Candidate]:
-    """The model's favourites, and some that it would pass over."""
-    offers = sorted(
-        (c for c in kernels.propose(problem, target, True) if c.name[:7] != "general"), key=lambda c: c.seconds
-    )
+FAMILIES = ("permute", "tile", "warpgroup")
+
+
+def recipes(family: str, problem: Problem, target: Target) -> list[Any]:
+    """Quickest first, by the model, and more than the planner is offered."""
+    if family == "warpgroup":
+        product = warpgroup.product_of(problem, target)
+        return [recipe for _, recipe in warpgroup.search(problem, product, target)] if product else []
+    module = permute if problem.is_copy else tile
+    offers = sorted(module.propose(problem, target, True), key=lambda offer: offer.seconds)
+    if not offers or (family == "permute") != problem.is_copy:
+        return []
     if problem.is_copy:
-        wider = [
-            r
-            for box in permute.ranked_boxes(problem, target)
-            for r in permute.recipes(problem, box, target, (128, 256, 512))
-        ]
+        boxes = permute.ranked_boxes(problem, target)
+        wider = [recipe for box in boxes for recipe in permute.recipes(problem, box, target, (128, 256, 512))]
     else:
         wider = [p.tiling for variants in tile.search(tile.Structure(problem, target), 20, 16) for p in variants]
-    others = [
-        Candidate("kernels", r.name, 0, r) for r in rng.sample(wider, min(len(wider), 8 if problem.is_copy else 4))
-    ]
-    return list({c.name: c for c in (*offers[:2], *rng.sample(offers[2:], min(2, len(offers[2:]))), *others)}.values())
+    return [offer.recipe for offer in offers] + wider
 
 
-def prepare(job: tuple[Case, Target, bool]) -> tuple[str, Offers]:
-    case, target, libraries_only = job
+def generated(family: str, problem: Problem, target: Target, rng: random.Random) -> list[Candidate]:
+    """The model's favourite, and some that it would pass over: mostly those that it thinks well of."""
+    found = recipes(family, problem, target)
+    picked = [found[int(len(found) ** share) - 1] for share in (0, *(rng.random() for _ in range(4))) if found]
+    return list({recipe.name: Candidate("kernels", recipe.name, 0, recipe) for recipe in picked}.values())
+
+
+def prepare(job: tuple[Case, Target, list[str]]) -> tuple[str, Offers]:
+    case, target, families = job
     rng, tensors = random.Random(case.name), case.tensors
     specification = definition_of(case.subscripts, Options(), tensors, False).specification
     request = specification.request(
         [t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False
     )
     planning = Planning(request, target, Options(), {}, find_paths(request, "auto")[0])
-    offers: Offers = defaultdict(list)
+    router, offers = planning.router, defaultdict[Problem, list[Candidate]](list)
     for node in planning.steps:
-        routes = planning.router.routes([child.tensor for child in node.children], node.tensor)
-        staged = sorted((r for r in routes if r.form != "direct"), key=lambda r: planning.router.cost(r.tasks))
-        for route in [r for r in routes if r.form == "direct"] + staged[: 3 if libraries_only else 1]:
+        routes = router.routes([child.tensor for child in node.children], node.tensor)
+        staged = sorted((route for route in routes if route.form != "direct"), key=lambda r: router.cost(r.tasks))
+        for route in [route for route in routes if route.form == "direct"] + staged[:3]:
             task = route.tasks[route.main]
-            if (
-                task.candidate.recipe
-                and "workspace" not in task.candidate.name
-                and task.candidate.seconds < SLOWEST_SECONDS[task.candidate.engine]
-            ):
-                offers[task.problem].append(task.candidate)
-    if libraries_only:
-        return case.name, {problem: [c for c in found if c.engine != "kernels"] for problem, found in offers.items()}
-    program = planning.program(planning.choose().chosen)
-    direct = [
-        r.tasks[0] for n in planning.steps for r in planning.router.routes([c.tensor for c in n.children], n.tensor)
-    ]
-    bounds = {
-        t.problem: t.candidate.seconds for t in direct if t.candidate.name == "tile" and t.candidate.seconds < 1e-3
+            offer = task.candidate
+            if offer.recipe and not offer.is_fallback and offer.seconds < SLOWEST_SECONDS[offer.engine]:
+                offers[task.problem].append(offer)
+    if families:
+        chosen = planning.program(planning.choose().chosen).tasks
+        problem = max(chosen, key=lambda task: task.candidate.seconds).problem
+        if len(planning.steps) == 1:
+            problem = router.problem([child.tensor for child in node.children], node.tensor)
+        ours = [candidate for family in families for candidate in generated(family, problem, target, rng)]
+        for source in {spec.source for candidate in ours for spec in kernels.specs(problem, candidate.recipe)}:
+            compile_cubin(source, target.architecture)
+        offers[problem] += ours
+    # The general kernel is timed beside the tiled ones, which are its rivals.
+    return case.name, {
+        problem: [offer for offer in found if "tile" in families or not offer.name.startswith("general")]
+        for problem, found in offers.items()
     }
-    chosen = [t.problem for t in program.tasks if t.problem.stages or len(program.tasks) == 1]
-    for problem in dict.fromkeys([*chosen[:2], *sorted(bounds, key=lambda p: -bounds[p])[:1]]):
-        if problem.is_copy or problem.stages or problem in bounds:
-            offers[problem] += generated(problem, target, rng)
-    for problem, candidates in offers.items():
-        for candidate in candidates:
-            for launch in kernels.specs(problem, candidate.recipe) if candidate.engine == "kernels" else ():
-                compile_cubin(launch.source, target.architecture)
-    return case.name, dict(offers)
 
 
 class CandidateTimer:
@@ -150,22 +152,15 @@ class CandidateTimer:
 def main() -> None:
     parser = harness.new_parser(__doc__)
     parser.add_argument("timings", type=Path)
-    parser.add_argument("cases", type=Path, nargs="*")
     parser.add_argument("--seconds", type=float, default=200, help="stop after this long")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--libraries-only", action="store_true", help="skip our kernels, which take long to compile")
-    arguments = parser.parse_intermixed_args()
+    parser.add_argument("--families", nargs="*", choices=FAMILIES, default=FAMILIES, help="ours, beside the libraries")
+    arguments = parser.parse_args()
     deadline, target = time.monotonic() + arguments.seconds, get_device(0).target
-    listed = [case for path in arguments.cases for case in read_cases(path)]
-    cases = [*listed, *itertools.islice(random_cases(arguments.seed), max(len(listed) // 2, 100))]
-    random.Random(arguments.seed).shuffle(cases)
-    cases += itertools.islice(random_cases(arguments.seed + 1000), 2000)
+    jobs = [(case, target, arguments.families) for case in itertools.islice(random_cases(arguments.seed), 2000)]
     rows = []
     with multiprocessing.get_context("spawn").Pool(max(1, (os.cpu_count() or 1) - 1)) as pool:
-        prepared, timer = (
-            pool.imap_unordered(prepare, [(case, target, arguments.libraries_only) for case in cases]),
-            CandidateTimer(),
-        )
+        prepared, timer = pool.imap_unordered(prepare, jobs), CandidateTimer()
         try:
             for name, offers in prepared:
                 for problem, candidates in offers.items():

@@ -4,12 +4,18 @@ import math
 import random
 import string
 from collections.abc import Iterator
+from functools import partial
 
 from tensorops import TensorOpsError
 from tensorops.cli.cases import Case, make_case
 from tensorops.core.dtypes import ITEMSIZE
 
 _TYPES = ["float32"] * 4 + ["float64"] * 3 + ["bfloat16", "float16", "complex64", "complex128"]
+_MATRIX_TYPES = ["bfloat16"] * 3 + ["float32"] * 3 + ["float64"] * 2 + ["complex64", "complex128"]
+# The powers of two near which a product's batch, rows, columns and sum may lie.
+Scales = list[list[int]]
+_THIN = [[0, 0, 3, 8, 18], [2, 5, 10, 14, 20], [0, 2, 4, 6, 10], [0, 2, 4, 6, 10, 18]]
+_THICK = [[0, 0, 0, 3, 7, 10], [6, 8, 11, 13, 17], [5, 6, 7, 9, 12], [5, 6, 7, 9, 12, 15]]
 
 
 def _factorise(rng: random.Random, size: float, modes: int) -> list[int]:
@@ -29,9 +35,8 @@ def _permutation(rng: random.Random, dtype: str) -> Case:
     return _case([rng.sample(list(extents), len(extents)) for _ in range(2)], extents, dtype)
 
 
-def _product(rng: random.Random, dtype: str) -> Case:
+def _product(rng: random.Random, dtype: str, scales: Scales = _THIN, is_weighted: bool = False) -> Case:
     """Batch, rows, columns and sum, each of some modes; either in the order of matrices, or scrambled."""
-    scales = [[0, 0, 3, 8, 18], [2, 5, 10, 14, 20], [0, 2, 4, 6, 10], [0, 2, 4, 6, 10, 18]]
     labels, extents, groups = iter(string.ascii_letters), {}, []
     for scale in scales:
         power = rng.choice(scale) * rng.uniform(0.7, 1.2)
@@ -43,6 +48,9 @@ def _product(rng: random.Random, dtype: str) -> Case:
     for pair in ((rows, summed), (columns, summed), (rows, columns)):
         term = batch + [mode for group in rng.sample(pair, 2) for mode in group]
         terms.append(rng.sample(term, len(term)) if is_scrambled else term)
+    if is_weighted:  # An elementwise factor of an operand or of the result, which lacks some of its modes.
+        like = rng.choice(terms)
+        terms.insert(2, [mode for mode in like if rng.random() < 0.7] or like)
     return _case(terms, extents, dtype)
 
 
@@ -59,7 +67,10 @@ def _chain(rng: random.Random, dtype: str) -> Case:
 def random_cases(seed: int) -> Iterator[Case]:
     rng = random.Random(seed)
     for number in range(10**9):
-        make, dtype = rng.choice([_permutation, _product, _product, _product, _product, _chain]), rng.choice(_TYPES)
+        if rng.random() < 0.5:
+            make, dtype = partial(_product, scales=_THICK, is_weighted=rng.random() < 0.15), rng.choice(_MATRIX_TYPES)
+        else:
+            make, dtype = rng.choice([_permutation, *[_product] * 4, _chain]), rng.choice(_TYPES)
         for _ in range(100):
             try:
                 case = make(rng, dtype)
@@ -68,6 +79,7 @@ def random_cases(seed: int) -> Iterator[Case]:
             extents, terms = case.extents, [*(tensor.modes for tensor in case.tensors), case.output]
             nbytes = ITEMSIZE[dtype] * sum(math.prod(extents[m] for m in term) for term in terms)
             least = 2**24 if number % 6 else 2**12
-            if least <= nbytes <= least * (48 if number % 6 else 4096) and math.prod(extents.values()) < 3e10:
+            is_quick = math.prod(extents.values()) * ITEMSIZE[dtype] ** 1.5 < 1e12
+            if least <= nbytes <= least * (48 if number % 6 else 4096) and is_quick:
                 yield case._replace(name=f"random_{seed}_{number}")
                 break
