@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,17 @@ from ..planner.request import Request
 from ..runtime.linking import Executable
 
 # Operands repeat a random pattern. Its length is a prime, so that it lines up with no axis and hides no wrong index.
-_PATTERN_LENGTH = 1_048_573
+_PATTERN_LENGTH = 65_521
 _ROUND_SECONDS = 1.5e-3
 _MAX_CALLS_IN_A_ROUND = 50
+_HOPELESS = 1.5
+
+
+def scratch_bytes(request: Request, compares: bool) -> int:
+    """What a timer holds, beside the programs' workspace."""
+    spans = [high - low for low, high in (layout.reach for layout in (*request.inputs, request.result))]
+    # To compare, it holds two results and their difference. On the host a pattern is repeated in a copy.
+    return sum(spans) + compares * max(4 * request.result.nbytes, *spans[:-1])
 
 
 class ProgramTimer:
@@ -100,6 +109,18 @@ class ProgramTimer:
         count = min(_MAX_CALLS_IN_A_ROUND, math.ceil(_ROUND_SECONDS / once))
         first = self._run(executable, count)
         return first if first > 1.15 * to_beat else min(first, *(self._run(executable, count) for _ in range(2)))
+
+    def race(self, executables: Sequence[Executable], rounds: int, round_seconds: float) -> list[float]:
+        """Each one's best time. They take turns, so that whatever disturbs the machine for a while slows them all."""
+        for executable in executables:  # Kernels are loaded on first use.
+            self._run(executable, 1)
+        best = [self._run(executable, 1) for executable in executables]
+        count = min(_MAX_CALLS_IN_A_ROUND, math.ceil(round_seconds / min(best)))
+        for turn in range(rounds):
+            for n, executable in enumerate(executables):
+                if best[n] < _HOPELESS * min(best) or (not turn and best[n] < round_seconds):
+                    best[n] = min(best[n], self._run(executable, count))
+        return best
 
     def result(self, executable: Executable) -> np.ndarray:
         """Run the program once. The result is refilled first, so that no earlier program's values remain in it."""

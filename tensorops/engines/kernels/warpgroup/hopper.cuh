@@ -96,6 +96,12 @@ INLINE void copy_box(void* shared, const void* map, const unsigned (&at)[5], Gat
 INLINE unsigned rounded_pair(float x, float y, BFloat) { unsigned z; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(z) : "f"(x), "f"(y)); return z; }
 INLINE unsigned rounded_pair(float x, float y, Half) { unsigned z; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(z) : "f"(x), "f"(y)); return z; }
 
+// As hardware.cuh's, with eight terms.
+INLINE void multiply_tile(double (&c)[4], const double (&a)[2][2], const double (&b)[2]) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3]) : "d"(a[0][0]), "d"(a[1][0]), "d"(a[0][1]), "d"(a[1][1]), "d"(b[0]), "d"(b[1]));
+}
+
 // A warpgroup starts 64 x 16 by 16 x 8 BLOCKS, into sums that each warp holds as multiply_tile does. An operand in
 // shared memory is named by a descriptor, and is ACROSS if its terms are not what lies side by side.
 #define START_PRODUCT(adds, operands, ...) \

@@ -123,11 +123,9 @@ def loads(
     move = Move(tensors, indices, own, terms, terms_first, 1)
     if method == Method.AS_DOUBLES or (method == Method.AS_PIECES and is_left):
         run = 1 if move.is_constant(lead) else span(lead, indices, terms_first, VECTOR_BYTES // lead.itemsize)
-        if len(tensors) == 1 and lead.dtype == problem.dtype:
-            return [move._replace(run=run)]
-        return [
-            move._replace(run=math.gcd(run, VECTOR_BYTES // dtypes.ITEMSIZE[problem.dtype]), loader=Loader.GATHERED)
-        ]
+        move = move._replace(run=math.gcd(run, VECTOR_BYTES // dtypes.ITEMSIZE[problem.dtype]))
+        is_plain = len(tensors) == 1 and lead.dtype == problem.dtype
+        return [move._replace(loader=way) for way in (Loader.COPIED if is_plain else Loader.GATHERED, Loader.PACKED)]
     swizzle = math.gcd(LINE_BYTES, 2 * parts * move.length)
     if swizzle < 32:
         return []

@@ -101,24 +101,34 @@ template <class Totals> INLINE void multiply_pieces(Totals& sums, Ring& ring, un
 }
 
 // Flipping a bit leaves the arithmetic units to the products.
-INLINE double read_double(const unsigned char* at, unsigned part, bool negates) {
-    unsigned long long bits = reinterpret_cast<const unsigned long long*>(at)[part] ^ (unsigned long long)negates << 63;
+INLINE double negated_if(double x, bool negates) {
+    const unsigned long long bits = reinterpret_cast<const unsigned long long&>(x) ^ (unsigned long long)negates << 63;
     return reinterpret_cast<const double&>(bits);
 }
 
+// Real terms 2t and 2t + 1 of the eight from `term` on. The units take terms in any order that both operands agree on.
+template <class Side> INLINE Vector<double, 2> read_doubles(const unsigned char* slot, unsigned own, unsigned term) {
+    const double* first = reinterpret_cast<const double*>(slot + place<Side>(own, (term + 2 * lane_quarter()) / PARTS));
+    if constexpr (Side::TERMS_FIRST || PARTS == 2) return *reinterpret_cast<const Vector<double, 2>*>(first);
+    else return {{first[0], first[Side::PITCH]}};
+}
+
 template <class Totals> INLINE void multiply_doubles(Totals& sums, Ring& ring, unsigned group, unsigned steps) {
-    const unsigned term = lane_quarter(), column = threadIdx.x % 32 / 4;
-    const unsigned left_part = term % PARTS, right_part = (term + column) % PARTS;
-    const bool negates_right = right_part && left_part != AWAITS_CONJUGATION<Right>;
+    const unsigned column = threadIdx.x % 32 / 4;
     _Pragma("unroll 1") for (unsigned step = 0; step < steps; step++, ring.advance()) {
         ring.await_operands();
-        EACH(k, DEPTH / 4) {
-            const unsigned at = 4 / PARTS * k + term / PARTS;
-            double left[ROW_BLOCKS][2][1];
-            EACH(r, ROW_BLOCKS) EACH(h, 2)
-                left[r][h][0] = read_double(ring.left() + place<Left>((group * ROW_BLOCKS + r) * 64 + lane_row(h), at), left_part, left_part && AWAITS_CONJUGATION<Left>);
+        EACH(k, DEPTH / 8) {
+            double left[ROW_BLOCKS][2][2];
+            EACH(r, ROW_BLOCKS) EACH(h, 2) {
+                const auto pair = read_doubles<Left>(ring.left(), (group * ROW_BLOCKS + r) * 64 + lane_row(h), 8 * k);
+                left[r][h][0] = pair.at[0], left[r][h][1] = negated_if(pair.at[1], AWAITS_CONJUGATION<Left>);
+            }
             EACH(j, COLUMNS / 8) {
-                const double right[1] = {read_double(ring.right() + place<Right>(8 / PARTS * j + column / PARTS, at), right_part, negates_right)};
+                const auto pair = read_doubles<Right>(ring.right(), (8 * j + column) / PARTS, 8 * k);
+                // As a real matrix, x + iy has the columns (x, -y) and (y, x).
+                const bool is_second = column % PARTS;
+                const double x = pair.at[0], y = negated_if(pair.at[1], PARTS == 2 && is_second == AWAITS_CONJUGATION<Right>);
+                const double right[2] = {is_second ? y : x, is_second ? x : y};
                 EACH(r, ROW_BLOCKS) multiply_tile(sums[r][j], left[r], right);
             }
         }

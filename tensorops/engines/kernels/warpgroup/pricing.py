@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 from .... import caches
 from ....core import dtypes
@@ -19,6 +20,16 @@ RATES = {Method.AS_HALVES: 2048, Method.AS_PIECES: 2048, Method.AS_DOUBLES: 128}
 _CACHE_BYTES_PER_CLOCK, _MEMORY_LATENCY_CLOCKS = 48, 1000
 
 
+class Traffic(NamedTuple):
+    """Of one tile."""
+
+    requests: float  # by warps
+    lines: float  # of the cache, that those touch
+    sectors: float  # in bytes
+    shortness: float  # a measure of how short its runs in memory are
+    wasted: float  # the bytes of its sectors that other tiles use
+
+
 def _stretch(tensor: Access, *parts: tuple[Order, int]) -> tuple[int, int]:
     """Of so many values of each index: the bytes that they cover, and how many of those lie side by side."""
     covered = []
@@ -33,10 +44,8 @@ def _stretch(tensor: Access, *parts: tuple[Order, int]) -> tuple[int, int]:
 
 
 @caches.bounded(4096)
-def _traffic(move: Move) -> tuple[float, float, float, float]:
-    """For one tile: warps' requests, the cache lines that those touch, the bytes of its sectors, and a measure
-    of how short its runs in memory are."""
-    requests = lines = sectors = shortness = 0.0
+def _traffic(move: Move) -> Traffic:
+    requests = lines = sectors = shortness = wasted = 0.0
     down = move.indices.own if move.terms_first else move.indices.terms
     for tensor in move.tensors:
         count = move.runs_per_thread * move.threads / 32 * move.run / move.span(tensor)
@@ -46,7 +55,8 @@ def _traffic(move: Move) -> tuple[float, float, float, float]:
         is_ragged = move.span(tensor) * tensor.itemsize < 16 and run > SECTOR_BYTES
         sectors += nbytes / run * (max(run, SECTOR_BYTES) + is_ragged * SECTOR_BYTES / 2)
         shortness += nbytes * min(4, SECTOR_BYTES / run)
-    return requests, lines, sectors, shortness
+        wasted += nbytes * max(0, SECTOR_BYTES / run - 1)
+    return Traffic(requests, lines, sectors, shortness, wasted)
 
 
 def terms_of(recipe: Recipe, target: Target) -> Terms:
@@ -72,7 +82,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
     terms["chain.slots"] = per_step * _MEMORY_LATENCY_CLOCKS / min(recipe.slots - 1, 4) * alone
 
     for move, own_tiles, other_tiles in ((left, down, across), (right, across, down)):
-        requests, lines, sectors, shortness = _traffic(move)
+        requests, lines, sectors, shortness, wasted = _traffic(move)
         nbytes = sum(problem.size(tensor) * tensor.itemsize for tensor in move.tensors)
         slots, way = batch * own_tiles * all_steps, move.way.name.lower()
         if move.way == Loader.PACKED:
@@ -84,6 +94,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
             terms["serial.pack_short_reads"] += slots * shortness * 0.3 * byte
         else:
             terms["memory.short_reads"] += slots * shortness * 0.5 * byte
+            terms["cache.wasted_reads"] += per_step * wasted / _CACHE_BYTES_PER_CLOCK
         if move.way == Loader.MAPPED:
             terms["serial.map"] += 1e-6
             terms["load.boxes"] += per_step * move.lines * max(1, move.length * 2 / move.swizzle)
@@ -109,11 +120,12 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
         terms["serial.splits"] = 2e-6 + recipe.splits * 4e-8
         terms["serial.split_sums"] = (2 * sums + written) * byte
         return terms
-    requests, lines, sectors, shortness = _traffic(result)
+    requests, lines, sectors, shortness, wasted = _traffic(result)
     strips = rows / result.own * ceil_div(right.own, result.terms)
     terms["memory.writes"] = written * byte
     terms["memory.short_writes"] = layout.tiles * strips * shortness * byte * 0.5
     terms["cache.writes"] = per_tile * strips * sectors / _CACHE_BYTES_PER_CLOCK
+    terms["cache.wasted_writes"] = layout.tiles * strips * wasted * byte
     terms[f"pipe.stores_{layout.groups}"] = per_tile * strips * sectors / 64
     terms["pipe.store_requests"] = per_tile * strips * requests * 4
     terms["pipe.store_lines"] = per_tile * strips * lines

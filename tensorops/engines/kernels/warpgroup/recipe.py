@@ -58,7 +58,10 @@ class Layout:
 
     def pitch(self, move: Move) -> int:
         """Of an operand's tile that threads read. The gap puts their elements in different banks."""
-        return move.length + (32 // dtypes.ITEMSIZE[self.problem.dtype] if move.terms_first else 4)
+        if self.product.method == Method.AS_DOUBLES:
+            # Eight terms fill half of the banks, so the next line must start in the other half.
+            return move.length + ((move.length * self.parts + 8) % 16 // self.parts if move.terms_first else 2)
+        return move.length + (8 // self.parts if move.terms_first else 4)
 
     def tile_bytes(self, move: Move) -> int:
         if move.swizzle:
@@ -106,6 +109,9 @@ class Layout:
         held = sum(move.held_registers for move in moves if move.way == Loader.GATHERED)
         loading = round_up(max(_LOADER_REGISTERS[move.way] for move in moves) + held, 8)
         even = 65536 // (128 * (1 + self.groups) * self.blocks_per_processor) // 8 * 8
+        # The compiler wants one instruction's sums to fit even before the registers have changed hands.
+        if method != Method.AS_DOUBLES and self.right.own * self.parts // 2 + _SPARE_REGISTERS > even:
+            return None
         if multiplying + 16 <= even and loading <= even:
             return even, even
         total = even * (1 + self.groups)
