@@ -16,6 +16,7 @@ from ..planner.planning import find_paths
 from ..planner.request import Request
 from ..program.steps import Choices, Path, Slices
 from ..runtime.linking import Executable
+from . import close_calls
 from .building import build
 from .definition import PlanDefinition
 from .placement import home_of, leading_adapter
@@ -109,4 +110,6 @@ class Compiler:
             choices = tune(request, gpu, options, paths)
             if choices is None and not self._kept:  # A plan describes its first binding, whatever later ones do.
                 self.was_tuned = False
+        elif choices is None:
+            choices = close_calls.decide(request, gpu, options, paths)
         return self._built.setdefault(key, build(request, gpu, options, paths, choices))

@@ -38,7 +38,7 @@ class ProgramTimer:
     """Times the programs for one request, and compares their results. Use it with the device current."""
 
     def __init__(self, request: Request, result: Layout, device: Device | None, precision: str) -> None:
-        self._result, self._stream = result, Stream(f"cuda:{device.index}") if device else None
+        self.result_layout, self._stream = result, Stream(f"cuda:{device.index}") if device else None
         self._place = (DEVICE_ARRAY, device.index) if device else (NUMPY, HOST)
         self._handle = self._stream.handle if self._stream else 0
         self._held: list[Any] = []
@@ -124,13 +124,13 @@ class ProgramTimer:
 
     def result(self, executable: Executable) -> np.ndarray:
         """Run the program once. The result is refilled first, so that no earlier program's values remain in it."""
-        self._fill(self._pointers[-1], self._result, 1.0)
+        self._fill(self._pointers[-1], self.result_layout, 1.0)
         self._run(executable, 1)
         pointer = self._pointers[-1]
         if self._stream:
-            _mirror, pointer = transfer.download_span(pointer, self._result, self._handle)
-        dtype = dtypes.to_numpy(dtypes.arithmetic(self._result.dtype))
-        return host_viewer(self._result)(pointer).astype(dtype).ravel("K")
+            _mirror, pointer = transfer.download_span(pointer, self.result_layout, self._handle)
+        dtype = dtypes.to_numpy(dtypes.arithmetic(self.result_layout.dtype))
+        return host_viewer(self.result_layout)(pointer).astype(dtype).ravel("K")
 
     @np.errstate(all="ignore")
     def agree(self, result: np.ndarray, reference: np.ndarray) -> bool:

@@ -1,39 +1,36 @@
 """Choosing by the clock: whole programs that differ in one node's route are timed against each other."""
 
-import json
 import math
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import store
 from ..arrays import HOST, NUMPY
 from ..core.options import Options
 from ..core.target import CPU
-from ..core.version import __version__
 from ..cuda import libraries
 from ..cuda.device import Device
-from ..engines.base import Compiled, Declined
 from ..planner.planning import Pick, Planning
 from ..planner.request import Request
 from ..planner.tree import Node
 from ..program.steps import Choices, Path
 from ..progress import progress_bar
-from ..runtime.linking import Executable, Offer, compile_offers, link, offers_of
-from . import budget
+from ..runtime.linking import Executable
+from . import budget, close_calls
 from .building import build, known_refusals
-from .timer import ProgramTimer
+from .contests import SPARE_BYTES, Entrants, Verdict
+from .timer import ProgramTimer, scratch_bytes
 
 # A route is timed if the model puts it within _SLACK times the best. The two counts bound the work for one node.
 _SLACK, _ROUTES_PER_NODE, _LIBRARY_VARIANTS = 2.5, 16, 8
 _LEAST_SHARE_OF_TIME = 0.03
 _LEAST_GAIN = 1.01
-# Scratch arrays may exceed memory_limit by this much, so that a small problem is tuned under any limit.
-_SPARE_BYTES = 4 * 2**20
+_ROUNDS, _ROUND_SECONDS = 3, 1.5e-3
+# The last word is a longer race against the untuned plan, which only a clear gain wins.
+_FINAL_ROUNDS, _FINAL_GAIN = 9, 1.02
 
 
 def environment(device: Device | None) -> dict[str, str]:
@@ -46,14 +43,12 @@ def environment(device: Device | None) -> dict[str, str]:
 
 def tune(request: Request, device: Device | None, options: Options, paths: Sequence[Path]) -> Choices | None:
     """The quickest choices that agree with the untuned plan, perhaps from the disk; None with no room to time any."""
-    settings = options.engine, options.precision, options.memory_limit
-    key = repr((__version__, environment(device), replace(request, names=()), settings, paths))
-    if remembered := store.read("tuning", key):
-        path, routes = json.loads(remembered)
-        return Choices(tuple(map(tuple, path)), tuple(map(tuple, routes)))
+    verdict = Verdict("tuning", environment(device), request, options, paths)
+    if remembered := verdict.read():
+        return remembered
     if not _has_room(request, device, options.memory_limit):
         return None
-    untuned = build(request, device, options, paths)
+    untuned = build(request, device, options, paths, close_calls.decide(request, device, options, paths))
     if not untuned.program.tasks:
         return untuned.program.choices
     with (
@@ -61,18 +56,15 @@ def tune(request: Request, device: Device | None, options: Options, paths: Seque
         closing(ProgramTimer(request, untuned.program.result, device, options.precision)) as timer,
     ):
         choices = _Tuner(request, device, options, untuned, timer).search(paths)
-    store.write("tuning", key, json.dumps(choices).encode())
+    verdict.write(choices)
     return choices
 
 
 def _has_room(request: Request, device: Device | None, limit: int | None) -> bool:
     """Whether the timer's scratch arrays fit. Smaller ones are not tried, because their times would mislead."""
-    spans = [high - low for low, high in (layout.reach for layout in (*request.inputs, request.result))]
-    # The timer also holds two results and their difference, and the random numbers that fill an operand.
-    filling = max(span + 24 * min(span // layout.itemsize, 2**20) for span, layout in zip(spans, request.inputs))
-    nbytes = sum(spans) + max(4 * request.result.nbytes, filling)
+    nbytes = scratch_bytes(request, compares=True)
     if limit is not None:
-        return nbytes <= limit + _SPARE_BYTES
+        return nbytes <= limit + SPARE_BYTES
     return device is not None or nbytes <= budget.SURELY_FREE_BYTES or nbytes <= budget.room(HOST, NUMPY)
 
 
@@ -90,7 +82,7 @@ class _Tuner:
         self._limit = math.inf if options.memory_limit is None else options.memory_limit
         self._timer = timer
         self._agreements: dict[Executable, bool] = {}
-        self._compiled: dict[Offer, Compiled | Declined] = {}
+        self._entrants = Entrants(request, device, options.memory_limit, timer)
 
     @cached_property
     def _reference(self) -> np.ndarray:
@@ -107,16 +99,16 @@ class _Tuner:
                     self._limit, pins, everywhere=True, to_beat=math.inf if pins else 1.5 * untuned.seconds
                 )
                 trial = decision and self._descend(planning, *decision)
-                if trial and self._beats(trial, best):
+                if trial and self._beats(trial.executable, best):
                     best = trial.executable
-        return best.program.choices
+        return (best.program if self._beats(best, self._untuned, _FINAL_ROUNDS, _FINAL_GAIN) else untuned).choices
 
-    def _beats(self, trial: _Trial, holder: Executable) -> bool:
+    def _beats(self, rival: Executable, holder: Executable, rounds: int = _ROUNDS, gain: float = _LEAST_GAIN) -> bool:
         """Time both programs again, because the best of many noisy timings is usually too low."""
-        if trial.executable.program.choices == holder.program.choices:
+        if rival.program.choices == holder.program.choices:
             return False
-        is_quicker = self._timer.seconds(trial.executable) * _LEAST_GAIN < self._timer.seconds(holder)
-        return is_quicker and self._agrees(trial.executable)
+        rival_seconds, holder_seconds = self._timer.race([rival, holder], rounds, _ROUND_SECONDS)
+        return rival_seconds * gain < holder_seconds and self._agrees(rival)
 
     def _agrees(self, executable: Executable) -> bool:
         if executable not in self._agreements:
@@ -136,7 +128,9 @@ class _Tuner:
                     {**best.chosen, node: pick} for pick in self._rivals(planning, node, totals, best.chosen[node])
                 ]
                 trials = self._trials(planning, options, best.seconds)
-                best = next((t for t in trials if t.seconds < best.seconds and self._beats(t, best.executable)), best)
+                best = next(
+                    (t for t in trials if t.seconds < best.seconds and self._beats(t.executable, best.executable)), best
+                )
             needed.update(best.chosen[node].sources)
         return best
 
@@ -166,15 +160,10 @@ class _Tuner:
         """Time a program for each option, quickest first. Those that are refused or exceed the limit are left out."""
         programs = [planning.program(chosen, is_tight=self._limit < math.inf) for chosen in options]
         self._progress.total += len(programs)
-        offers = [offer for program in programs for offer in offers_of(program) if offer not in self._compiled]
-        self._compiled |= compile_offers(offers, self._device, self._options.memory_limit)
         trials = []
-        for program, chosen in zip(programs, options):
-            code = [answer for offer in offers_of(program) if isinstance(answer := self._compiled[offer], Compiled)]
-            if len(code) == len(program.tasks) and program.result == self._untuned.program.result:
-                executable = link(program, code, len(self._request.inputs), self._device)
-                if executable.workspace_bytes <= self._limit and self._timer.has_room_for(executable):
-                    trials.append(_Trial(self._timer.seconds(executable, to_beat), executable, chosen))
-                    to_beat = min(to_beat, trials[-1].seconds)
+        for executable, chosen in zip(self._entrants.linked(programs), options):
+            if executable:
+                trials.append(_Trial(self._timer.seconds(executable, to_beat), executable, chosen))
+                to_beat = min(to_beat, trials[-1].seconds)
             self._progress.update()
         return sorted(trials, key=lambda trial: trial.seconds)

@@ -82,7 +82,7 @@ class Engine:
     compile: Callable[[Problem, Any, Any, int | None], Compiled | Declined]
     # Of compiling any offer. The engine is not asked about a problem that could not repay this.
     least_setup_seconds: float = 0.0
-    doubt: float = 1.2  # the factor by which its predicted times are often off, either way
+    doubt: float = 1.3  # the factor by which its predicted times are often off, either way
     fuses_steps: bool = False  # it takes problems that have `stages`
     offer_to_merge: Callable[[Problem], Candidate | None] | None = None  # for a tiny step, as a part of a run
     wants_matrices: bool = False  # copies that shape a step into matrices may make it quicker

@@ -244,4 +244,6 @@ def compile(problem: Problem, recipe: Call, device: Device, workspace_limit: int
     return Compiled((launch,), plan.workspace_bytes)
 
 
-ENGINE = Engine(name="cutensor", is_gpu=True, propose=propose, compile=compile, least_setup_seconds=_PLAN_SECONDS)
+ENGINE = Engine(
+    name="cutensor", is_gpu=True, propose=propose, compile=compile, least_setup_seconds=_PLAN_SECONDS, doubt=1.8
+)

@@ -112,7 +112,7 @@ class Planning:
         routes = self.router.merged([child.tensor for child in node.children], node.tensor)
         return [self._pick(route, node.children) for route in routes]
 
-    def _picks(self, node: Node) -> list[Pick]:
+    def picks(self, node: Node) -> list[Pick]:
         if node not in self._routes:
             router, inputs = self.router, [child.tensor for child in node.children]
             routes = router.routes(inputs, node.tensor)
@@ -125,7 +125,7 @@ class Planning:
             self._routes[node] = picks
         return self._routes[node]
 
-    def _settle(self, pick: Pick, everything: bool) -> list[Pick]:
+    def settle(self, pick: Pick, everything: bool) -> list[Pick]:
         """The pick with recipes in place of bounds, once for each offer that a search finds."""
         route, router = pick.route, self.router
         main = route.tasks[route.main]
@@ -135,7 +135,7 @@ class Planning:
         mains = router.searched(main) if everything or main.candidate.recipe is None else [main]
         return [self._pick(route._replace(tasks=(*before, task, *after)), pick.sources) for task in mains]
 
-    def _total(self, pick: Pick, totals: dict[Node, float]) -> float:
+    def total(self, pick: Pick, totals: dict[Node, float]) -> float:
         """The time of the pick and of all the steps that feed it."""
         return pick.seconds + sum([totals.get(source, 0.0) for source in pick.sources])
 
@@ -145,18 +145,18 @@ class Planning:
 
     def ranked(self, node: Node, totals: dict[Node, float], ceiling: float = math.inf) -> list[tuple[float, Pick]]:
         """Every pick for the node that might take less than `ceiling`, those kept for tuning too; quickest first."""
-        hopeful = [rough for rough in self._picks(node) if self._total(rough, totals) <= ceiling]
-        found = {pick.route.name: pick for rough in hopeful for pick in self._settle(rough, everything=True)}
-        return sorted(((self._total(pick, totals), pick) for pick in found.values()), key=lambda entry: entry[0])
+        hopeful = [rough for rough in self.picks(node) if self.total(rough, totals) <= ceiling]
+        found = {pick.route.name: pick for rough in hopeful for pick in self.settle(rough, everything=True)}
+        return sorted(((self.total(pick, totals), pick) for pick in found.values()), key=lambda entry: entry[0])
 
     def _options(self, node: Node, pin: str | None, allowance: float) -> list[Pick]:
         merged = self._merged(node)
         if pin and not any(pick.route.name == pin for pick in merged):
-            alike = [pick for pick in self._picks(node) if pin.startswith(pick.route.family)]
-            for pick in (pick for rough in alike for pick in self._settle(rough, everything=True)):
+            alike = [pick for pick in self.picks(node) if pin.startswith(pick.route.family)]
+            for pick in (pick for rough in alike for pick in self.settle(rough, everything=True)):
                 if pick.route.name == pin and pick.route.extra_bytes <= allowance:
                     return [pick]
-        return merged or self._picks(node)
+        return merged or self.picks(node)
 
     def choose(
         self,
@@ -174,7 +174,7 @@ class Planning:
         """
         names = dict(pins)
         pinned = ((node, names[i]) for i, node in enumerate(self.steps) if i in names and not self._merged(node))
-        self._search_ahead(p for node, pin in pinned for p in self._picks(node) if pin.startswith(p.route.family))
+        self._search_ahead(p for node, pin in pinned for p in self.picks(node) if pin.startswith(p.route.family))
         options = {node: self._options(node, names.get(i), allowance) for i, node in enumerate(self.steps)}
         if self._is_large and not everywhere and not self._search_in_waves(options, allowance, to_beat):
             return None
@@ -183,7 +183,7 @@ class Planning:
             if self.steps and totals[self.steps[-1]] > to_beat:
                 return None
             unsearched = [
-                (n, chosen[n]) for n in (self.steps if everywhere else self._used(chosen)) if chosen[n].has_bounds
+                (n, chosen[n]) for n in (self.steps if everywhere else self.used(chosen)) if chosen[n].has_bounds
             ]
             if not unsearched:
                 return decision
@@ -193,7 +193,7 @@ class Planning:
         """`doubts` has seconds to add to some picks, by their identity."""
         chosen, totals = decision = Decision({}, {})
         for node, picks in options.items():
-            priced = ((max(p.extra_bytes, allowance), self._total(p, totals) + doubts.get(id(p), 0), p) for p in picks)
+            priced = ((max(p.extra_bytes, allowance), self.total(p, totals) + doubts.get(id(p), 0), p) for p in picks)
             _, totals[node], chosen[node] = min(priced, key=lambda entry: entry[:2])
         return decision
 
@@ -205,7 +205,7 @@ class Planning:
         """Put what a search finds in the place of each of these bounds."""
         self._search_ahead(pick for _, pick in wanted)
         for node, rough in wanted:
-            settled = [pick for pick in self._settle(rough, False) if not pick.route.candidate.tuning_only]
+            settled = [pick for pick in self.settle(rough, False) if not pick.route.candidate.tuning_only]
             options[node] = [pick for pick in options[node] if pick is not rough] + settled
 
     def _search_in_waves(self, options: Picks, allowance: float, to_beat: float) -> bool:
@@ -220,7 +220,7 @@ class Planning:
             wave: dict[int, tuple[Node, Pick]] = {}
             for _ in range(_GUESSES):
                 chosen = self._decide(options, allowance, doubts).chosen
-                fresh = {id(p): (n, p) for n in self._used(chosen) if (p := chosen[n]).has_bounds and id(p) not in wave}
+                fresh = {id(p): (n, p) for n in self.used(chosen) if (p := chosen[n]).has_bounds and id(p) not in wave}
                 wave |= fresh
                 doubts |= {key: doubts[key] + pick.seconds * (_DISAPPOINTMENT - 1) for key, (_, pick) in fresh.items()}
             self._search(options, list(wave.values()))
@@ -228,7 +228,7 @@ class Planning:
             options[node] = [p for p in picks if not p.has_bounds or p.sources == node.children]
         return True
 
-    def _used(self, chosen: dict[Node, Pick]) -> list[Node]:
+    def used(self, chosen: dict[Node, Pick]) -> list[Node]:
         needed = set(self.steps[-1:])
         for node in reversed(self.steps):
             if node in needed:
@@ -236,7 +236,7 @@ class Planning:
         return [node for node in self.steps if node in needed]
 
     def program(self, chosen: dict[Node, Pick], is_tight: bool = False) -> Program:
-        used = self._used(chosen)
+        used = self.used(chosen)
         boundary = self._boundary
         middle: Sequence[Task] = [task for node in used for task in chosen[node].route.tasks] or [boundary.empty_sum()]
         last: list[Task] = []
@@ -277,8 +277,13 @@ def _lone_exponent(request: Request, target: Target) -> list[Task]:
 
 @caches.bounded(8)
 def _planning(request: Request, target: Target, options: Options, refusals: frozenset[Any], path: Path) -> Planning:
-    """Remembered, since a request with a limit on memory is planned without one first."""
     return Planning(request, target, options, dict(refusals), path)
+
+
+def planning_of(request: Request, target: Target, options: Options, refusals: Refusals, path: Path) -> Planning:
+    """Remembered, since a request with a limit on memory is planned without one first."""
+    steering = Options(engine=options.engine, precision=options.precision)
+    return _planning(request, target, steering, frozenset(refusals.items()), path)
 
 
 def modes_of(request: Request) -> tuple[list[paths.Modes], paths.Modes, list[int]]:
@@ -321,8 +326,7 @@ def plan_program(
         fitting = [program.seconds for program in programs if program.workspace_bytes <= limit]
         if fitting and not frugal and fitting[0] * request.calls < _STEP_PLANNING_SECONDS * len(path):
             break
-        steering = Options(engine=options.engine, precision=options.precision)
-        planning = _planning(request, target, steering, frozenset(refusals.items()), path)
+        planning = planning_of(request, target, options, refusals, path)
         # Repeated steps are dropped only from the finished program.
         to_beat = math.inf if frugal or request.aliases else min(fitting, default=math.inf)
         for allowance in [0] if frugal else [math.inf, limit, limit / 2, limit / 4, 0]:

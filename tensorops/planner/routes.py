@@ -13,7 +13,7 @@ from ..core.options import Options
 from ..core.problem import Problem, Scaling, normalised
 from ..core.target import Target
 from ..engines import ENGINES, engines_on
-from ..engines.base import Candidate, Declined, Engine
+from ..engines.base import Candidate, Declined, Engine, multiply_adds
 from ..program.steps import Buffer, Reference, Task
 from . import searches
 from .request import Request
@@ -26,6 +26,8 @@ Refusals = Mapping[str | tuple[str, Problem, str], str]
 STAGING_SECONDS = 2e-3
 # In a large network a library's call costs this much extra, because it splits the CUDA graph in two.
 _GRAPH_BREAK_SECONDS, _FEW_OPERANDS = 1.5e-5, 8
+# In multiply-adds for each byte moved.
+_LARGE_MATRICES = 4
 
 
 class Route(NamedTuple):
@@ -61,6 +63,12 @@ def _propose(engine: str, problem: Problem, target: Target, search: bool) -> lis
     if reason := needs.declined(engine, {tensor.dtype for tensor in problem.tensors}, target):
         return Declined(reason)
     return searches.search(engine, problem, target) if search else ENGINES[engine].propose(problem, target, False)
+
+
+def _has_batch_innermost(problem: Problem) -> bool:
+    """Only large matrices count, since one tile can hold many small ones."""
+    is_large = len(problem.inputs) == 2 and multiply_adds(problem) > _LARGE_MATRICES * problem.bytes_moved
+    return is_large and any(tensor.modes[0] in problem.groups[0] for tensor in problem.tensors if tensor.modes)
 
 
 class Router:
@@ -203,8 +211,12 @@ class Router:
         if tasks and tasks[0].problem.is_plain_copy:
             tasks = [task for task in tasks if task.candidate.keeps_bits] or tasks
         routes = [Route("direct", (task,)) for task in tasks]
-        # Copies can make BLAS quicker, since it needs matrices. Other engines get copies only if they have declined.
-        engines = [e for e in self._engines if e.wants_matrices or e.name not in accepted]
+        # Copies can make BLAS quicker, since it needs matrices. Other engines get copies only if they have declined,
+        # or if a tile of one matrix would use a sliver of each sector of memory.
+        is_scattered = self.target.is_gpu and bool(tasks) and _has_batch_innermost(tasks[0].problem)
+        engines = [
+            e for e in self._engines if e.wants_matrices or e.name not in accepted or (is_scattered and e.fuses_steps)
+        ]
         if tasks:
             best = min(self.cost(route.tasks) for route in routes)
             # A forced GPU engine that takes the step directly gets no copies, since another engine would make them.

@@ -11,6 +11,7 @@ from ..core.problem import Problem
 from ..core.process_limits import usable_cores
 from ..cuda import libraries
 from ..cuda.device import Device
+from ..cuda.streams import beside_captures
 from ..engines import ENGINES
 from ..engines.base import Candidate, Compiled, Declined
 from ..engines.passes import OnHost
@@ -56,7 +57,7 @@ def compile_offers(
             return candidate.recipe.compile(problem, workspace_limit)
         if device and candidate.engine in NEEDS and (reason := libraries.unmet(candidate.engine, device.target)):
             return Declined(reason, always=True)
-        with device.current() if device else nullcontext():
+        with device.current() if device else nullcontext(), beside_captures() if device else nullcontext():
             return ENGINES[candidate.engine].compile(problem, candidate.recipe, device, workspace_limit)
 
     distinct = list(dict.fromkeys(offers))
