@@ -61,8 +61,8 @@ class Doubts:
         for pick in planning.picks(node):
             if not pick.route.candidate.is_fallback and self._might_win(pick, node):
                 kinds[_kind(pick)].append(pick)
-        for alike in kinds.values():
-            offers = self._settled(min(alike, key=lambda pick: pick.seconds))
+        for kind, alike in kinds.items():
+            offers = [pick for pick in self._settled(min(alike, key=lambda pick: pick.seconds)) if _kind(pick) == kind]
             for turn, pick in enumerate(offers[:_OFFERS_OF_A_KIND]):
                 is_new = pick.route.name != holder.route.name and self._might_win(pick, node)
                 if is_new and (changes := self._with_recipes({node: pick})):

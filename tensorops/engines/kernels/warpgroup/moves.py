@@ -93,7 +93,10 @@ class Move(NamedTuple):
 
     @property
     def held_registers(self) -> int:
-        """Those that hold a thread's share of the tile, if it is gathered."""
+        """Those that hold a thread's share of the tile, or its addresses if it is copied."""
+        if self.way == Loader.COPIED:
+            is_matrix = all(len(steps(self.tensors[0], order)) == 1 for order in self.indices[1:])
+            return self.runs_per_thread * (1 if is_matrix else 2)
         loads = ((self.span(t), 1 if self.is_constant(t) else self.span(t), t.itemsize) for t in self.tensors)
         return self.runs_per_thread * sum(self.run // span * ceil_div(width * size, 4) for span, width, size in loads)
 

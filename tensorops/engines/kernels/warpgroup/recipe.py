@@ -104,9 +104,9 @@ class Layout:
         numbers = self.row_blocks * self.right.own * self.parts // (2 if method == Method.AS_HALVES else 1)
         if method == Method.AS_PIECES:
             numbers += self.row_blocks * self.left.terms * self.parts // 4 * self.pieces
-        factors = self.result._replace(tensors=self.result.tensors[1:]).held_registers
-        multiplying = round_up(numbers + factors + _SPARE_REGISTERS + 16 * (method == Method.AS_DOUBLES), 8)
-        held = sum(move.held_registers for move in moves if move.way == Loader.GATHERED)
+        factors = self.result._replace(tensors=self.result.tensors[1:], loader=Loader.GATHERED).held_registers
+        multiplying = round_up(numbers + factors + _SPARE_REGISTERS + 32 * (method == Method.AS_DOUBLES), 8)
+        held = sum(move.held_registers for move in moves if move.way in (Loader.COPIED, Loader.GATHERED))
         loading = round_up(max(_LOADER_REGISTERS[move.way] for move in moves) + held, 8)
         even = 65536 // (128 * (1 + self.groups) * self.blocks_per_processor) // 8 * 8
         # The compiler wants one instruction's sums to fit even before the registers have changed hands.
