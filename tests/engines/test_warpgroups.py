@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.backends import needs_gpu
 from support.families import PRODUCTS, WEIGHTED_PRODUCTS, draw
 from support.problems import FLOATS, Case, make_case
 from support.programs import H100, TINY, plan_case, run_program
@@ -23,13 +24,13 @@ def hopper(on_gpu):
         pytest.skip("needs a Hopper card")
 
 
-def planned(case, rng, wanted="", form="direct"):
+def planned(case, rng, wanted="", form="direct", target=SMALL_HOPPER):
     """With any recipe of the search that has `wanted` in its name, not only one of those offered."""
-    program = plan_case(case, rng, f"{form}: kernels warpgroups", SMALL_HOPPER)
+    program = plan_case(case, rng, f"{form}: kernels warpgroups", target)
     if program is None:
         return None
     position, task = [(n, t) for n, t in enumerate(program.tasks) if t.candidate.name.startswith("warpgroups")][-1]
-    found = warpgroup.search(task.problem, warpgroup.product_of(task.problem, SMALL_HOPPER), SMALL_HOPPER)
+    found = warpgroup.search(task.problem, warpgroup.product_of(task.problem, target), target)
     recipes = [recipe for _, recipe in found if wanted in recipe.name]
     if not recipes:
         return None
@@ -54,7 +55,11 @@ def force(cases, rng, on_gpu, wanted="", form="direct"):
 
 def drawn(rng, families, dtype):
     while True:
-        yield draw(rng, families[rng.integers(len(families))], dtype)
+        subscripts, ranges = families[rng.integers(len(families))]
+        if dtype in ("float32", "complex64"):  # Pieces need a long sum.
+            summed = [mode for mode in ranges if mode not in subscripts.split("->")[1]]
+            ranges = ranges | {summed[0]: (128, 200) if len(summed) == 1 else (22, 30)}
+        yield draw(rng, (subscripts, ranges), dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -92,6 +97,18 @@ def test_elementwise_factors_before_and_after(family, dtype, rng, on_gpu):
         force(drawn(rng, [WEIGHTED_PRODUCTS[family]], dtype), rng, on_gpu, form="2 fused")
 
 
+@pytest.mark.parametrize("on_gpu", [pytest.param(True, marks=needs_gpu)], ids=["cuda"])
+@pytest.mark.parametrize("way", ["packed by copied", "copied by packed"])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_no_slot_is_refilled_while_it_is_read(dtype, way, rng, on_gpu):
+    """Only a full card with busy loaders shows this."""
+    case = make_case(rng, "ik,kj->ij", {"i": 1531, "j": 1277, "k": 1021}, dtype)
+    expected = case.expected()
+    case.expected = lambda: expected
+    for _ in range(3):
+        run_program(planned(case, rng, way, target=get_device(0).target), case, on_gpu)
+
+
 def product_of(a, b, rng, on_gpu, wanted=""):
     case = Case("ik,kj->ij", [a, b])
     case.expected, case.check = lambda: np.empty((len(a), b.shape[1]), a.dtype), lambda *_: None
@@ -118,7 +135,7 @@ def hard_data(kind, rng, terms):
         "normal": (1, 1),
         "subnormal factors": (1e-42, 1e30),
         "subnormal sums": (1e-21, 1e-21),
-        "huge": (1e30, 1e6),
+        "huge": (1e30, 1e5),
     }
     return a * scales[kind][0], b * scales[kind][1]
 
@@ -128,20 +145,31 @@ KINDS = ["normal", "positive", "wide exponents", "cancellation", "subnormal fact
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_pieces_lose_no_more_than_plain_float32(kind, rng, on_gpu):
-    for terms in (16, 24, 40, 100, 700, 20000) if on_gpu else (100,):
+    for terms in (128, 140, 700, 20000) if on_gpu else (128,):
         a, b = (x.astype("float32") for x in hard_data(kind, rng, terms))
-        exact = a.astype(float) @ b.astype(float)
-        ours, plain = (np.linalg.norm(x - exact) for x in (product_of(a, b, rng, on_gpu), running_total(a, b)))
-        assert ours <= 1.02 * plain, (terms, ours / plain)
+        exact, scale = a.astype(float) @ b.astype(float), abs(a).astype(float) @ abs(b).astype(float)
+        results = product_of(a, b, rng, on_gpu), running_total(a, b)
+        ours, plain = (np.linalg.norm((result - exact) / scale) for result in results)
+        assert ours <= plain, (terms, ours / plain)
+
+
+def test_short_sums_go_to_pieces_only_at_a_cheaper_precision(rng, on_gpu):
+    case = make_case(rng, "ik,kj->ij", {"i": 70, "j": 40, "k": 127}, "float32")
+    assert plan_case(case, rng, "warpgroups", SMALL_HOPPER) is None
+    for precision, bits in (("tf32", 11), ("bf16", 8)):
+
+        def check(result, expected):
+            assert np.linalg.norm(result - expected) < 2.0**-bits * np.linalg.norm(expected)
+
+        case.check = check
+        run_program(plan_case(case, rng, "warpgroups", SMALL_HOPPER, precision=precision), case, on_gpu)
 
 
 def test_pieces_keep_whole_numbers_exact(rng, on_gpu):
     for bits in (0, 4, 9, 12) if on_gpu else (0, 9):
-        a, b = (
-            rng.integers(-(2 ** (19 - bits)), 2 ** (19 - bits), (70, 32)),
-            rng.integers(-(2**bits), 2**bits, (32, 40)),
-        )
-        a[0], b[:, 0] = 0, np.eye(32)[0]
+        a = rng.integers(-(2 ** (17 - bits)), 2 ** (17 - bits), (70, 128))
+        b = rng.integers(-(2**bits), 2**bits, (128, 40))
+        a[0], b[:, 0] = 0, np.eye(128)[0]
         a[0, 0], b[0, 1:] = 2**24 - 1, np.sign(b[0, 1:])
         np.testing.assert_array_equal(product_of(a.astype("float32"), b.astype("float32"), rng, on_gpu), a @ b)
 

@@ -16,13 +16,20 @@ from .product import Method, Product, as_product
 COMPILE_SECONDS = 0.7
 # Thinner products waste most of a tile, and smaller ones end before the pipeline has filled.
 _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_TERMS, _LEAST_SECONDS = 32, 8, 16, 2e-6
+# The units cut a sum short where float32 would round it. Pieces make up for that by rounding less often, which takes
+# a sum this long if its terms' sizes differ widely.
+_LEAST_TERMS_OF_EXACT_PIECES = 128
 _MOST_INDEX = 2**30
 _OFFERS = 4
 
 
+def _has_exact_pieces(problem: Problem, product: Product) -> bool:
+    return product.method == Method.AS_PIECES and problem.precision == "full"
+
+
 def _bound(problem: Problem, product: Product, target: Target, work: float) -> float:
     """The seconds that a good recipe might take. The planner uses this to decide whether a search is worth its time."""
-    products = 6 if product.method == Method.AS_PIECES and problem.precision == "full" else 1
+    products = 6 if _has_exact_pieces(problem, product) else 1
     arithmetic = work * products / (0.75 * RATES[product.method] * target.clocks_per_second)
     # A tile holds one element of a batch, so it uses little of each sector if the batch lies innermost.
     scattered = (problem.size(t) * 16 for t in problem.tensors if t.modes and t.modes[0] in product.batch)
@@ -38,7 +45,8 @@ def product_of(problem: Problem, target: Target) -> Product | None:
         return None
     columns, rows = sorted(problem.volume(side.modes) for side in product.sides)
     parts, terms = 1 + dtypes.is_complex(problem.dtype), problem.volume(problem.summed)
-    is_thick = rows >= _LEAST_ROWS and columns * parts >= _LEAST_COLUMNS and terms * parts >= _LEAST_TERMS
+    least_terms = _LEAST_TERMS_OF_EXACT_PIECES if _has_exact_pieces(problem, product) else _LEAST_TERMS
+    is_thick = rows >= _LEAST_ROWS and columns * parts >= _LEAST_COLUMNS and terms * parts >= least_terms
     return product if is_thick and max(rows, terms, problem.volume(product.batch)) < _MOST_INDEX else None
 
 

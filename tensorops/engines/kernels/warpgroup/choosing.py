@@ -10,7 +10,7 @@ from ....core.target import Target
 from ....core.units import ceil_div, round_up
 from ...costs import predict
 from . import moves
-from .moves import Indices
+from .moves import Indices, Loader
 from .pricing import terms_of
 from .product import Method, Order, Product, ordered, orders, volume
 from .recipe import MOST_SLOTS, Layout, Recipe
@@ -20,6 +20,8 @@ _MOST_COLUMNS = {Method.AS_HALVES: 256, Method.AS_PIECES: 128, Method.AS_DOUBLES
 # Real terms in a step, the usual number first.
 _DEPTHS = {Method.AS_HALVES: (64, 32, 16), Method.AS_PIECES: (32, 16), Method.AS_DOUBLES: (16, 24, 32, 8)}
 _RESERVED_SHARED_BYTES = 1024
+# Threads' loads pass through the first-level cache, which has what shared memory leaves. These sizes leave it enough.
+_SPARING_BYTES, _ENOUGH_SLOTS = (164 * 1024, 196 * 1024), 3
 _LEAST_STEPS_IN_A_SPLIT = 4
 _ARRANGEMENTS_SEARCHED = 3
 
@@ -84,9 +86,18 @@ def _layouts(problem: Problem, arrangement: Arrangement, shape: Shape) -> Iterat
             yield layout
 
 
+def _slots(layout: Layout, target: Target) -> int:
+    def fitting(shared_bytes: int) -> int:
+        room = min(shared_bytes, target.shared_bytes) // layout.blocks_per_processor - _RESERVED_SHARED_BYTES
+        return min(MOST_SLOTS, (room - layout.shared_bytes(0)) // layout.slot_bytes)
+
+    is_in_bulk = {layout.left.way, layout.right.way} <= {Loader.PACKED, Loader.MAPPED}
+    sparing = (slots for slots in map(fitting, () if is_in_bulk else _SPARING_BYTES) if slots >= _ENOUGH_SLOTS)
+    return next(sparing, fitting(target.shared_bytes))
+
+
 def _priced(layout: Layout, target: Target, variant: int) -> list[Priced]:
-    room = target.shared_bytes // layout.blocks_per_processor - _RESERVED_SHARED_BYTES
-    slots = min(MOST_SLOTS, (room - layout.shared_bytes(0)) // layout.slot_bytes)
+    slots = _slots(layout, target)
     blocks, steps = target.processors * layout.blocks_per_processor, layout.counts[3]
     if slots < 2 or layout.tiles * steps >= 2**30:
         return []

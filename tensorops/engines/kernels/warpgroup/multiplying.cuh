@@ -132,6 +132,8 @@ template <class Totals> INLINE void multiply_doubles(Totals& sums, Ring& ring, u
                 EACH(r, ROW_BLOCKS) multiply_tile(sums[r][j], left[r], right);
             }
         }
+        // The last reads may still be queued, and the copy engine would not wait for them.
+        if constexpr (IN_BULK<Left> || IN_BULK<Right>) publish_shared();
         ring.release(ring.slot);
     }
 }
@@ -144,7 +146,7 @@ INLINE float part_of(Complex<float> z, unsigned part) { return part ? z.im : z.r
 // Pieces cannot hold an infinity, and their scale brings overflow nearer. Either shows in the sums, and those that
 // are not finite are taken again in plain arithmetic. `corner.term` is the first column.
 template <class Value, class Totals> INLINE void mend(Totals& sums, const Arguments& arguments, Corner corner, unsigned first, unsigned end) {
-    constexpr unsigned BLOCKS = COLUMNS / 8, WIDTH = 2 / PARTS, SUBTOTAL = 256;
+    constexpr unsigned BLOCKS = COLUMNS / 8, WIDTH = 2 / PARTS, SUBTOTAL = 32;
     float probe = 0;
     EACH(r, ROW_BLOCKS) EACH(j, BLOCKS) EACH(i, 4) probe += sums[r][j][i] * 0;
     if (probe == 0) return;

@@ -79,6 +79,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
     terms[f"pipe.{word}_one_group"] = products * 0.1 * (layout.groups == 1) * alone
     terms["pipe.two_slots"] = products * 0.2 * (recipe.slots == 2)
     terms["pipe.tiles"] = per_tile * 400 * alone
+    starves_cache = layout.shared_bytes(recipe.slots) * layout.blocks_per_processor > 196 * 1024
     terms["chain.slots"] = per_step * _MEMORY_LATENCY_CLOCKS / min(recipe.slots - 1, 4) * alone
 
     for move, own_tiles, other_tiles in ((left, down, across), (right, across, down)):
@@ -102,6 +103,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
             digits = sum(len(steps(tensor, move.indices.terms)) - 1 for tensor in move.tensors)
             terms[f"load.{way}_requests"] += per_step * requests * 4
             terms[f"load.{way}_lines"] += per_step * lines
+            terms["load.starved_lines"] += per_step * lines * starves_cache
             terms["load.digits"] += per_step * digits * 20 * (1 if move.terms_first else move.runs_per_thread) * alone
             terms[f"pipe.{way}_{word}"] += per_step * requests
         if move.way == Loader.GATHERED:
