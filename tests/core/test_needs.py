@@ -50,6 +50,8 @@ LACKING = [
     ("kernels", replace(COMPLETE, driver=(12, 9)), "NVRTC 13.0 is for CUDA 13"),
     ("kernels", having("nvrtc", (12, 3), 12), "NVRTC 12.3 is too old, since 12.4 or later is needed"),
     ("tiled kernels", replace(COMPLETE, architecture=75), "sm_80"),
+    ("warpgroups", replace(COMPLETE, architecture=89), "sm_90"),
+    ("warpgroups", replace(COMPLETE, architecture=100), "sm_90"),
     ("overlap in graphs", CUDA_12, "CUDA 12.3"),
     ("overlap in graphs", replace(COMPLETE, architecture=89), "sm_90"),
     ("cublas", having("cublas"), "cuBLAS was not found"),

@@ -23,7 +23,7 @@ CARDS |= {100: (228, True), 120: (100, False)}
 
 def offered(target, rng):
     """Each kind of kernel, by the words of its route; None where the card is not offered that kind."""
-    extents = {"i": 300, "j": 200, "k": 64}
+    extents, large = {"i": 300, "j": 200, "k": 64}, {"i": 600, "j": 400, "k": 400}
     jobs = [
         (make_case(rng, "ik,kj->ij", extents, "bfloat16", scaled=True), "general", "full"),
         (make_case(rng, "ijk,k->j", extents, "complex128"), "general", "full"),
@@ -35,6 +35,7 @@ def offered(target, rng):
         (replace(make_case(rng, "ik,kj->ij", extents, "int8"), options={"dtype": "int32"}), "int8 matrices", "full"),
         (draw(rng, FAMILIES["long sum"], "float32"), "tile", "full"),
         (draw(rng, CHAINS["plaquette"], "complex64"), "fused", "full"),
+        *((make_case(rng, "ik,kj->ij", large, t), "warpgroups", "full") for t in ("bfloat16", "float32", "float64")),
     ]
     ring = request_for(make_case(rng, "ab,bc,cd,da->", dict.fromkeys("abcd", 3), "float32"))
     tiny = plan_program(replace(ring, calls=1), target, Options(), find_paths(ring, "auto"), {})
@@ -56,7 +57,9 @@ def test_offered_kernels_compile(architecture):
     specs.append(any_shape.transposition(Problem((70, 90), (across,), along, "float32"), target.processors))
     specs.append(any_shape.multiplication(Problem((70, 90), (across, along), along, "float32"), target.processors))
     tiled = {"tile", "permute"} if architecture >= 80 else set()
-    assert {spec.name for spec in specs} == {"general", "merged", "grouped", "transpose", "multiply", *tiled}
+    tiled |= {"product"} if architecture == 90 else set()
+    names = {spec.name for spec in specs} - {"pack", "add_splits"}
+    assert names == {"general", "merged", "grouped", "transpose", "multiply", *tiled}
     for spec in specs:
         assert spec.shared_bytes <= target.shared_bytes - 1024
         assert nvrtc.compile_cubin(spec.source, architecture).startswith(b"\x7fELF")
