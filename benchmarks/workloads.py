@@ -3,7 +3,7 @@
 import math
 import random
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from tensorops import TensorOpsError
@@ -54,6 +54,21 @@ def _product(rng: random.Random, dtype: str, scales: Scales = _THIN, is_weighted
     return _case(terms, extents, dtype)
 
 
+def _layer(rng: random.Random, dtype: str) -> Case:
+    """A product as models have them: few modes of round extents, with heads or positions between the others."""
+    labels, extents, groups = iter(string.ascii_letters), {}, []
+    for counts in ((0, 1, 1, 2), (1, 1, 2), (1, 1, 2), (1, 1, 1, 2)):
+        group = {next(labels): rng.choice([1, 1, 3]) << rng.randint(3, 10) for _ in range(rng.choice(counts))}
+        extents |= group
+        groups.append(list(group))
+    batch, rows, columns, summed = groups
+    terms = [rng.sample(modes, len(modes)) for modes in (rows + summed, columns + summed, rows + columns)]
+    for term in terms:
+        for mode in batch:
+            term.insert(rng.randrange(len(term)), mode)
+    return _case(terms, extents, dtype)
+
+
 def _chain(rng: random.Random, dtype: str) -> Case:
     subscripts = rng.choice(
         ["nab,nbc,ncd->nad", "ai,bj,nij->nab", "nq,nqa,nqb->nab", "na,nab,nb->n", "abc,na,nib->nic"]
@@ -67,7 +82,10 @@ def _chain(rng: random.Random, dtype: str) -> Case:
 def random_cases(seed: int) -> Iterator[Case]:
     rng = random.Random(seed)
     for number in range(10**9):
-        if rng.random() < 0.5:
+        make: Callable[[random.Random, str], Case]
+        if (share := rng.random()) < 0.25:
+            make, dtype = _layer, rng.choice(["bfloat16", "bfloat16", "float16", "float32"])
+        elif share < 0.6:
             make, dtype = partial(_product, scales=_THICK, is_weighted=rng.random() < 0.15), rng.choice(_MATRIX_TYPES)
         else:
             make, dtype = rng.choice([_permutation, *[_product] * 4, _chain]), rng.choice(_TYPES)

@@ -264,7 +264,8 @@ def test_exported_programs_hold_only_standard_operations(cpu_calls, rng):
     ("subscripts", "shapes", "dtype", "is_ours"),
     [
         ("ik,kj->ij", [(4096, 4096)] * 2, "bfloat16", False),
-        ("bki,bjk->bij", [(16, 1024, 1024)] * 2, "float32", False),
+        ("bki,bjk->bij", [(16, 1024, 1024)] * 2, "float64", False),
+        ("bki,bjk->bij", [(16, 1024, 1024)] * 2, "float32", True),
         ("akb,ckd->dbca", [(6, 7, 8), (5, 7, 3)], "float32", False),
         ("ij,ij,j->ij", [(8000, 8000), (8000, 8000), (8000,)], "float32", False),
         ("ij,j->i", [(8000, 8000), (8000,)], "float32", False),

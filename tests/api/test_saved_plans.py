@@ -54,7 +54,11 @@ def test_the_quickest_wins_but_only_if_it_agrees(agrees, device, rng, fresh_cach
     def by_a_clock_that_dislikes_the_untuned(self, executable, to_beat=None):
         return 1.0 if executable.program.choices == untuned._program.choices else 0.5
 
+    def race(self, executables, rounds, round_seconds):
+        return list(map(self.seconds, executables))
+
     monkeypatch.setattr(timer.ProgramTimer, "seconds", by_a_clock_that_dislikes_the_untuned)
+    monkeypatch.setattr(timer.ProgramTimer, "race", race)
     if not agrees:
         calls = iter(range(1000))
         monkeypatch.setattr(timer.ProgramTimer, "result", lambda self, executable: np.array([1.0 + next(calls)]))

@@ -94,10 +94,15 @@ def cutensor_terms(problem: Problem, target: Target) -> Terms:
         firsts = [problem.extents[group[0]] for group in problem.groups[1:3] if len(group) > 1]
         terms["pipe.ragged_modes"] = arithmetic * 0.3 * sum(round_up(e, 128) / e - 1 for e in firsts if 32 < e < 512)
         terms["memory.many_modes"] = memory * 0.1 * max(0, len(problem.extents) - 3)
+        # Only the very smallest matrices have a kernel of their own. Each of the others takes a whole block.
+        terms["pipe.small_matrices"] = batch * (m * n > 16) * 300 / target.clocks_per_second
+        terms[f"memory.batched_vectors_of_{size}"] = memory * (batch > 1 and min(m, n) == 1)
         kind = "contraction"
     else:
         kind = "copy" if problem.is_copy else "reduction" if problem.summed else "elementwise"
         terms = {"serial.launch": 4e-6, f"memory.{kind}": memory}
+        is_broadcast = any(len(tensor.modes) < len(problem.extents) for tensor in problem.inputs)
+        terms[f"memory.broadcast_{problem.output.itemsize}"] = memory * is_broadcast
         terms["memory.scalar"] = memory * 4 / min(4, problem.output.itemsize) ** 2 * (not _is_aligned(problem))
     for tensor in problem.tensors:
         if modes := tensor.modes:
