@@ -5,7 +5,7 @@
 Needs SciPy and no GPU. Each family is fitted by robust least squares on the logarithm of the time, with
 extra weight on the differences between good candidates for one problem, since those decide the choice.
 The report is for a fifth of the cases, held out of a first fit; the weights written use them all.
-A family that has no timings keeps its weights.
+A term that no timing has keeps its weight.
 """
 
 import lzma
@@ -147,8 +147,10 @@ def main() -> None:
         [row for row in rows if row.case in held_out], fit_families([row for row in rows if row.case not in held_out])
     )
     lines = ['"""Weights of the cost model\'s terms, written by benchmarks/fit_costs.py."""', "", "WEIGHTS = {"]
-    for family, fitted in sorted((weights.WEIGHTS | fit_families(rows)).items()):
-        lines += [f'    "{family}": {{', *(f'        "{name}": {weight},' for name, weight in fitted.items()), "    },"]
+    fitted = fit_families(rows)
+    for family in sorted({*weights.WEIGHTS, *fitted}):
+        merged = sorted((weights.WEIGHTS.get(family, {}) | fitted.get(family, {})).items())
+        lines += [f'    "{family}": {{', *(f'        "{name}": {weight},' for name, weight in merged), "    },"]
     Path(weights.__file__).write_text("\n".join([*lines, "}", ""]))
 
 

@@ -100,11 +100,13 @@ def test_the_cost_model_can_describe_every_candidate_that_is_measured(monkeypatc
     monkeypatch.setattr(measure_costs, "compile_cubin", lambda source, architecture: b"")
     families = set()
     wanted = {"tile", "permute", "warpgroup", "general", "cublas", "cutensor"}
-    for case in itertools.takewhile(lambda _: families < wanted, itertools.islice(workloads.random_cases(0), 40)):
+    for case in itertools.islice(workloads.random_cases(0), 40):
         # Cases and offers travel between processes.
         job = pickle.loads(pickle.dumps((case, H100, measure_costs.FAMILIES)))
         _, offers = pickle.loads(pickle.dumps(measure_costs.prepare(job)))
         families |= {fit_costs.family_and_terms(p, offer, H100)[0] for p, own in offers.items() for offer in own}
+        if families == wanted:
+            break
     assert families == wanted
 
 

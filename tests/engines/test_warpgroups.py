@@ -158,7 +158,7 @@ def test_short_sums_go_to_pieces_only_at_a_cheaper_precision(rng, on_gpu):
     assert plan_case(case, rng, "warpgroups", SMALL_HOPPER) is None
     for precision, bits in (("tf32", 11), ("bf16", 8)):
 
-        def check(result, expected):
+        def check(result, expected, bits=bits):
             assert np.linalg.norm(result - expected) < 2.0**-bits * np.linalg.norm(expected)
 
         case.check = check
