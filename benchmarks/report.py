@@ -41,7 +41,7 @@ def print_table(suites: dict[str, Rows]) -> None:
 
 def draw(rows: Rows, file: str) -> None:
     series = {name: speedups(rows, [peer]) for peer, name in PEERS.items()} | {
-        "best of the five": speedups(rows, PEERS)
+        "the best of them": speedups(rows, PEERS)
     }
     series = {name: ratios for name, ratios in series.items() if ratios}
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
