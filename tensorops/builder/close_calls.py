@@ -1,6 +1,7 @@
 """Timing, briefly, the offers that the cost model cannot tell apart. `tune=True` goes much further."""
 
 import math
+import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
@@ -22,6 +23,8 @@ from .timer import ProgramTimer, scratch_bytes
 _LEAST_SECONDS, _MOST_SECONDS = 2.5e-5, 2.5e-2
 _FEWEST_TERMS, _MOST_OPERANDS = 2**20, 8
 _FEWEST_RIVALS, _MOST_RIVALS = 2, 8
+# No further step is searched for rivals once the planning has taken this long.
+_SEARCH_SECONDS = 0.7
 _ROUNDS, _ROUND_SECONDS = 3, 1e-3
 # The model's choice stays unless it is clearly beaten.
 _LEAST_GAIN = 1.02
@@ -48,6 +51,7 @@ def decide(request: Request, device: Device | None, options: Options, paths: Seq
     verdict = Verdict("close calls", device.target, request, options, paths)
     if remembered := verdict.read():
         return remembered
+    deadline = time.monotonic() + _SEARCH_SECONDS
     program = plan_program(request, device.target, options, paths, refusals)
     if not _LEAST_SECONDS < program.seconds < _MOST_SECONDS or not program.choices.routes:
         return None
@@ -58,7 +62,8 @@ def decide(request: Request, device: Device | None, options: Options, paths: Seq
         decision = planning.choose(pins=program.choices.routes)
         assert decision is not None
         # All of them are compiled side by side, so the wait is about that for one.
-        rivals = Doubts(planning, decision).rivals()[: max(_FEWEST_RIVALS, min(_MOST_RIVALS, usable_cores() - 1))]
+        count = max(_FEWEST_RIVALS, min(_MOST_RIVALS, usable_cores() - 1))
+        rivals = Doubts(planning, decision).rivals(lambda: time.monotonic() > deadline)[:count]
         if not rivals:
             return None
         with closing(ProgramTimer(request, program.result, device, options.precision)) as timer:

@@ -1,6 +1,6 @@
 """What an engine offers the planner, and what it compiles an offer to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ class Candidate:
     tuning_only: bool = False
     is_fallback: bool = False  # the same code as another offer, in less memory; not worth timing
     keeps_bits: bool = True  # if it is a plain copy; arithmetic on the way would rewrite the payload of a NaN
+    likeness: Hashable = None  # offers that share one differ so little that a brief timing takes only the first
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The picks that the cost model cannot tell from the ones that it chose."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from ..engines import ENGINES
@@ -11,9 +12,9 @@ from .tree import Node
 
 # A rival must have a chance to save these shares of its step's time, and of the program's.
 _LEAST_OF_STEP, _LEAST_OF_PROGRAM = 0.25, 0.08
-# A step is left alone if, at its worst, it takes no more than this many times as long as a copy of its bytes.
+# A step that takes at worst this many times as long as a copy of its bytes is worth no search and no compiling.
 _NEAR_FLOOR = 1.55
-_OFFERS_OF_A_KIND = 2
+_OFFERS_OF_A_KIND = 4
 
 
 class Rival(NamedTuple):
@@ -36,9 +37,13 @@ class Doubts:
     def __init__(self, planning: Planning, decision: Decision) -> None:
         self._planning, (self._chosen, self._totals) = planning, decision
 
-    def rivals(self) -> list[Rival]:
-        """The best of each kind come first, and among those the likeliest."""
-        found = (rival for node in self._planning.used(self._chosen) for rival in self._rivals_at(node))
+    def rivals(self, is_late: Callable[[], bool] = lambda: False) -> list[Rival]:
+        """The best of each kind come first, and among those the likeliest. The slowest step is searched first."""
+        found: list[Rival] = []
+        for node in sorted(self._planning.used(self._chosen), key=lambda node: -self._chosen[node].seconds):
+            found += self._rivals_at(node)
+            if is_late():
+                break
         return sorted(found, key=lambda rival: rival[:2])
 
     def _floor(self, task: Task) -> float:
@@ -55,15 +60,18 @@ class Doubts:
 
     def _rivals_at(self, node: Node) -> Iterator[Rival]:
         planning, holder = self._planning, self._chosen[node]
-        if _at_worst(holder) < _NEAR_FLOOR * self._floor(holder.route.tasks[holder.route.main]):
-            return
+        is_near_floor = _at_worst(holder) < _NEAR_FLOOR * self._floor(holder.route.tasks[holder.route.main])
         kinds = defaultdict(list)
         for pick in planning.picks(node):
-            if not pick.route.candidate.is_fallback and self._might_win(pick, node):
+            is_affordable = not is_near_floor or all(task.candidate.engine == "cublas" for task in pick.route.tasks)
+            if is_affordable and not pick.route.candidate.is_fallback and self._might_win(pick, node):
                 kinds[_kind(pick)].append(pick)
         for kind, alike in kinds.items():
-            offers = [pick for pick in self._settled(min(alike, key=lambda pick: pick.seconds)) if _kind(pick) == kind]
-            for turn, pick in enumerate(offers[:_OFFERS_OF_A_KIND]):
+            unlike: dict[object, Pick] = {}
+            for pick in self._settled(min(alike, key=lambda pick: pick.seconds)):
+                if _kind(pick) == kind:
+                    unlike.setdefault(pick.route.candidate.likeness or pick.route.name, pick)
+            for turn, pick in enumerate(islice(unlike.values(), _OFFERS_OF_A_KIND)):
                 is_new = pick.route.name != holder.route.name and self._might_win(pick, node)
                 if is_new and (changes := self._with_recipes({node: pick})):
                     yield Rival(turn, planning.total(pick, self._totals) - self._totals[node], changes)

@@ -33,8 +33,26 @@ def test_a_library_and_our_kernels_are_rivals_on_a_large_product():
     assert len({pick.route.name for pick in picks}) == len(picks) and not any(pick.has_bounds for pick in picks)
 
 
-def test_a_step_at_the_speed_of_memory_has_no_rivals():
+def test_a_step_at_the_speed_of_memory_has_only_rivals_that_need_no_compiling():
     assert not rivals_of(described("nij,njk->nik", [(3_000_000, 3, 3)] * 2, "float32"), H100)[2]
+    planning, chosen, rivals = rivals_of(described("k,k->", [(40_000_000,)] * 2, "float64"), H100)
+    picks = [chosen[planning.steps[0]], *(rival.changes[planning.steps[0]] for rival in rivals)]
+    assert [pick.route.candidate.engine for pick in picks[:2]] == ["kernels", "cublas"]
+
+
+def test_rival_tilings_differ_in_their_boxes():
+    shapes = [(20, 22, 19, 21), (23, 21, 18, 22)]
+    planning, _, rivals = rivals_of(described("amji,cbkm->kjicba", shapes, "float32"), H100)
+    offers = [rival.changes[planning.steps[0]].route.candidate for rival in rivals]
+    boxes = [offer.recipe.box for offer in offers if offer.name.startswith("tile")]
+    assert len(set(boxes)) == len(boxes) > 1
+
+
+def test_a_late_search_ends_after_the_slowest_step():
+    request = described("pqr,pi,qj->ijr", [(300, 200, 150), (300, 260), (200, 190)], "float64")
+    planning, _, rivals = rivals_of(request, H100)
+    hurried = Doubts(planning, planning.choose()).rivals(lambda: True)
+    assert 0 < len(hurried) < len(rivals)
 
 
 def test_copies_are_offered_to_our_kernels_where_the_batch_of_large_matrices_lies_innermost():

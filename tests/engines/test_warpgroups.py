@@ -98,15 +98,13 @@ def test_elementwise_factors_before_and_after(family, dtype, rng, on_gpu):
 
 
 @pytest.mark.parametrize("on_gpu", [pytest.param(True, marks=needs_gpu)], ids=["cuda"])
-@pytest.mark.parametrize("way", ["packed by copied", "copied by packed"])
-@pytest.mark.parametrize("dtype", ["float64", "complex128"])
-def test_no_slot_is_refilled_while_it_is_read(dtype, way, rng, on_gpu):
-    """Only a full card with busy loaders shows this."""
-    case = make_case(rng, "ik,kj->ij", {"i": 1531, "j": 1277, "k": 1021}, dtype)
-    expected = case.expected()
+def test_no_slot_is_refilled_while_it_is_read(rng, on_gpu):
+    """Only a full card shows this, and only if scattered copies hold up the reads of shared memory."""
+    case = make_case(rng, "bkcd,kijdac->ijab", {"k": 3, "i": 6, "j": 8} | dict.fromkeys("abcd", 53), "float64")
+    expected = np.einsum(case.subscripts, *case.operands, optimize=True)
     case.expected = lambda: expected
-    for _ in range(3):
-        run_program(planned(case, rng, way, target=get_device(0).target), case, on_gpu)
+    for _ in range(4):
+        run_program(planned(case, rng, "1 of 64x56x16, copied by packed", target=get_device(0).target), case, on_gpu)
 
 
 def product_of(a, b, rng, on_gpu, wanted=""):

@@ -59,7 +59,13 @@ def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]
         return [Candidate("kernels", "tile", _bound(structure), None, setup_seconds=COMPILE_SECONDS)]
     offers = {
         tiling.name: Candidate(
-            "kernels", tiling.name, seconds, tiling, tiling.workspace_bytes(problem), COMPILE_SECONDS
+            "kernels",
+            tiling.name,
+            seconds,
+            tiling,
+            tiling.workspace_bytes(problem),
+            COMPILE_SECONDS,
+            likeness=tiling.box,
         )
         for variants in search(structure, *(_FUSED_EFFORT if len(structure.stages) > 2 else _EFFORT))
         for seconds, tiling in variants[:_OFFERS_PER_FINALIST]
