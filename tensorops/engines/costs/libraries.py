@@ -94,7 +94,9 @@ def cutensor_terms(problem: Problem, target: Target) -> Terms:
         firsts = [problem.extents[group[0]] for group in problem.groups[1:3] if len(group) > 1]
         terms["pipe.ragged_modes"] = arithmetic * 0.3 * sum(round_up(e, 128) / e - 1 for e in firsts if 32 < e < 512)
         # A short one makes the tiles narrow, and each reads the other operand again.
-        terms[f"pipe.narrow_tiles_{problem.inputs[0].itemsize}"] = arithmetic * sum(128 / max(e, 32) - 1 for e in firsts if e < 128)
+        terms[f"pipe.narrow_tiles_{problem.inputs[0].itemsize}"] = arithmetic * sum(
+            128 / max(e, 32) - 1 for e in firsts if e < 128
+        )
         terms["memory.many_modes"] = memory * 0.1 * max(0, len(problem.extents) - 3)
         # Only the very smallest matrices have a kernel of their own. Each of the others takes a whole block.
         terms["pipe.small_matrices"] = batch * (m * n > 16) * 300 / target.clocks_per_second
