@@ -35,9 +35,9 @@ def test_a_library_and_our_kernels_are_rivals_on_a_large_product():
 
 def test_a_step_at_the_speed_of_memory_has_only_rivals_that_need_no_compiling():
     assert not rivals_of(described("nij,njk->nik", [(3_000_000, 3, 3)] * 2, "float32"), H100)[2]
-    planning, chosen, rivals = rivals_of(described("k,k->", [(40_000_000,)] * 2, "float64"), H100)
+    planning, chosen, rivals = rivals_of(described("bik,bkj->bij", [(10_000, 32, 32)] * 2, "float64"), H100)
     picks = [chosen[planning.steps[0]], *(rival.changes[planning.steps[0]] for rival in rivals)]
-    assert [pick.route.candidate.engine for pick in picks[:2]] == ["kernels", "cublas"]
+    assert [pick.route.candidate.engine for pick in picks] == ["kernels", "cublas"]
 
 
 def test_rival_tilings_differ_in_their_boxes():
