@@ -22,6 +22,9 @@ def semirings() -> None:
         plan = to.plan("ik,kj->ij", a, b, semiring=semiring)
         ours = seconds(partial(plan, a, b))
         print(f"4096^3 {semiring}: {1e3 * ours:.1f} ms, {gemm / ours:.0%} of float32 gemm's rate")
+    for deviation in (10, 100):
+        a, b = deviation * torch.randn(2, 4096, 4096, device="cuda")
+        print(f"  on normal values of deviation {deviation}: {1e3 * seconds(partial(plan, a, b)):.1f} ms")
 
 
 def slices() -> None:

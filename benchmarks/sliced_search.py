@@ -1,7 +1,7 @@
 """Paths found with their slices, beside cotengra's annealed and sliced search. The search needs no GPU.
 
 python benchmarks/sliced_search.py                     (circuits and lattices, their largest tensors cut 128-fold)
-python benchmarks/sliced_search.py --only 35q --run --device cuda      (also the calls, and their memory)
+python benchmarks/sliced_search.py --only 35q --run --device cuda      (also the calls' memory)
 python benchmarks/sliced_search.py --only 35q --cuquantum 64MiB        (beside cuQuantum under this limit)
 
 cotengra anneals the best of 128 greedy paths with its default schedule. Our memory_limit is the peak of its tree.
@@ -11,6 +11,7 @@ import argparse
 import itertools
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,12 @@ from harness import add_run_options, append_row, new_parser
 
 import tensorops as to
 from tensorops.cli.cases import Case, make_case, read_cases
-from tensorops.cli.timing import seconds, timed
+from tensorops.cli.timing import steady_seconds, timed
 from tensorops.core.units import parse_bytes
 
 _CIRCUITS = ((5, 6, 14), (5, 7, 12), (5, 8, 12))  # rows, columns and layers
 _LATTICES = ("square_10x10_d4", "square_20x20_d2", "peps_norm_6x6_d3", "cubic_6x5x4_d2")
+_MOST_SECONDS = 40  # A call that is predicted to take longer is not run.
 
 
 def circuit(rows: int, columns: int, layers: int) -> Case:
@@ -67,19 +69,20 @@ def largest_tensor(case: Case) -> int:
     return cotengra.einsum_tree(case.subscripts, *(x.shape for x in case.tensors), optimize=case.path).max_size()
 
 
-def peak_bytes(call: Callable[[], Any], device: str) -> int:
+def peak_of(call: Callable[[], Any], device: str) -> tuple[int, Any]:
+    """The most bytes that the call holds, and its result."""
     if device == "cpu":
         tracemalloc.start()
-        call()
+        result = call()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return peak
+        return peak, result
     import torch
 
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    call()
-    return torch.cuda.max_memory_allocated() - before
+    result = call()
+    return torch.cuda.max_memory_allocated() - before, result
 
 
 def operands_of(case: Case, device: str) -> Sequence[Any]:
@@ -98,10 +101,16 @@ def beside_cotengra(case: Case, given: argparse.Namespace) -> Iterator[dict[str,
     row = {"limit": limit, "flops": plan.flops, "arithmetic": plan.flops / (2 * tree.contraction_cost())}
     row |= {"seconds to plan": our_seconds, "time": our_seconds / their_seconds}
     if given.run:
-        call, on_their_tree = partial(plan, *operands), partial(make(optimize=tree), *operands)
-        row["seconds to call"], result = timed(call, given.device)
-        row["peak"], row["peak on their tree"] = (peak_bytes(f, given.device) / limit for f in (call, on_their_tree))
-        row["difference"] = float(abs(on_their_tree() / result - 1))
+        plans, results = {"peak": plan}, []
+        with suppress(MemoryError):  # Their tree may need years.
+            plans["peak on their tree"] = make(optimize=tree)
+        for name, own in plans.items():
+            if sum(step.seconds for step in own.steps) < _MOST_SECONDS:
+                peak, result = peak_of(partial(own, *operands), given.device)
+                row[name] = peak / limit
+                results.append(result)
+        if len(results) == 2:
+            row["difference"] = float(abs(results[1] / results[0] - 1))
     yield row
 
 
@@ -112,9 +121,9 @@ def beside_cuquantum(case: Case, given: argparse.Namespace) -> Iterator[dict[str
     limit, operands = parse_bytes(given.cuquantum, "--cuquantum"), operands_of(case, "cuda")
 
     def row(who: str, planning: float, flops: float, call: Callable[[], Any]) -> dict[str, Any]:
-        first, result = timed(call, "cuda")
-        times = {"seconds to plan": planning, "first call": first, "later call": seconds(call, "cuda")}
-        return {"who": who, "flops": flops, **times, "magnitude": float(abs(result))}
+        first, (peak, result) = timed(partial(peak_of, call, "cuda"), "cuda")
+        times = {"seconds to plan": planning, "first call": first, "later call": steady_seconds(call, "cuda")}
+        return {"who": who, "flops": flops, **times, "peak": peak / limit, "magnitude": float(abs(result))}
 
     planning, plan = timed(partial(to.plan, case.subscripts, *operands, memory_limit=limit))
     yield row("tensorops", planning, plan.flops, partial(plan, *operands))
@@ -129,7 +138,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="take the cases whose name contains this")
     parser.add_argument("--cut", type=int, default=128, help="the factor on the largest tensor")
     parser.add_argument("--seed", type=int, default=0, help="of cotengra's search")
-    parser.add_argument("--run", action="store_true", help="also time the calls and measure their memory")
+    parser.add_argument("--run", action="store_true", help="also run the calls and measure their memory")
     parser.add_argument("--cuquantum", metavar="LIMIT", help="compare with cuQuantum under this limit on memory")
     parser.set_defaults(device="cpu")
     given = parser.parse_args()

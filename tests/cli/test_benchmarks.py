@@ -73,6 +73,11 @@ def test_whole_programs(rows_of):
     assert [(row["name"], row.get("right")) for row in rows] == [("start-up", None), ("dmrg", True), ("fno", True)]
 
 
+def test_sliced_search(rows_of):
+    (row,) = rows_of("sliced_search.py", "--run", "--cut", "2")
+    assert row["difference"] < 1e-3 and row["flops"] > 0
+
+
 def test_small_calls(run):
     lines = run("small_calls.py", "--small", "--only", "tensordot,einsum,gemm_batched").splitlines()
     assert [line.split()[-2] for line in lines[1:]] == ["3", "1", "2", "3"]
