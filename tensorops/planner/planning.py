@@ -275,15 +275,19 @@ def _lone_exponent(request: Request, target: Target) -> list[Task]:
     return [stripping.rescale(request, target, request.exponent, ())] if request.exponent else []
 
 
-@caches.bounded(8)
 def _planning(request: Request, target: Target, options: Options, refusals: frozenset[Any], path: Path) -> Planning:
     return Planning(request, target, options, dict(refusals), path)
+
+
+# A sliced network has dozens of short phases, which must not push its long one out.
+_long_planning, _short_planning = caches.bounded(8)(_planning), caches.bounded(64)(_planning)
 
 
 def planning_of(request: Request, target: Target, options: Options, refusals: Refusals, path: Path) -> Planning:
     """Remembered, since a request with a limit on memory is planned without one first."""
     steering = Options(engine=options.engine, precision=options.precision)
-    return _planning(request, target, steering, frozenset(refusals.items()), path)
+    remembered = _long_planning if len(path) > _FEW_STEPS else _short_planning
+    return remembered(request, target, steering, frozenset(refusals.items()), path)
 
 
 def modes_of(request: Request) -> tuple[list[paths.Modes], paths.Modes, list[int]]:
