@@ -184,12 +184,16 @@ class SliceLoop(Launch):
         kept, summed, scratch = self._counts(True), self._counts(False), workspace + self.scratch_offset
         with ExitStack() as stack:
             pipe = stack.enter_context(open_pipe(self.device, stream)) if any(t.slots for t in self.tensors) else None
-            *inputs, result = (
-                _MovingCursor(tensor, source, self.sizes, workspace, pipe)
+            *operands, _ = addresses[: len(self.tensors)]
+            inputs = {
+                n: _MovingCursor(tensor, addresses[n], self.sizes, workspace, pipe)
                 if pipe and tensor.slots
-                else _Cursor(tensor, source, self.sizes)
-                for tensor, source in zip(self.tensors, addresses)
-            )
+                else _Cursor(tensor, addresses[n], self.sizes)
+                for n, tensor in enumerate(self.tensors)
+                # Most of a network's operands are the same in every slice.
+                if n == len(operands) or tensor.slots or any(mode in kept or mode in summed for mode in tensor.term)
+            }
+            result = inputs.pop(len(operands))
             count = math.prod([*kept.values(), *summed.values()])
             progress = watched(count, "slices", self.seconds, stream if self.device else None)
             stack.callback(progress.close)
@@ -200,7 +204,8 @@ class SliceLoop(Launch):
                 total = _Total(self._piece(outer), [workspace + offset for offset in self.sums], scratch, stream)
                 for inner in self._starts(summed):
                     starts = outer | inner
-                    operands = [cursor.read(starts) for cursor in inputs]
+                    for position, cursor in inputs.items():
+                        operands[position] = cursor.read(starts)
                     target = total.vacant() if self.sums else destination
                     self._piece(starts).compute.run([*operands, target, *exponent], scratch, stream, alpha, beta)
                     if scale:
