@@ -14,7 +14,7 @@ from ..cuda.device import get_device
 from ..planner.paths.networks import horizon
 from ..planner.planning import find_paths
 from ..planner.request import Request
-from ..program.steps import Choices, Path, Slices
+from ..program.steps import Choices, Path, Program, Slices
 from ..runtime.linking import Executable
 from . import close_calls
 from .building import build
@@ -35,6 +35,7 @@ class Compiler:
         self._horizon = 0  # of the latest search for paths
         self._saved: tuple[Choices, dict[str, str]] | None = None
         self._kept: dict[tuple[Any, ...], Choices] = {}
+        self._last_on_host: tuple[Request, Program] | None = None
         self._built: WeakValueDictionary[tuple[Any, ...], Executable] = WeakValueDictionary()
 
     def restore(self, choices: Choices, made_in: dict[str, str], slices: Slices) -> None:
@@ -80,6 +81,13 @@ class Compiler:
             gpu = None if device == HOST else get_device(device)
             return build(request, gpu, self.options._replace(memory_limit=None), self.paths_for(request), frugal=frugal)
         return self.whole(request, device)
+
+    def on_host(self, request: Request) -> Program:
+        """The CPU's draft, to weigh against a GPU. The last one is kept, since a plan's first call asks again."""
+        last = self._last_on_host
+        if last is None or last[0] != request:
+            last = self._last_on_host = request, self.draft(request, HOST).program
+        return last[1]
 
     def within(self, request: Request, device: int, limit: int | None, limit_name: str) -> Executable:
         """In slices, if it would not fit whole or would run for long."""

@@ -53,7 +53,7 @@ class Fitting:
             return device
         if self.options.deterministic:  # Whether a GPU wins depends on whether CUDA has started.
             return HOST
-        return gpu_that_wins(self.compiler.draft(self.request(HOST, 1), HOST).program, self.inputs, calls)
+        return gpu_that_wins(self.compiler.on_host(self.request(HOST, 1)), self.inputs, calls)
 
     def _with_result(self, device: int) -> list[ArrayInfo]:
         return [*self.inputs, self.out or ArrayInfo(NUMPY, self.request(device).result, home_of(self.arrays))]
