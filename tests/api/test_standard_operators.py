@@ -24,7 +24,7 @@ class Model(torch.nn.Module):
         self.function, self.weights = function, torch.nn.ParameterList(weights)
 
     def forward(self, *inputs):
-        return self.function(*inputs, *self.weights)
+        return self.function(*inputs, *self.weights.parameters())
 
 
 def whole(*shape, dtype=torch.float32, low=-2):

@@ -130,10 +130,14 @@ import numpy as np, tensorops as to
 to.cuda.cublas.library = lambda: __import__("nvmath")
 a = np.ones((900, 900))
 plan = to.plan("ik,kj->ij", a, a, device="cuda")
-print((plan(a, a) == 900).all(), plan.explain())
+print((plan(a, a) == 900).all(), {step.engine for step in plan.steps})
+try:
+    to.plan("ik,kj->ij", a, a, device="cuda", engine="cublas")
+except ValueError as error:
+    print(error)
 """
     output = run_script(script)
-    assert output.startswith("True") and "cuBLAS was not found" in output
+    assert output.startswith("True {'kernels'}") and "cuBLAS was not found" in output
 
 
 def test_after_a_fork_the_error_says_why():

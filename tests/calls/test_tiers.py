@@ -214,14 +214,17 @@ def test_no_tier_changes_during_a_capture(hurried, monkeypatch):
 
 
 @needs_gpu
-def test_the_background_does_not_spoil_a_capture(hurried):
+def test_the_background_does_not_spoil_a_capture(hurried, monkeypatch):
     torch = pytest.importorskip("torch")
     a, graph = torch.randn(37, 41, 43, device="cuda"), torch.cuda.CUDAGraph()
     call_until_settled([lambda: to.contract("abc,abc->cb", a, a).cpu(), lambda: to.contract("abc->bac", a).cpu()])
+    is_capturing, run = threading.Event(), background._Member._run
+    monkeypatch.setattr(background._Member, "_run", lambda *given: is_capturing.wait(60) and run(*given))
     for _ in range(4):
         to.contract("abc->cab", a)
     with torch.cuda.graph(graph):
         assert background.is_busy()
+        is_capturing.set()
         doubled = a * 2
         settle()
     graph.replay()

@@ -4,16 +4,21 @@ import itertools
 import json
 import tracemalloc
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support.networks import lattice, sliced_tree
 from support.problems import ROOT, make_case
+from support.programs import H100, request_for
 
 import tensorops as to
 from tensorops.arrays import to_host
 from tensorops.builder import saved
+from tensorops.core.options import Options
 from tensorops.planner.paths import annealing
+from tensorops.planner.planning import find_paths
+from tensorops.planner.slices.schedule import choose_schedule
 
 
 def peak_of(plan, operands):
@@ -44,7 +49,7 @@ def test_a_path_found_with_its_slices_beats_slicing_the_best_path(device, rng):
     assert to_host(plan(*operands)) == pytest.approx(whole(*case.operands), 1e-12)
 
 
-def test_searched_slices_with_open_shared_and_lone_modes(device, rng):
+def awkward_network(rng):
     """With a mode in many operands, a scalar, a mode of extent 1, and a part that is joined to nothing."""
     terms = lattice(rng, 4, 2).subscripts[:-2].split(",")
     terms = [term + "Z" * (n % 3 == 0) + {1: "Y", 9: "XW", 14: "V"}.get(n, "") for n, term in enumerate(terms)]
@@ -52,6 +57,20 @@ def test_searched_slices_with_open_shared_and_lone_modes(device, rng):
     extents = dict.fromkeys("".join(terms), 5) | {"Z": 3, "Y": 2, "W": 1}
     case = make_case(rng, ",".join(terms) + "->YZW", extents, "int64", strided=True)
     case.operands[-3][...] = 3
+    return case
+
+
+def test_a_network_that_fits_may_still_be_outlined_in_several_phases(rng):
+    """Host operands that go to a GPU are outlined for streaming."""
+    request = request_for(awkward_network(rng))
+    request = replace(request, moved=tuple(range(len(request.inputs) + 1)))
+    for limit in (2**16, 2**18, 2**20):
+        options = Options(memory_limit=limit)
+        assert choose_schedule(request, H100, options, find_paths(request, "auto"), (), {}, "memory_limit")
+
+
+def test_searched_slices_with_open_shared_and_lone_modes(device, rng):
+    case = awkward_network(rng)
     plan = to.plan(case.subscripts, *case.operands, memory_limit=2**16, device=device)
     assert "slice(s)" in plan.explain() and plan.workspace_size <= 2**16
     case.check(plan(*case.operands), case.expected())

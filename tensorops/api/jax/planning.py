@@ -23,8 +23,8 @@ from .xla_costs import xla_seconds
 
 # What it costs to leave XLA: a callback into Python, and the fusions with the neighbouring operations that are lost.
 _CALL_SECONDS = 20e-6
-# Both times are estimates, so a near tie goes to XLA.
-_MARGIN = 1.05
+# XLA gets whatever lies within the model's usual error.
+_MARGIN = 1.15
 
 
 class Job:

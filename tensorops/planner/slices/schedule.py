@@ -122,10 +122,10 @@ def choose_schedule(
             return given if whole is best else [whole.choices.path]
     fits = best is not None and whole is best
     outline = choose_outline(request, target, options, [whole.choices.path] if whole and fits else given, slices)
-    if fits and whole:  # Its slices are only for streaming, or for Ctrl-C.
+    if fits and whole and len(outline.phases) == 1 and whole.seconds >= LONG_SECONDS:
+        # Its slices are only for streaming, or for Ctrl-C.
         slicer = Slicer(outline.phases[0].request, outline.path, target)
-        if len(outline.phases) == 1 and whole.seconds >= LONG_SECONDS:
-            outline = outline._replace(sizes=[slicer.at_least(whole.seconds, outline.sizes[0], slack=0.1)])
+        outline = outline._replace(sizes=[slicer.at_least(whole.seconds, outline.sizes[0], slack=0.1)])
     schedule, seconds = _confirmed(outline, target, options, refusals)
     if schedule is None and len(outline.phases) > 1:
         outline = choose_outline(request, target, options, [outline.path], (), in_one_phase=True)
