@@ -156,6 +156,18 @@ def test_every_way_of_a_product(dtype, vector_bytes, rng):
     assert {name.split()[0].rstrip(",") for name in seen} >= {"tiles", "lanes", "dots"} and len(seen) >= 15
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+def test_a_tall_matrix_times_a_vector(dtype, vector_bytes, rng):
+    for height in rng.integers(130, 700, 6).tolist():
+        a = guarded(rng, 21 * 2 * (height + 3) * np.dtype(dtype).itemsize).view(dtype).reshape(21, 2, -1)[..., 3:]
+        a[...], x = whole_numbers(rng, a.shape, dtype), placed(rng, whole_numbers(rng, [21], dtype))[0]
+        out = (backing := guarded(rng, a[0].nbytes)).view(dtype).reshape(2, height)
+        inputs = access(a, [0, 1, 2], 3, conj=dtypes.is_complex(dtype)), access(x, [0], 3)
+        problem = normalised(a.shape, inputs, access(out, [1, 2], 3), dtype)
+        for recipe in every_recipe(rng, problem, vector_bytes):
+            check(rng, problem, recipe, [a, x], out, backing, np.einsum("kij,k->ij", a.conj(), x))
+
+
 def test_narrow_floats_integers_and_booleans(vector_bytes, rng):
     for dtype in TYPES:
         if dtypes.KIND[dtype] in "biu" or dtype in dtypes.HALVES:

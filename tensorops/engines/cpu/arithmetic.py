@@ -25,8 +25,9 @@ from .views import viewer
 _BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
 # Once woken, BLAS's threads spin for a tenth of a second. That slows our own threads, and PyTorch's or PySCF's.
 _SPINNING_SECONDS = 1e-3
-# By the bytes of a vector. On 16 cores of a Xeon with AVX-512, OpenBLAS shared out its work worse than our loops.
-_SHARED_BLAS_SLOWDOWN = {16: 1.0, 32: 1.0, 64: 1.4}
+# By the bytes of a vector. OpenBLAS shares out its work worse than our loops: a little on two cores of an EPYC with
+# AVX2, and much on 16 of a Xeon with AVX-512.
+_SHARED_BLAS_SLOWDOWN = {16: 1.0, 32: 1.07, 64: 1.4}
 _Viewers = list[Callable[[int], np.ndarray]]
 
 

@@ -1,4 +1,5 @@
 // What the parts of the loops share. engines/cpu/compiled/records.py writes Program, Step, Tensor and Mode as words.
+// docs/cpu.md explains boxes, buffers, tables and the loops.
 #pragma once
 
 #include <stdbool.h>
@@ -15,7 +16,7 @@ enum { RECORD_VERSION = 2 };
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
 enum { MOST_MODES = 64, MOST_STEPS = 8, KEPT_SHAPES = 4, MOST_WOVEN_ROWS = 7, LINE_BYTES = 64 };
-enum { TILE_HEIGHT = 3, MOST_SLAB_VECTORS = 96 };  // both in vectors
+enum { TILE_HEIGHT = 3, TALL_HEIGHT = 8, MOST_SLAB_VECTORS = 96 };
 enum { COPY, TILES, LANES, DOTS };               // Step.loop
 enum { VECTORS, COLUMNS, OUTER, TERMS, ROLES };  // Mode.role: the table that lists a box's indices of the mode
 enum { UNSCALED, ALPHA, ALPHA_AND_BETA };        // Step.scaling
@@ -40,12 +41,13 @@ typedef struct {
 
 typedef struct {
     Word loop, vector_bytes, arithmetic, itemsize, scaling, is_conjugated[2];
-    Word vector_tensors;  // a bit for each tensor that is read or written in vectors
-    Word columns_are_inner, streams_a;
+    Word vector_tensors;        // a bit for each tensor that is read or written in vectors
+    Word columns_are_inner;     // tiles pass over all of b's columns before they take the next vectors of a
+    Word streams_a;             // tiles read a straight from memory
     Word panels, slab_vectors;  // the buffer for a's panels, and how many vectors it holds for each term; or 0
-    Word parts, part_stride;  // a long sum is cut into parts, each with a result of its own
-    Word sums_blocks;         // out's block stride leads from one job's part to the next
-    Word former;              // the buffer for what out held before
+    Word parts, part_stride;    // a long sum is cut into parts, each with a result of its own
+    Word sums_blocks;           // out's block stride leads from one job's part to the next
+    Word former;                // the buffer for what out held before
     Word mode_count;
     Tensor tensors[TENSORS];
     Mode modes[];
@@ -86,6 +88,7 @@ typedef struct {
     Table tables[ROLES];
     Table panel_terms;  // the terms again, with a's offsets those in a panel
     char *panels;
+    Word run_vectors;  // so many entries of the vectors' table lie side by side, and only the last may be short
     bool accumulates;
 } Product;
 

@@ -1,104 +1,99 @@
 // Copying a box, as runs or as square tiles that are transposed in registers. Only bits move.
 // A last chunk or tile that would overhang is moved back to overlap the one before, so nothing needs a mask.
 
-// How far ahead lines are asked for. Set on a Zen 4, on the HPTT permutations.
-enum { RUNS_AHEAD = 8, ROWS_AHEAD = 64 };
+// How far ahead the lines of runs are asked for. Set on a Zen 3, on the HPTT permutations.
+enum { BYTES_AHEAD = 2048, MOST_RUNS_AHEAD = 32 };
 
 INLINE void move_runs(const Move *move, const char *source, char *target, const size_t chunk, const bool is_one_chunk) {
     const Pair *const outer = move->outer.entries, *const runs = move->along.entries;
-    const Word last = move->run_bytes - (Word)chunk, count = move->along.count;
-    for (Word o = 0; o < move->outer.count; o++) {
+    const Word last = move->run_bytes - (Word)chunk, count = move->along.count, outer_count = move->outer.count;
+    const bool looks_ahead = !is_one_chunk && chunk >= 16 && (move->is_source_far || move->is_target_far);
+    // A second walk over the same runs keeps ahead of the one that copies.
+    Word later_run = looks_ahead ? least(least(1 + BYTES_AHEAD / move->run_bytes, MOST_RUNS_AHEAD), count - 1) : 0;
+    const Pair *later_outer = outer;
+    for (Word o = 0; o < outer_count; o++) {
         const char *from = source + outer[o].first;
         char *to = target + outer[o].second;
         _Pragma("GCC unroll 2") for (Word r = 0; r < count; r++) {
             const Pair run = runs[r];
-            if (!is_one_chunk && chunk >= 16) {
-                const Pair later = runs[least(r + RUNS_AHEAD, count - 1)];
+            if (looks_ahead) {
+                const char *const later_from = source + later_outer->first + runs[later_run].first;
+                const char *const later_to = target + later_outer->second + runs[later_run].second;
+                if (++later_run == count) later_run = 0, later_outer = &outer[least(o + 1, outer_count - 1)];
                 for (Word i = 0; i < last; i += (Word)chunk) {
-                    __builtin_prefetch(from + later.first + i);
-                    __builtin_prefetch(to + later.second + i, 1);
+                    __builtin_prefetch(later_from + i);
+                    __builtin_prefetch(later_to + i, 1);
                     memcpy(to + run.second + i, from + run.first + i, chunk);
                 }
-                __builtin_prefetch(from + later.first + last + chunk - 1);
-                __builtin_prefetch(to + later.second + last + chunk - 1, 1);
+                __builtin_prefetch(later_from + last + chunk - 1);
+                __builtin_prefetch(later_to + last + chunk - 1, 1);
             } else {
-                memcpy(to + run.second, from + run.first, chunk);
+                for (Word i = 0; !is_one_chunk && i < last; i += (Word)chunk)
+                    memcpy(to + run.second + i, from + run.first + i, chunk);
             }
-            if (!is_one_chunk) memcpy(to + run.second + last, from + run.first + last, chunk);
+            memcpy(to + run.second + (is_one_chunk ? 0 : last), from + run.first + (is_one_chunk ? 0 : last), chunk);
         }
     }
 }
 
-#define ZIPPED_LOW(i, lanes) (i / 2 + i % 2 * lanes)
-#define ZIPPED_HIGH(i, lanes) (lanes / 2 + i / 2 + i % 2 * lanes)
+// To zip two rows is to take units from them by turns. `half` is 0 for their first halves, and 1 for their second.
+// This gives the source of lane i, when each span of so many lanes is zipped by itself.
+#define ZIP(i, lanes, span, unit, half) \
+    (i / span * span + half * span / 2 + i % span / (2 * unit) * unit + i % unit + i / unit % 2 * lanes)
+// Shuffles are quickest within a group of 16 bytes, or of whole groups.
+#define ZIP_WITHIN_GROUPS(i, half) ZIP(i, ROW_LANES, GROUP_LANES, 1, half)
+#define ZIP_GROUPS(i, half) ZIP(i, ROW_LANES, ROW_LANES, GROUP_LANES, half)
 
-// The tiles of a transpose, in the order of whichever side lies in memory.
-typedef struct {
-    Word outer, slow, fast;
-} TileWalk;
-
-typedef struct {
-    const char *from;
-    char *to;
-    const Pair *along, *across;
-} TilePlace;
-
-// Gives the walk's tile, and moves on.
-INLINE TilePlace next_tile(TileWalk *walk, const Move *move, const char *source, char *target, const int lanes,
-                           const int bytes) {
-    const bool reads_on = move->follows_source;
-    const Word slow_count = (reads_on ? move->along : move->across).count,
-               fast_count = (reads_on ? move->across : move->along).count;
-    const Word slow = least(walk->slow, slow_count - lanes), fast = least(walk->fast, fast_count - lanes);
-    const Word p = reads_on ? slow : fast, q = reads_on ? fast : slow;
-    const Pair outer = ((const Pair *)move->outer.entries)[walk->outer];
-    if ((walk->fast += lanes) >= fast_count) {
-        walk->fast = 0;
-        if ((walk->slow += lanes) >= slow_count) walk->slow = 0, walk->outer++;
+// Zipping the first half of `count` rows with the second half, log2(count) times, transposes them.
+#define TRANSPOSE_ROWS(lanes, first, stride, count, zip)                                        \
+    UNROLLED for (int round = 0; round < __builtin_ctz(count); round++) {                       \
+        Row zipped[lanes];                                                                      \
+        UNROLLED for (int n = 0; n < count / 2; n++) {                                          \
+            const Row a = rows[first + n * stride], b = rows[first + (n + count / 2) * stride]; \
+            zipped[2 * n] = SHUFFLED(a, b, lanes, zip, 0);                                      \
+            zipped[2 * n + 1] = SHUFFLED(a, b, lanes, zip, 1);                                  \
+        }                                                                                       \
+        UNROLLED for (int n = 0; n < count; n++) rows[first + n * stride] = zipped[n];          \
     }
-    return (TilePlace){source + outer.first + q * bytes, target + outer.second + p * bytes,
-                       (const Pair *)move->along.entries + p, (const Pair *)move->across.entries + q};
-}
 
-// Asks for the lines of a later tile, and for those that continue this one's rows.
-INLINE void prefetch_tiles(const Move *move, TilePlace tile, TilePlace later, const int lanes, const int row_bytes) {
-    if (move->is_source_far)
-        UNROLLED for (int n = 0; n < lanes; n++) {
-            __builtin_prefetch(later.from + later.along[n].first + row_bytes - 1, 0, 2);
-            __builtin_prefetch(tile.from + tile.along[n].first + 2 * LINE_BYTES, 0, 2);
-        }
-    if (move->is_target_far)
-        UNROLLED for (int n = 0; n < lanes; n++) {
-            __builtin_prefetch(later.to + later.across[n].second + row_bytes - 1, 1);
-            __builtin_prefetch(tile.to + tile.across[n].second + 2 * LINE_BYTES, 1);
-        }
-}
+// One square tile. Its rows begin at from + along[n], and go to to + across[n]. The lines that continue them are asked
+// for, in a tensor that is not in the cache.
+#define DEFINE_TILE_TRANSPOSE(bits, lanes)                                                                          \
+    INLINE void transpose_tile_##bits##_##lanes(const Move *move, const char *from, char *to, const Pair *along,    \
+                                                const Pair *across) {                                               \
+        typedef VECTOR_OF(uint##bits##_t, bits / 8 * lanes) Row;                                                    \
+        enum { ROW_LANES = lanes, GROUP_LANES = lanes < 128 / bits ? lanes : 128 / bits };                          \
+        const int groups = lanes / GROUP_LANES;                                                                     \
+        Row rows[lanes];                                                                                            \
+        UNROLLED for (int n = 0; n < lanes; n++) memcpy(&rows[n], from + along[n].first, sizeof(Row));              \
+        if (sizeof(Row) >= 32 && move->is_source_far)                                                               \
+            UNROLLED for (int n = 0; n < lanes; n++) __builtin_prefetch(from + along[n].first + 2 * LINE_BYTES);    \
+        UNROLLED for (int g = 0; g < groups; g++)                                                                   \
+            TRANSPOSE_ROWS(lanes, g * GROUP_LANES, 1, GROUP_LANES, ZIP_WITHIN_GROUPS)                               \
+        UNROLLED for (int g = 0; g < GROUP_LANES; g++) TRANSPOSE_ROWS(lanes, g, GROUP_LANES, groups, ZIP_GROUPS)    \
+        UNROLLED for (int n = 0; n < lanes; n++) memcpy(to + across[n].second, &rows[n], sizeof(Row));              \
+        if (sizeof(Row) >= 32 && move->is_target_far)                                                               \
+            UNROLLED for (int n = 0; n < lanes; n++) __builtin_prefetch(to + across[n].second + 2 * LINE_BYTES, 1); \
+    }
 
-// Zipping the upper half of the rows with the lower half, log2(lanes) times, transposes them.
-#define DEFINE_TRANSPOSE(bits, lanes)                                                                                 \
-    static void transpose_##bits##_##lanes(const Move *given, const char *source, char *target) {                     \
-        typedef VECTOR_OF(uint##bits##_t, bits / 8 * lanes) Row;                                                      \
-        const Move move = *given;                                                                                     \
-        const bool looks_ahead = sizeof(Row) >= 32 && (move.is_source_far || move.is_target_far);                     \
-        TileWalk walk = {0, 0, 0}, ahead = walk;                                                                      \
-        for (int n = 0; looks_ahead && n < ROWS_AHEAD / lanes && ahead.outer < move.outer.count; n++)                 \
-            next_tile(&ahead, &move, source, target, lanes, bits / 8);                                                \
-        while (walk.outer < move.outer.count) {                                                                       \
-            const TilePlace tile = next_tile(&walk, &move, source, target, lanes, bits / 8);                          \
-            if (looks_ahead && ahead.outer < move.outer.count)                                                        \
-                prefetch_tiles(&move, tile, next_tile(&ahead, &move, source, target, lanes, bits / 8), lanes,         \
-                               sizeof(Row));                                                                          \
-            Row rows[lanes], zipped[lanes];                                                                           \
-            UNROLLED for (int n = 0; n < lanes; n++) memcpy(&rows[n], tile.from + tile.along[n].first, sizeof(Row));  \
-            UNROLLED for (int round = 0; round < __builtin_ctz(lanes); round++) {                                     \
-                UNROLLED for (int n = 0; n < lanes / 2; n++) {                                                        \
-                    zipped[2 * n] = SHUFFLED(rows[n], rows[n + lanes / 2], lanes, ZIPPED_LOW, lanes);                 \
-                    zipped[2 * n + 1] = SHUFFLED(rows[n], rows[n + lanes / 2], lanes, ZIPPED_HIGH, lanes);            \
-                }                                                                                                     \
-                UNROLLED for (int n = 0; n < lanes; n++) rows[n] = zipped[n];                                         \
-            }                                                                                                         \
-            UNROLLED for (int n = 0; n < lanes; n++) memcpy(tile.to + tile.across[n].second, &rows[n], sizeof(Row));  \
-        }                                                                                                             \
+// The tiles of a box, in the order of whichever side lies in memory.
+#define DEFINE_TRANSPOSE(bits, lanes)                                                                     \
+    DEFINE_TILE_TRANSPOSE(bits, lanes)                                                                    \
+    static void transpose_##bits##_##lanes(const Move *given, const char *source, char *target) {         \
+        const Move move = *given;                                                                         \
+        const Pair *outer = move.outer.entries, *const along = move.along.entries;                        \
+        const Pair *const across = move.across.entries;                                                   \
+        const Word last_slow = (move.follows_source ? move.along : move.across).count - lanes;            \
+        const Word last_fast = (move.follows_source ? move.across : move.along).count - lanes;            \
+        for (const Pair *const end = outer + move.outer.count; outer < end; outer++)                      \
+            for (Word slow = 0; slow < last_slow + lanes; slow += lanes)                                  \
+                for (Word fast = 0; fast < last_fast + lanes; fast += lanes) {                            \
+                    const Word i = least(slow, last_slow), j = least(fast, last_fast);                    \
+                    const Word p = move.follows_source ? i : j, q = move.follows_source ? j : i;          \
+                    transpose_tile_##bits##_##lanes(&move, source + outer->first + q * (bits / 8),        \
+                                                    target + outer->second + p * (bits / 8), along + p,   \
+                                                    across + q);                                          \
+                }                                                                                         \
     }
 
 #define NARROW_TILES(X) X(8, 16) X(8, 8) X(8, 4) X(8, 2) X(16, 8) X(16, 4) X(16, 2) X(32, 4) X(32, 2) X(64, 2)

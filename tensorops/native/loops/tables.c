@@ -137,12 +137,13 @@ static bool lay_out_copy(Move *move, const Step *step, const Word *counts) {
 }
 
 // Each run is cut into vectors, of which the last may be short.
-static bool lay_out_vectors(Table *table, const Step *step, Axes *axes) {
+static bool lay_out_vectors(Product *product, const Step *step, Axes *axes) {
+    Table *const table = &product->tables[VECTORS];
     const Word vector_bytes = step->vector_bytes;
     const Word run_bytes = take_run(axes, step->vector_tensors, step->itemsize),
                count = (run_bytes - 1) / vector_bytes + 1;
     memmove(&axes->at[1], &axes->at[0], (size_t)axes->count++ * sizeof(Axis));
-    axes->at[0].count = count;
+    axes->at[0].count = product->run_vectors = count;
     for (int t = 0; t < TENSORS; t++) axes->at[0].strides[t] = step->vector_tensors >> t & 1 ? vector_bytes : 0;
     if (!fill_places(table, axes)) return false;
     Place *places = table->entries;
@@ -170,7 +171,7 @@ static bool lay_out_product(Product *product, const Step *step, const Word *coun
                 axis->strides[t] = step->tensors[t].elements ? mode->staged[t] * step->itemsize : mode->strides[t];
         }
         Table *table = &product->tables[role];
-        if (!(role == VECTORS ? lay_out_vectors(table, step, &axes)
+        if (!(role == VECTORS ? lay_out_vectors(product, step, &axes)
                               : (role == TERMS ? fill_pairs : fill_places)(table, &axes)))
             return false;
         if (role == TERMS && step->slab_vectors && !lay_out_panel_terms(&product->panel_terms, step, &axes))

@@ -1,4 +1,7 @@
-"""Offers to run steps on the loops in native/loops/. Every choice is made here, and the loops get it as a record."""
+"""Offers to run steps on the loops in native/loops/. Every choice is made here, and the loops get it as a record.
+
+docs/cpu.md explains the words, and follows a step through these modules.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple

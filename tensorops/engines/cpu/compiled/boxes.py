@@ -68,7 +68,7 @@ class Box:
         ]
         wishes = [wish for wish in (*groups, *wishes) if wish[0]]
         last = [(sides.ordered(sides.problem.kept, sides.largest_first), 2, 2**30)] * bool(sides.problem.kept)
-        is_first = True
+        is_first = True  # The first sizes are needed for speed, so they may overfill the room.
         for waiting in (wishes, last):
             while waiting:
                 turn, waiting = waiting, list[Any]()

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .... import native
 from ....core.problem import Scaling
@@ -11,7 +11,7 @@ from . import types
 from .sides import OUT, A, B, Sides, volume
 from .terms import walking_order
 from .types import NONE
-from .way import COPY, DOTS, LANES, LINE_BYTES, TILES, Way
+from .way import COPY, DOTS, LANES, LINE_BYTES, TILE_HEIGHT, TILES, Way
 
 _RECORD_VERSION = 2
 _VECTORS, _COLUMNS, _OUTER, _TERMS = range(4)
@@ -44,58 +44,61 @@ def _roles(sides: Sides, way: Way) -> dict[int, int]:
     return roles
 
 
+class _Scratch:
+    """Hands out the offsets of buffers in a thread's scratch."""
+
+    def __init__(self, start_bytes: int) -> None:
+        self.end_bytes = start_bytes
+
+    def reserve(self, nbytes: int) -> int:
+        start, self.end_bytes = self.end_bytes, self.end_bytes + round_up(nbytes, LINE_BYTES)
+        return start
+
+
+def _conversions(sides: Sides, way: Way, t: int) -> list[int | None]:
+    """The conversion of a tensor on its way into its buffer, and that on its way out."""
+    if not (way.staged[t] and sides.converts[t]):
+        return [NONE, NONE]
+    dtype, is_read = sides.tensors[t].dtype, t != OUT or sides.problem.scaling.reads_out
+    widen = types.conversion(dtype, sides.lane_type) if is_read else NONE
+    return [widen, types.conversion(sides.lane_type, dtype) if t == OUT else NONE]
+
+
+def _tile_words(sides: Sides, way: Way, scratch: _Scratch) -> list[int]:
+    height, width, depth = (volume(way.box, group) for group in (sides.rows, sides.columns, sides.summed))
+    columns_are_inner = height > 2 * width or (not way.staged[A] and width <= 48)
+    streams_a = sides.far[A] and not way.staged[A] and not way.has_panels
+    panels = min(max(1, _SLAB_VECTORS // (TILE_HEIGHT * depth)), _MOST_PANELS) if way.has_panels else 0
+    slab_vectors = TILE_HEIGHT * panels
+    return [columns_are_inner, streams_a, scratch.reserve(slab_vectors * depth * way.vector_bytes), slab_vectors]
+
+
 def step_words(sides: Sides, way: Way, places: Sequence[Place], scratch_bytes: int = 0) -> tuple[list[int], int]:
     """`places` are a's, b's and out's. The buffers start after `scratch_bytes`, and their end is returned too."""
-    problem, lane_type = sides.problem, sides.lane_type
+    problem, scratch, roles = sides.problem, _Scratch(scratch_bytes), _roles(sides, way)
+    position = {mode: n for n, mode in enumerate(roles)}
     buffers = [way.buffer_strides(sides, t) if way.staged[t] else ({}, 0) for t in (A, B, OUT)]
     if way.loop == COPY and way.staged[A]:  # The two share one buffer, so a is repeated along modes that it lacks.
         buffers[A] = buffers[OUT]
+    elements = [round_up(count, _BUFFER_ELEMENTS) for _, count in buffers]
+    ready = [scratch.reserve(elements[t] * sides.itemsize) for t in (A, B)]
+    ready.append(ready[A] if way.loop == COPY else scratch.reserve(elements[OUT] * sides.itemsize))
+    former = scratch.reserve(elements[OUT] * sides.itemsize if problem.scaling == Scaling.BETA else 0)
 
-    def reserved(nbytes: int) -> int:
-        nonlocal scratch_bytes
-        start, scratch_bytes = scratch_bytes, scratch_bytes + round_up(nbytes, LINE_BYTES)
-        return start
-
-    roles = _roles(sides, way)
-    position = {mode: n for n, mode in enumerate(roles)}
-    tensors: list[list[int | None]] = []
-    for t, (tensor, (_, elements)) in enumerate(zip(sides.tensors, buffers)):
-        elements, converts = round_up(elements, _BUFFER_ELEMENTS), way.staged[t] and sides.converts[t]
-        widen = (
-            types.conversion(tensor.dtype, lane_type) if converts and (t != OUT or problem.scaling.reads_out) else NONE
-        )
-        narrow = types.conversion(lane_type, tensor.dtype) if converts and t == OUT else NONE
-        raw = reserved(elements * tensor.itemsize * converts)
-        ready = tensors[A][-1] if way.loop == COPY and t == OUT else reserved(elements * sides.itemsize)
-        own_modes = sum([1 << position[mode] for mode in sides.modes[t]])
-        tensors.append([*places[t][:3], tensor.itemsize, sides.far[t], own_modes, elements, widen, narrow, raw, ready])
-    former = reserved(round_up(buffers[OUT][1], _BUFFER_ELEMENTS) * sides.itemsize * (problem.scaling == Scaling.BETA))
-
-    height, width = volume(way.box, sides.rows), volume(way.box, sides.columns)
-    columns_are_inner = height > 2 * width or (not way.staged[A] and width <= 48)
-    streams_a = sides.far[A] and not way.staged[A] and not way.has_panels
-    depth = volume(way.box, sides.summed)
-    slab_vectors = 3 * min(max(1, _SLAB_VECTORS // (3 * depth)), _MOST_PANELS) * way.has_panels
-    panels = reserved(slab_vectors * depth * way.vector_bytes)
-    words = [way.loop, way.vector_bytes, types.arithmetic(problem), sides.itemsize, problem.scaling]
+    words: list[Any] = [way.loop, way.vector_bytes, types.arithmetic(problem), sides.itemsize, problem.scaling]
     words += [sides.tensors[A].conj, sides.tensors[B].conj, sum(1 << t for t in way.vector_tensors(sides))]
-    words += [
-        columns_are_inner,
-        streams_a,
-        panels,
-        slab_vectors,
-        way.parts,
-        sides.nbytes[OUT],
-        places[OUT].holds_parts,
-        former,
-        len(way.box),
-    ]
-    words += [word for tensor in tensors for word in tensor]
+    words += _tile_words(sides, way, scratch)
+    words += [way.parts, sides.nbytes[OUT], places[OUT].holds_parts, former, len(way.box)]
+    for t, (tensor, place) in enumerate(zip(sides.tensors, places)):
+        raw = scratch.reserve(elements[t] * tensor.itemsize if sides.converts[t] else 0)
+        words += [place.base, place.offset_bytes, place.block_stride_bytes, tensor.itemsize, sides.far[t]]
+        words += [sum([1 << position[mode] for mode in sides.modes[t]]), elements[t]]
+        words += [*_conversions(sides, way, t), raw, ready[t]]
     for (mode, role), walked in zip(roles.items(), walking_order(sides)):
         words += [sides.extents[mode], way.box[mode], role, position[walked]]
         words += [tensor.strides[mode] * tensor.itemsize for tensor in sides.tensors]
         words += [strides.get(mode, 0) for strides, _ in buffers]
-    return words, scratch_bytes  # type: ignore[return-value]
+    return words, scratch.end_bytes
 
 
 def program_bytes(

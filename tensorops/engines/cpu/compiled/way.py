@@ -9,6 +9,7 @@ from .sides import OUT, A, B, Sides, volume
 # As native/loops/loops.h numbers them.
 COPY, TILES, LANES, DOTS = range(4)
 LINE_BYTES = 64
+TILE_HEIGHT = 3  # in vectors
 _NAMES = "boxes", "tiles", "lanes", "dots"
 
 

@@ -10,7 +10,7 @@ from ..prices import nanoseconds_of
 from .boxes import Box
 from .sides import CACHED_BYTES, OUT, A, B, Sides, volume
 from .terms import terms_of
-from .way import COPY, DOTS, LANES, TILES, Way
+from .way import COPY, DOTS, LANES, TILE_HEIGHT, TILES, Way
 
 # A total in a register takes at most this many terms, or twice as many in `dots`. A part adds up at most as many such
 # totals, or eight times as many in double precision. Together they stay under core.dtypes.longest_run.
@@ -32,6 +32,7 @@ def most_rounds(problem: Problem) -> int:
 
 
 def _parts(sides: Sides, box: Sequence[int], is_alone: bool) -> int:
+    """Into how many parts the sum is cut: for its digits, and so that a small result still gives threads work."""
     problem = sides.problem
     counts = [ceil_div(extent, size) for extent, size in zip(sides.extents, box)]
     rounds, read = volume(counts, sides.summed), sides.nbytes[A] + sides.nbytes[B]
@@ -39,7 +40,9 @@ def _parts(sides: Sides, box: Sequence[int], is_alone: bool) -> int:
     if not is_alone or (problem.scaling.reads_out and sides.nbytes[OUT] > _LEAST_JOB_BYTES):
         return needed
     wanted = min(ENOUGH_JOBS, read // _LEAST_JOB_BYTES) // volume(counts, problem.kept)
-    return max(needed, min(wanted, rounds, read // (16 * sides.sizes[OUT] * sides.itemsize)))
+    # Adding up the parts must cost little beside reading the inputs, and beside the arithmetic.
+    affordable = min(read // (16 * sides.sizes[OUT] * sides.itemsize), problem.volume(sides.summed) // 64)
+    return max(needed, min(wanted, rounds, affordable))
 
 
 def _copies(sides: Sides, room: float) -> Iterator[Way]:
@@ -56,7 +59,7 @@ def _runs(sides: Sides, group: Sequence[int], tensors: Sequence[int]) -> Iterato
     """Modes of the group for vectors to lie along, each with those of the tensors that can then stay where they are."""
     able = [t for t in tensors if not sides.must_stage[t] and sides.run_within(group, [t])]
     alike = [[t for t in able if sides.dense[t][0] == sides.dense[leader][0]] for leader in able]
-    is_settled = False
+    is_settled = False  # Once some run fills its vectors, copying all the tensors cannot be better.
     for direct in map(list, dict.fromkeys(map(tuple, [*alike, *([t] for t in able)]))):
         run = sides.run_within(group, direct)
         length = sides.problem.volume(run)
@@ -91,7 +94,7 @@ def _tiles(sides: Sides, room: float) -> Iterator[Way]:
     room_bytes = room * min(
         max(_LEAST_TILES_BYTES, 24 * sides.itemsize * min(height, width, depth) ** 2), _MOST_TILES_BYTES
     )
-    stages_b, tile_height = _stages_b(sides), 3 * sides.lanes
+    stages_b, tile_height = _stages_b(sides), TILE_HEIGHT * sides.lanes
     for run, direct in _runs(sides, sides.rows, (A, OUT)):
         box, is_streamed = Box(sides), A in direct and not is_compact and width <= 4 and height > 4 * tile_height
         box.take_terms(_STREAMS if is_streamed else _MOST_TERMS)
