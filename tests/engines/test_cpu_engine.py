@@ -61,6 +61,14 @@ def test_a_short_call_starts_on_numpy_and_moves_to_the_loops(rng, runs):
     assert runs
 
 
+@pytest.mark.parametrize("extent, is_on_loops", [(40, False), (100, True)])
+def test_tensors_start_on_the_loops_if_blas_would_wake_its_threads(extent, is_on_loops, rng, runs):
+    torch = pytest.importorskip("torch")
+    a, b = rng.integers(-3, 4, (2, extent, extent)).astype("float32")
+    np.testing.assert_array_equal(to.contract("ik,kj->ij", torch.tensor(a), torch.tensor(b), device="cpu"), a @ b)
+    assert bool(runs) == is_on_loops
+
+
 @pytest.mark.parametrize("subscripts, dtype, extent", [("ik,kj->ij", "bool", 250), ("iaj,jbk->ibak", "float32", 32)])
 def test_small_operands_with_much_work_reach_the_loops(subscripts, dtype, extent, rng, runs):
     case = make_case(rng, subscripts, dict.fromkeys(subscripts, extent), dtype)

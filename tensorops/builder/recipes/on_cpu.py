@@ -26,6 +26,8 @@ _MOST_SECONDS = 0.02
 _SETUP_SECONDS = 8e-4
 # NumPy adds to `out` by way of a temporary as large.
 _MOST_TEMPORARY_BYTES = 2**16
+# With more multiply-adds a step wakes BLAS's threads. They go on spinning, and PyTorch's threads then wait for a core.
+_MOST_WORK_ON_ONE_THREAD = 2**18
 
 
 @dataclass(slots=True, eq=False)
@@ -57,9 +59,12 @@ class _Form(NamedTuple):
     seconds: float  # in NumPy
     steps: Steps | None
     setup_seconds: float  # of the steps
+    disturbs_torch: bool
 
 
 class CpuRecipe(Recipe):
+    serves_torch = False
+
     def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
         structure = self.structure
         if (extents := structure.extents(layouts)) is None or structure.one > on_numpy.MOST_MODES:
@@ -76,7 +81,8 @@ class CpuRecipe(Recipe):
         if form.steps:
             successor = Successor(partial(form.steps.bind, extents, layouts), form.setup_seconds)
             needs_no_copy = self.scaling.reads_out and layouts[-1].nbytes > _MOST_TEMPORARY_BYTES
-            if (needs_no_copy or seconds / 2 > successor.setup_seconds) and (executable := successor.make()):
+            is_urgent = needs_no_copy or form.disturbs_torch or seconds / 2 > successor.setup_seconds
+            if is_urgent and (executable := successor.make()):
                 return Bound(executable, seconds / 2, seconds / 8)
         scalar_type = dtypes.to_numpy(self.scalar_type)
         launch = NumPyLaunch(form.in_numpy, list(map(_viewer, layouts)), self.scaling, scalar_type)
@@ -93,4 +99,9 @@ class CpuRecipe(Recipe):
         *terms, output = (tuple([m for m in t if m != structure.one]) for t in (*structure.terms, structure.output))
         types = [dtypes.to_numpy(layout.dtype) for layout in layouts]
         in_numpy = on_numpy.contraction(tree, terms, output, types, structure.conj, structure.dtype)
-        return _Form(in_numpy, seconds, steps, count * _SETUP_SECONDS)
+        wakes_blas = any(tree.work(step) > _MOST_WORK_ON_ONE_THREAD for step in tree.steps)
+        return _Form(in_numpy, seconds, steps, count * _SETUP_SECONDS, wakes_blas and self.serves_torch)
+
+
+class TorchCpuRecipe(CpuRecipe):
+    serves_torch = True
