@@ -105,10 +105,11 @@ def _totals(job: "_Job", request: Request, arrays: Sequence[Any], sizes: Sizes) 
     )
     add = partial(_total, request.reduce)
     for _ in summed:
-        meta = np.empty((0,) * (totals.ndim - 1), job.dtype)
+        # The axis is dropped apart, since older versions of Dask cannot reduce pairs of numbers to a scalar.
+        meta = np.empty((0,) * totals.ndim, job.dtype)
         totals = dask.array.reduction(
-            totals, add, add, 0, dtype=job.dtype, split_every=_FAN_IN, name="total", meta=meta
-        )
+            totals, add, add, 0, keepdims=True, dtype=job.dtype, split_every=_FAN_IN, name="total", meta=meta
+        )[0]
     return totals
 
 
@@ -216,7 +217,7 @@ def _levelled(stripped: np.ndarray, exponent: np.ndarray) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def _total(operator: str, partials: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
-    """Along the first axis."""
+    """Along the first axis, which is kept."""
     if len(partials) == 1:
         total = partials
     elif not partials.dtype.names:
@@ -225,4 +226,4 @@ def _total(operator: str, partials: np.ndarray, axis: Any, keepdims: bool) -> np
         total = np.empty_like(partials[:1])
         total["exponent"] = partials["exponent"].max(0)
         total["mantissa"] = _levelled(partials, total["exponent"]).sum(0)
-    return total if keepdims else total[0, ...]
+    return total

@@ -69,7 +69,9 @@ def test_a_million_calls_leak_no_references(kind):
 
     def counts():
         gc.collect()
-        return np.array([*map(sys.getrefcount, (a, wrong, out, None, True, False)), sys.getallocatedblocks()])
+        # From Python 3.12 on these never die, and their counts drift under an extension that was built for 3.11.
+        constants = (None, True, False) if sys.version_info < (3, 12) else ()
+        return np.array([*map(sys.getrefcount, (a, wrong, out, *constants)), sys.getallocatedblocks()])
 
     before = counts()
     for _ in range(1_000_000):

@@ -35,7 +35,7 @@ def test_small_intermediates_of_a_long_batch_stay_on_the_chip():
 
 
 def test_odd_16_bit_matrices_are_padded_for_the_matrix_units():
-    program = program_for("ik,kj->ij", {"i": 4001, "j": 3003, "k": 2501}, "float16")
+    program = program_for("ik,kj->ij", {"i": 4001, "j": 3003, "k": 2501}, "float16", engine="cublas")
     (product,) = (task.candidate.recipe.product for task in program.tasks if task.candidate.engine == "cublas")
     assert math.gcd(8, product.m, product.n, product.a.leading, product.b.leading, product.c_leading) == 8
 

@@ -21,9 +21,10 @@ struct Ring {
         full(slot).await(parity);
         if constexpr (METHOD == AS_HALVES && (LOADER<Left> == COPIED || LOADER<Right> == COPIED)) publish_shared();
     }
+    // Threads that have read the slot themselves each arrive, so that a race checker can follow the order.
     INLINE void release(unsigned which) const {
-        meet_warp();
-        if (threadIdx.x % 32 == 0) empty(which).arrive();
+        if constexpr (METHOD == AS_HALVES) meet_warp();
+        if (METHOD != AS_HALVES || threadIdx.x % 32 == 0) empty(which).arrive();
     }
 };
 

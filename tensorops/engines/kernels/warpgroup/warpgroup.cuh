@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + GROUPS), 3 - GROUPS) pro
     // A swizzle repeats every 1,024 bytes of address.
     const Ring ring = {shared_memory + (-shared_address(shared_memory) & 1023)};
     if (threadIdx.x < SLOTS) {
-        ring.full(threadIdx.x).prepare(ARRIVALS), ring.empty(threadIdx.x).prepare(4 * GROUPS);
+        ring.full(threadIdx.x).prepare(ARRIVALS), ring.empty(threadIdx.x).prepare((METHOD == AS_HALVES ? 4 : 128) * GROUPS);
         publish_shared();
     }
     __syncthreads();
