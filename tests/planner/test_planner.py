@@ -11,11 +11,11 @@ from tensorops.core.options import Options
 from tensorops.planner.planning import find_paths, plan_program
 
 
-def program_for(subscripts, extents, dtype="float32", refusals=None, calls=10**6, **options):
+def program_for(subscripts, extents, dtype="float32", refusals=None, calls=10**6, target=H100, **options):
     terms = subscripts.split("->")[0].split(",")
     request = request_of(subscripts, [to.TensorDescriptor(t, [extents[m] for m in t], dtype) for t in terms])
     return plan_program(
-        replace(request, calls=calls), H100, Options(**options), find_paths(request, "auto"), refusals or {}
+        replace(request, calls=calls), target, Options(**options), find_paths(request, "auto"), refusals or {}
     )
 
 
@@ -35,7 +35,9 @@ def test_small_intermediates_of_a_long_batch_stay_on_the_chip():
 
 
 def test_odd_16_bit_matrices_are_padded_for_the_matrix_units():
-    program = program_for("ik,kj->ij", {"i": 4001, "j": 3003, "k": 2501}, "float16", engine="cublas")
+    program = program_for(
+        "ik,kj->ij", {"i": 4001, "j": 3003, "k": 2501}, "float16", target=replace(H100, architecture=80)
+    )
     (product,) = (task.candidate.recipe.product for task in program.tasks if task.candidate.engine == "cublas")
     assert math.gcd(8, product.m, product.n, product.a.leading, product.b.leading, product.c_leading) == 8
 
