@@ -17,17 +17,17 @@ INLINE Vector OWN(across_lanes)(Vector value) {
 }
 
 INLINE void OWN(dot_group)(const Product *product, const char *a, const char *b, char *out, const Place *results,
-                           const int count) {
+                           const int count, const bool shares_second) {
     const char *firsts[GROUP], *seconds[GROUP];
     Total totals[GROUP];
     UNROLLED for (int r = 0; r < count; r++)
-        firsts[r] = a + results[r].at[A], seconds[r] = b + results[r].at[B], totals[r] = OWN(no_terms)();
+        firsts[r] = a + results[r].at[A], seconds[r] = b + results[shares_second ? 0 : r].at[B], totals[r] = OWN(no_terms)();
     const Place *vector = product->tables[VECTORS].entries, *const end = vector + product->tables[VECTORS].count;
     do {
         const Part part = part_of(vector->bytes);
         UNROLLED for (int r = 0; r < count; r++) {
             __builtin_prefetch(firsts[r] + vector->at[A] + 16 * LINE_BYTES);
-            __builtin_prefetch(seconds[r] + vector->at[B] + 16 * LINE_BYTES);
+            if (!shares_second) __builtin_prefetch(seconds[r] + vector->at[B] + 16 * LINE_BYTES);
             const Total added = OWN(add_term)(totals[r], LOAD_PART(firsts[r] + vector->at[A], part),
                                               LOAD_PART(seconds[r] + vector->at[B], part));
             // Lanes beyond the end hold zeros, which only a sum can ignore.
@@ -47,6 +47,12 @@ static void OWN(dots)(const Product *product, const char *a, const char *b, char
     const Place *const results = product->tables[OUTER].entries;
     const Word count = product->tables[OUTER].count;
     Word r = 0;
-    for (; IS_TUNED && r + GROUP <= count; r += GROUP) OWN(dot_group)(product, a, b, out, results + r, GROUP);
-    for (; r < count; r++) OWN(dot_group)(product, a, b, out, results + r, 1);
+    for (; IS_TUNED && r + GROUP <= count; r += GROUP) {
+        // The rows of a matrix-vector product all meet the same vector, which is then loaded once.
+        bool shares_second = true;
+        for (int n = 1; n < GROUP; n++) shares_second &= results[r + n].at[B] == results[r].at[B];
+        if (shares_second) OWN(dot_group)(product, a, b, out, results + r, GROUP, true);
+        else OWN(dot_group)(product, a, b, out, results + r, GROUP, false);
+    }
+    for (; r < count; r++) OWN(dot_group)(product, a, b, out, results + r, 1, false);
 }
