@@ -53,8 +53,9 @@ class _Processes(Searchers):
         with suppress(Empty):
             while taken := self._waiting.get_nowait():
                 answers[taken[1]] = taken[2]()
-                for _ in range(reported, reported := len(answers)):
+                while reported < len(answers):  # The processes' answers count too.
                     advance()
+                    reported += 1
         with self._answered:
             self._answered.wait_for(lambda: len(answers) == len(jobs), _PATIENCE_SECONDS)
         return [answers[number] if number in answers else job() for number, job in enumerate(jobs)]

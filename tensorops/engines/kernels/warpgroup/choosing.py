@@ -13,15 +13,14 @@ from . import moves
 from .moves import Indices, Loader
 from .pricing import terms_of
 from .product import Method, Order, Product, ordered, orders, volume
-from .recipe import MOST_SLOTS, Layout, Recipe
+from .recipe import MOST_SLOTS, SPARING_BYTES, Layout, Recipe
 
 # The most real columns that a warpgroup's registers hold, for 64 rows.
 _MOST_COLUMNS = {Method.AS_HALVES: 256, Method.AS_PIECES: 128, Method.AS_DOUBLES: 128}
 # Real terms in a step, the usual number first.
 _DEPTHS = {Method.AS_HALVES: (64, 32, 16), Method.AS_PIECES: (32, 16), Method.AS_DOUBLES: (16, 24, 32, 8)}
 _RESERVED_SHARED_BYTES = 1024
-# Threads' loads pass through the first-level cache, which has what shared memory leaves. These sizes leave it enough.
-_SPARING_BYTES, _ENOUGH_SLOTS = (164 * 1024, 196 * 1024), 3
+_ENOUGH_SLOTS = 3
 _LEAST_STEPS_IN_A_SPLIT = 4
 _ARRANGEMENTS_SEARCHED = 3
 
@@ -92,7 +91,7 @@ def _slots(layout: Layout, target: Target) -> int:
         return min(MOST_SLOTS, (room - layout.shared_bytes(0)) // layout.slot_bytes)
 
     is_in_bulk = {layout.left.way, layout.right.way} <= {Loader.PACKED, Loader.MAPPED}
-    sparing = (slots for slots in map(fitting, () if is_in_bulk else _SPARING_BYTES) if slots >= _ENOUGH_SLOTS)
+    sparing = (slots for slots in map(fitting, () if is_in_bulk else SPARING_BYTES) if slots >= _ENOUGH_SLOTS)
     return next(sparing, fitting(target.shared_bytes))
 
 

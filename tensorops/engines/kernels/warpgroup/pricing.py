@@ -12,7 +12,7 @@ from ....core.units import ceil_div
 from ...costs import Terms
 from .moves import LINE_BYTES, Loader, Move
 from .product import SECTOR_BYTES, Method, Order, steps
-from .recipe import Recipe
+from .recipe import SPARING_BYTES, Recipe
 from .source import BAND
 
 # Real multiply-adds that one processor's matrix units do in a clock.
@@ -79,7 +79,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
     terms[f"pipe.{word}_one_group"] = products * 0.1 * (layout.groups == 1) * alone
     terms["pipe.two_slots"] = products * 0.2 * (recipe.slots == 2)
     terms["pipe.tiles"] = per_tile * 400 * alone
-    starves_cache = layout.shared_bytes(recipe.slots) * layout.blocks_per_processor > 196 * 1024
+    starves_cache = layout.shared_bytes(recipe.slots) * layout.blocks_per_processor > max(SPARING_BYTES)
     terms["chain.slots"] = per_step * _MEMORY_LATENCY_CLOCKS / min(recipe.slots - 1, 4) * alone
 
     for move, own_tiles, other_tiles in ((left, down, across), (right, across, down)):

@@ -11,6 +11,8 @@ from .moves import Loader, Move
 from .product import Method, Product, volume
 
 MOST_SLOTS = 8
+# Threads' loads pass through the first-level cache, which has what shared memory leaves. These sizes leave it enough.
+SPARING_BYTES = 164 * 1024, 196 * 1024
 # Swizzled tiles start at multiples of this, and the block's memory may not.
 SWIZZLE_PERIOD = 1024
 MAP_BYTES, GATE_BYTES = 128, 8
