@@ -37,6 +37,7 @@ WEIGHTS: Terms = {
     "tile turns": 0.844,
     "tiles": 6.41,
     "transposed rows": 1.3,
+    "transposed squares": 1.0,
     "woven vectors": 1.27,
     "written lines": 0.0579,
     "written runs": 1.74,

@@ -19,15 +19,18 @@ INLINE Vector OWN(across_lanes)(Vector value) {
 INLINE void OWN(dot_group)(const Product *product, const char *a, const char *b, char *out, const Place *results,
                            const int count, const bool shares_second) {
     const char *firsts[GROUP], *seconds[GROUP];
+    const Word first_lead = product->leads[A], second_lead = product->leads[B];
     Total totals[GROUP];
-    UNROLLED for (int r = 0; r < count; r++)
-        firsts[r] = a + results[r].at[A], seconds[r] = b + results[shares_second ? 0 : r].at[B], totals[r] = OWN(no_terms)();
+    UNROLLED for (int r = 0; r < count; r++) {
+        firsts[r] = a + results[r].at[A], seconds[r] = b + results[shares_second ? 0 : r].at[B];
+        totals[r] = OWN(no_terms)();
+    }
     const Place *vector = product->tables[VECTORS].entries, *const end = vector + product->tables[VECTORS].count;
     do {
         const Part part = part_of(vector->bytes);
         UNROLLED for (int r = 0; r < count; r++) {
-            __builtin_prefetch(firsts[r] + vector->at[A] + 16 * LINE_BYTES);
-            if (!shares_second) __builtin_prefetch(seconds[r] + vector->at[B] + 16 * LINE_BYTES);
+            ask_for(firsts[r] + vector->at[A] + first_lead);
+            if (!shares_second || !r) ask_for(seconds[r] + vector->at[B] + second_lead);
             const Total added = OWN(add_term)(totals[r], LOAD_PART(firsts[r] + vector->at[A], part),
                                               LOAD_PART(seconds[r] + vector->at[B], part));
             // Lanes beyond the end hold zeros, which only a sum can ignore.

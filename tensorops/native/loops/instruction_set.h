@@ -4,6 +4,7 @@
 #include "loops.h"
 #include "vectors.h"
 
+#include "ahead.h"
 #include "conversions.h"
 #include "moves.h"
 #include "panels.h"

@@ -4,14 +4,18 @@
 INLINE void OWN(lane_group)(const Product *product, const char *a, const char *b, char *out, const Place *vectors,
                             const int count) {
     const char *firsts[GROUP], *seconds[GROUP];
+    const Word first_lead = product->leads[A], second_lead = product->leads[B];
     Part parts[GROUP];
     Total totals[GROUP];
     UNROLLED for (int v = 0; v < count; v++) {
         firsts[v] = a + vectors[v].at[A], seconds[v] = b + vectors[v].at[B];
         parts[v] = part_of(vectors[v].bytes), totals[v] = OWN(no_terms)();
+        if (product->leads[OUT]) ask_for(out + vectors[v].at[OUT] + product->leads[OUT]);
     }
     const Pair *term = product->tables[TERMS].entries, *const end = term + product->tables[TERMS].count;
     do {
+        if (first_lead) UNROLLED for (int v = 0; v < count; v++) ask_for(firsts[v] + term->first + first_lead);
+        if (second_lead) UNROLLED for (int v = 0; v < count; v++) ask_for(seconds[v] + term->second + second_lead);
         UNROLLED for (int v = 0; v < count; v++)
             totals[v] = OWN(add_term)(totals[v], LOAD_PART(firsts[v] + term->first, parts[v]),
                                       LOAD_PART(seconds[v] + term->second, parts[v]));

@@ -17,6 +17,7 @@ typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
 enum { MOST_MODES = 64, MOST_STEPS = 8, KEPT_SHAPES = 4, MOST_WOVEN_ROWS = 7, LINE_BYTES = 64 };
 enum { TILE_HEIGHT = 3, TALL_HEIGHT = 8, MOST_SLAB_VECTORS = 96 };
+enum { BYTES_AHEAD = 6144 };  // how far ahead a copy asks for lines; set on a Zen 4, on tensors of 16 and 160 MB
 enum { COPY, TILES, LANES, DOTS };               // Step.loop
 enum { VECTORS, COLUMNS, OUTER, TERMS, ROLES };  // Mode.role: the table that lists a box's indices of the mode
 enum { UNSCALED, ALPHA, ALPHA_AND_BETA };        // Step.scaling
@@ -79,8 +80,15 @@ typedef struct {
     Word woven_rows;             // the count of `along` or `across`, if that is small and the other continues it
     bool follows_source;         // the source is in memory and the target in cache
     bool is_source_far, is_target_far;
+    Pair lead;                   // to the next box
     Table along, across, outer;  // in a transpose, `along` is contiguous in the target and `across` in the source
 } Move;
+
+// Where a box lies in a tensor: the offsets of runs without gaps.
+typedef struct {
+    Table runs;
+    Word run_bytes;
+} Footprint;
 
 // How one box is multiplied. Terms are Pairs, and the other tables hold Places.
 typedef struct {
@@ -89,6 +97,9 @@ typedef struct {
     Table panel_terms;  // the terms again, with a's offsets those in a panel
     char *panels;
     Word run_vectors;  // so many entries of the vectors' table lie side by side, and only the last may be short
+    // From an element to its place in the next box, which is asked for while this one is used. 0 within a near cache.
+    Word leads[TENSORS];
+    Footprint footprints[TENSORS];  // for tiles, of b and out if they are read from afar
     bool accumulates;
 } Product;
 
@@ -162,6 +173,9 @@ bool run_jobs(Worker *worker, const Call *call, Word first, Word end);
 // team.c
 bool set_up_team(void);
 bool run_on_team(const Call *call, int threads);
+
+// Into the second-level cache, which can wait for several times as many lines at once as the first.
+INLINE void ask_for(const char *address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Word least(Word a, Word b) { return a < b ? a : b; }
 

@@ -1,37 +1,43 @@
 // Copying a box, as runs or as square tiles that are transposed in registers. Only bits move.
 // A last chunk or tile that would overhang is moved back to overlap the one before, so nothing needs a mask.
 
-// How far ahead the lines of runs are asked for. Set on a Zen 3, on the HPTT permutations.
-enum { BYTES_AHEAD = 2048, MOST_RUNS_AHEAD = 32 };
+// From what outer entry o copies to what a later entry copies, which may be in the next box. It is 0 for a side that
+// is in a near cache, and for long runs, which the processor follows by itself.
+INLINE Pair lead_at(const Move *move, Word o, Word run_bytes, Word entries_ahead) {
+    if (run_bytes > 4 * BYTES_AHEAD) return (Pair){0, 0};
+    const Pair *const outer = move->outer.entries;
+    const bool wraps = o + entries_ahead >= move->outer.count;
+    const Pair later = outer[o + entries_ahead - wraps * move->outer.count];
+    return (Pair){move->is_source_far * (later.first - outer[o].first + wraps * move->lead.first),
+                  move->is_target_far * (later.second - outer[o].second + wraps * move->lead.second)};
+}
+
+INLINE Word entries_ahead_of(const Move *move) {
+    return least(1 + BYTES_AHEAD / (move->along.count * move->across.count * move->run_bytes), move->outer.count);
+}
+
+INLINE void ask_for_both(const char *source, const char *target, Pair lead) {
+    if (lead.first) ask_for(source + lead.first);
+    if (lead.second) ask_for(target + lead.second);
+}
 
 INLINE void move_runs(const Move *move, const char *source, char *target, const size_t chunk, const bool is_one_chunk) {
     const Pair *const outer = move->outer.entries, *const runs = move->along.entries;
-    const Word last = move->run_bytes - (Word)chunk, count = move->along.count, outer_count = move->outer.count;
-    const bool looks_ahead = !is_one_chunk && chunk >= 16 && (move->is_source_far || move->is_target_far);
-    // A second walk over the same runs keeps ahead of the one that copies.
-    Word later_run = looks_ahead ? least(least(1 + BYTES_AHEAD / move->run_bytes, MOST_RUNS_AHEAD), count - 1) : 0;
-    const Pair *later_outer = outer;
-    for (Word o = 0; o < outer_count; o++) {
-        const char *from = source + outer[o].first;
-        char *to = target + outer[o].second;
+    const Word bytes = is_one_chunk ? (Word)chunk : move->run_bytes, last = bytes - (Word)chunk;
+    const Word count = move->along.count, entries_ahead = entries_ahead_of(move);
+    const bool has_lines = 2 * chunk == LINE_BYTES && !is_one_chunk;
+    for (Word o = 0; o < move->outer.count; o++) {
+        const Pair now = outer[o], lead = lead_at(move, o, bytes, entries_ahead);
         _Pragma("GCC unroll 2") for (Word r = 0; r < count; r++) {
-            const Pair run = runs[r];
-            if (looks_ahead) {
-                const char *const later_from = source + later_outer->first + runs[later_run].first;
-                const char *const later_to = target + later_outer->second + runs[later_run].second;
-                if (++later_run == count) later_run = 0, later_outer = &outer[least(o + 1, outer_count - 1)];
-                for (Word i = 0; i < last; i += (Word)chunk) {
-                    __builtin_prefetch(later_from + i);
-                    __builtin_prefetch(later_to + i, 1);
-                    memcpy(to + run.second + i, from + run.first + i, chunk);
-                }
-                __builtin_prefetch(later_from + last + chunk - 1);
-                __builtin_prefetch(later_to + last + chunk - 1, 1);
-            } else {
-                for (Word i = 0; !is_one_chunk && i < last; i += (Word)chunk)
-                    memcpy(to + run.second + i, from + run.first + i, chunk);
+            const char *const from = source + now.first + runs[r].first;
+            char *const to = target + now.second + runs[r].second;
+            for (Word i = 0; i < last; i += (Word)chunk) {
+                if (has_lines && i % LINE_BYTES == 0) ask_for_both(from + i, to + i, lead);
+                memcpy(to + i, from + i, chunk);
             }
-            memcpy(to + run.second + (is_one_chunk ? 0 : last), from + run.first + (is_one_chunk ? 0 : last), chunk);
+            if (has_lines) ask_for_both(from + last, to + last, lead);
+            if (chunk >= 8) ask_for_both(from + bytes - 1, to + bytes - 1, lead);
+            memcpy(to + last, from + last, chunk);
         }
     }
 }
@@ -56,44 +62,77 @@ INLINE void move_runs(const Move *move, const char *source, char *target, const 
         UNROLLED for (int n = 0; n < count; n++) rows[first + n * stride] = zipped[n];          \
     }
 
-// One square tile. Its rows begin at from + along[n], and go to to + across[n]. The lines that continue them are asked
-// for, in a tensor that is not in the cache.
-#define DEFINE_TILE_TRANSPOSE(bits, lanes)                                                                          \
-    INLINE void transpose_tile_##bits##_##lanes(const Move *move, const char *from, char *to, const Pair *along,    \
-                                                const Pair *across) {                                               \
-        typedef VECTOR_OF(uint##bits##_t, bits / 8 * lanes) Row;                                                    \
-        enum { ROW_LANES = lanes, GROUP_LANES = lanes < 128 / bits ? lanes : 128 / bits };                          \
-        const int groups = lanes / GROUP_LANES;                                                                     \
-        Row rows[lanes];                                                                                            \
-        UNROLLED for (int n = 0; n < lanes; n++) memcpy(&rows[n], from + along[n].first, sizeof(Row));              \
-        if (sizeof(Row) >= 32 && move->is_source_far)                                                               \
-            UNROLLED for (int n = 0; n < lanes; n++) __builtin_prefetch(from + along[n].first + 2 * LINE_BYTES);    \
-        UNROLLED for (int g = 0; g < groups; g++)                                                                   \
-            TRANSPOSE_ROWS(lanes, g * GROUP_LANES, 1, GROUP_LANES, ZIP_WITHIN_GROUPS)                               \
-        UNROLLED for (int g = 0; g < GROUP_LANES; g++) TRANSPOSE_ROWS(lanes, g, GROUP_LANES, groups, ZIP_GROUPS)    \
-        UNROLLED for (int n = 0; n < lanes; n++) memcpy(to + across[n].second, &rows[n], sizeof(Row));              \
-        if (sizeof(Row) >= 32 && move->is_target_far)                                                               \
-            UNROLLED for (int n = 0; n < lanes; n++) __builtin_prefetch(to + across[n].second + 2 * LINE_BYTES, 1); \
-    }
+// The square tiles of a box come in the order of whichever side lies in memory.
+typedef struct {
+    const char *source;  // of the box
+    char *target;
+    Word outer, along, across;  // the tile's first entries of those tables
+} Square;
 
-// The tiles of a box, in the order of whichever side lies in memory.
-#define DEFINE_TRANSPOSE(bits, lanes)                                                                     \
-    DEFINE_TILE_TRANSPOSE(bits, lanes)                                                                    \
-    static void transpose_##bits##_##lanes(const Move *given, const char *source, char *target) {         \
-        const Move move = *given;                                                                         \
-        const Pair *outer = move.outer.entries, *const along = move.along.entries;                        \
-        const Pair *const across = move.across.entries;                                                   \
-        const Word last_slow = (move.follows_source ? move.along : move.across).count - lanes;            \
-        const Word last_fast = (move.follows_source ? move.across : move.along).count - lanes;            \
-        for (const Pair *const end = outer + move.outer.count; outer < end; outer++)                      \
-            for (Word slow = 0; slow < last_slow + lanes; slow += lanes)                                  \
-                for (Word fast = 0; fast < last_fast + lanes; fast += lanes) {                            \
-                    const Word i = least(slow, last_slow), j = least(fast, last_fast);                    \
-                    const Word p = move.follows_source ? i : j, q = move.follows_source ? j : i;          \
-                    transpose_tile_##bits##_##lanes(&move, source + outer->first + q * (bits / 8),        \
-                                                    target + outer->second + p * (bits / 8), along + p,   \
-                                                    across + q);                                          \
-                }                                                                                         \
+// To the first entry of the next tile. False if that is 0 again.
+INLINE bool step_on(Word *first, Word count, const int lanes) {
+    const bool has_more = *first + lanes < count;
+    *first = has_more ? least(*first + lanes, count - lanes) : 0;
+    return has_more;
+}
+
+// False if that is in the next box.
+INLINE bool next_square(Square *square, const Move *move, const int lanes) {
+    if (move->follows_source && step_on(&square->across, move->across.count, lanes)) return true;
+    if (step_on(&square->along, move->along.count, lanes)) return true;
+    if (!move->follows_source && step_on(&square->across, move->across.count, lanes)) return true;
+    if (step_on(&square->outer, move->outer.count, 1)) return true;
+    square->source += move->lead.first, square->target += move->lead.second;
+    return false;
+}
+
+// For the lines that a tile's rows enter. They are `first` items into runs of `count`, and every second word of
+// `starts` is where one of those begins.
+INLINE void ask_for_rows(const char *base, const Word *starts, Word first, Word count, const int lanes, const int size) {
+    if (!first) UNROLLED for (int n = 0; n < lanes; n++) ask_for(base + starts[2 * n]);
+    if (first * size % LINE_BYTES && first + lanes < count) return;
+    base += least(first * size + LINE_BYTES, count * size) - 1;
+    UNROLLED for (int n = 0; n < lanes; n++) ask_for(base + starts[2 * n]);
+}
+
+// Gives the square after this one.
+INLINE Square ask_for_square(Square square, const Move *move, const int lanes, const int size) {
+    const Pair outer = ((const Pair *)move->outer.entries)[square.outer];
+    const Pair *const along = (const Pair *)move->along.entries + square.along;
+    const Pair *const across = (const Pair *)move->across.entries + square.across;
+    if (move->is_source_far)
+        ask_for_rows(square.source + outer.first, &along->first, square.across, move->across.count, lanes, size);
+    if (move->is_target_far)
+        ask_for_rows(square.target + outer.second, &across->second, square.along, move->along.count, lanes, size);
+    next_square(&square, move, lanes);
+    return square;
+}
+
+// A tile's rows begin at along[n] in the source, and go to across[n] in the target.
+#define DEFINE_TRANSPOSE(bits, lanes)                                                                                \
+    static void transpose_##bits##_##lanes(const Move *given, const char *source, char *target) {                    \
+        typedef VECTOR_OF(uint##bits##_t, bits / 8 * lanes) Row;                                                     \
+        enum { ROW_LANES = lanes, GROUP_LANES = lanes < 128 / bits ? lanes : 128 / bits };                           \
+        const int groups = lanes / GROUP_LANES;                                                                      \
+        const Move move = *given;                                                                                    \
+        const bool looks_ahead = sizeof(Row) >= 16 && lanes > 2 && (move.is_source_far || move.is_target_far);       \
+        Square now = {source, target, 0, 0, 0}, later = now;                                                         \
+        for (size_t n = 0; looks_ahead && n < BYTES_AHEAD / (lanes * sizeof(Row)); n++)                              \
+            later = ask_for_square(later, &move, lanes, bits / 8);                                                   \
+        do {                                                                                                         \
+            if (looks_ahead) later = ask_for_square(later, &move, lanes, bits / 8);                                  \
+            const Pair outer = ((const Pair *)move.outer.entries)[now.outer];                                        \
+            const Pair *const along = (const Pair *)move.along.entries + now.along;                                  \
+            const Pair *const across = (const Pair *)move.across.entries + now.across;                               \
+            const char *const from = source + outer.first + now.across * (bits / 8);                                 \
+            char *const to = target + outer.second + now.along * (bits / 8);                                         \
+            Row rows[lanes];                                                                                         \
+            UNROLLED for (int n = 0; n < lanes; n++) memcpy(&rows[n], from + along[n].first, sizeof(Row));           \
+            UNROLLED for (int g = 0; g < groups; g++)                                                                \
+                TRANSPOSE_ROWS(lanes, g * GROUP_LANES, 1, GROUP_LANES, ZIP_WITHIN_GROUPS)                            \
+            UNROLLED for (int g = 0; g < GROUP_LANES; g++) TRANSPOSE_ROWS(lanes, g, GROUP_LANES, groups, ZIP_GROUPS) \
+            UNROLLED for (int n = 0; n < lanes; n++) memcpy(to + across[n].second, &rows[n], sizeof(Row));           \
+        } while (next_square(&now, &move, lanes));                                                                   \
     }
 
 #define NARROW_TILES(X) X(8, 16) X(8, 8) X(8, 4) X(8, 2) X(16, 8) X(16, 4) X(16, 2) X(32, 4) X(32, 2) X(64, 2)
@@ -113,8 +152,10 @@ EACH_TILE(DEFINE_TRANSPOSE)
         typedef VECTOR_OF(uint##bits##_t, bits / 8 * lanes) Row;                                                       \
         const Row lane = {JOINED(EACH_, lanes)(ITSELF, 0, 0)};                                                         \
         const Word last = ((splits ? move->along : move->across).count - lanes) * (bits / 8), step = sizeof(Row);      \
+        const Word entries_ahead = entries_ahead_of(move);                                                             \
         const Pair *const starts = (splits ? move->across : move->along).entries, *outer = move->outer.entries;        \
-        for (const Pair *const end = outer + move->outer.count; outer < end; outer++) {                                \
+        for (Word o = 0; o < move->outer.count; o++, outer++) {                                                        \
+            const Pair lead = lead_at(move, o, (last + step) * rows, entries_ahead);                                   \
             const char *from[MOST_WOVEN_ROWS];                                                                         \
             char *to[MOST_WOVEN_ROWS];                                                                                 \
             UNROLLED for (int j = 0; j < rows; j++) {                                                                  \
@@ -124,6 +165,7 @@ EACH_TILE(DEFINE_TRANSPOSE)
             for (Word next = 0; next < last + step; next += step) {                                                    \
                 const Word read = least(next, last) * (splits ? rows : 1),                                             \
                            written = least(next, last) * (splits ? 1 : rows);                                          \
+                UNROLLED for (int j = 0; j < rows; j++) ask_for_both(from[j] + read, to[j] + written, lead);           \
                 Row loaded[MOST_WOVEN_ROWS];                                                                           \
                 UNROLLED for (int j = 0; j < rows; j++) memcpy(&loaded[j], from[j] + read, sizeof(Row));               \
                 UNROLLED for (int j = 0; j < rows; j++) {                                                              \
@@ -172,11 +214,5 @@ static void move_box(const Move *move, const char *source, char *target) {
     else
     // Runs have one entry across, so no tile fits them.
     EACH_TILE(TRY_TILE)
-#if VECTOR_BYTES >= 64
-    TRY_CHUNK(64)
-#endif
-#if VECTOR_BYTES >= 32
-    TRY_CHUNK(32)
-#endif
-    TRY_CHUNK(16) TRY_CHUNK(8) TRY_CHUNK(4) TRY_CHUNK(2) move_runs(move, source, target, 1, true);
+    TRY_CHUNK(32) TRY_CHUNK(16) TRY_CHUNK(8) TRY_CHUNK(4) TRY_CHUNK(2) move_runs(move, source, target, 1, true);
 }

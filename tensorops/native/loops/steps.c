@@ -47,6 +47,31 @@ static uint64_t locate(const Walk *walk, const Step *step, char **addresses) {
     return short_modes;
 }
 
+// Adds the distances to the walk's next box. False if that is its first one again.
+static bool add_leads(const Walk *walk, const Step *step, Word *leads) {
+    for (int n = 0; n < walk->count; n++) {
+        const Mode *mode = &step->modes[walk->modes[n]];
+        const bool is_last = walk->digits[n] + 1 == walk->boxes[n];
+        for (int t = 0; t < TENSORS; t++) leads[t] += (is_last ? -walk->digits[n] : 1) * mode->box * mode->strides[t];
+        if (!is_last) return true;
+    }
+    return false;
+}
+
+// After a block's last box comes the next block's first.
+static void find_leads(Shape *shape, const Step *step, const Walk *summed, const Walk *kept) {
+    Word leads[TENSORS] = {0};
+    const bool ends_block = !add_leads(summed, step, leads) && !add_leads(kept, step, leads);
+    for (int t = 0; t < TENSORS; t++) {
+        const Tensor *const tensor = &step->tensors[t];
+        leads[t] = tensor->is_far ? leads[t] + ends_block * tensor->block_stride : 0;
+        shape->product.leads[t] = tensor->elements ? 0 : leads[t];
+        shape->moves[t].lead = t == OUT ? (Pair){0, leads[t]} : (Pair){leads[t], 0};
+    }
+    shape->fetch_out.lead = (Pair){leads[OUT], 0};
+    if (step->loop == COPY) shape->moves[A].lead.second = shape->product.leads[OUT];
+}
+
 // A new shape takes the place of the one that was used longest ago. NULL if memory is short.
 static Shape *shape_of(Cursor *cursor, uint64_t short_modes) {
     Shape *oldest = cursor->shapes;
@@ -133,6 +158,7 @@ static bool run_step(const Call *call, const Step *step, Cursor *cursor, char *s
                 fetch(call->loops, &shape->fetch_out, out, corner[OUT], scratch, scratch + out->ready);
             shape->product.accumulates = round > 0 || continues_part;
             shape->product.panels = scratch + step->panels;
+            find_leads(shape, step, &summed, &kept);
             run_box(call, step, cursor, shape, scratch, at);
         }
         if (out->elements) write_result(call, step, shape, scratch, corner[OUT]);

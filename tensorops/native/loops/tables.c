@@ -3,8 +3,10 @@
 
 #include <stdlib.h>
 
-// A move's inner table has at least this many runs, which repays starting its loop.
-enum { LEAST_RUNS = 64 };
+// A move's inner table has this many runs or bytes, which repays starting its loop.
+enum { LEAST_RUNS = 64, LEAST_BYTES = 2048 };
+// The lines of a larger box would leave the second-level cache again before they are used.
+enum { MOST_FOOTPRINT_BYTES = 1 << 19 };
 // Of a woven vector.
 enum { MOST_LANES = 16 };
 
@@ -42,6 +44,16 @@ static int continuing(const Axes *axes, Word mask, Word run_bytes) {
 static Word take_run(Axes *axes, Word mask, Word run_bytes) {
     for (int n; (n = continuing(axes, mask, run_bytes)) != NONE;) run_bytes *= taken_from(axes, n).count;
     return run_bytes;
+}
+
+static void sort_by_stride(Axes *axes, int t) {
+    for (int n = 1; n < axes->count; n++) {
+        const Axis axis = axes->at[n];
+        int place = n;
+        for (; place && llabs(axes->at[place - 1].strides[t]) > llabs(axis.strides[t]); place--)
+            axes->at[place] = axes->at[place - 1];
+        axes->at[place] = axis;
+    }
 }
 
 // An entry has `width` words, of which the first are offsets. The first axis changes fastest.
@@ -94,15 +106,9 @@ static bool lay_out_move(Move *move, Axes *axes, Word itemsize, Word vector_byte
     move->woven_rows = transposes ? woven_rows(&across, &along, axes, 0, run_bytes, vector_bytes) +
                                         woven_rows(&along, &across, axes, 1, run_bytes, vector_bytes)
                                   : 0;
-    const int leader = follows_source ? 0 : 1;
-    for (int n = 1; n < axes->count; n++) {
-        const Axis axis = axes->at[n];
-        int place = n;
-        for (; place && llabs(axes->at[place - 1].strides[leader]) > llabs(axis.strides[leader]); place--)
-            axes->at[place] = axes->at[place - 1];
-        axes->at[place] = axis;
-    }
-    while (!transposes && axes->count && volume_of(&along) < LEAST_RUNS) along.at[along.count++] = taken_from(axes, 0);
+    sort_by_stride(axes, follows_source ? 0 : 1);
+    const Word least_runs = transposes ? 0 : least(LEAST_RUNS, LEAST_BYTES / run_bytes);
+    while (axes->count && volume_of(&along) < least_runs) along.at[along.count++] = taken_from(axes, 0);
     // The long side of a weave needs no entries.
     move->along.count = volume_of(&along), move->across.count = volume_of(&across);
     const Word most = move->woven_rows ? move->woven_rows : INT64_MAX;
@@ -158,7 +164,25 @@ static bool lay_out_panel_terms(Table *table, const Step *step, Axes *axes) {
     return fill_pairs(table, axes);
 }
 
+// It stays empty if the box is not worth asking for.
+static bool lay_out_footprint(Footprint *footprint, const Step *step, const Word *counts, int t) {
+    const Tensor *const tensor = &step->tensors[t];
+    footprint->runs.count = 0;
+    if (!tensor->is_far || tensor->elements) return true;
+    Axes axes;
+    axes.count = 0;
+    for (int m = 0; m < step->mode_count; m++)
+        if (counts[m] > 1 && step->modes[m].strides[t])
+            axes.at[axes.count++] = (Axis){counts[m], {step->modes[m].strides[t]}};
+    const Word run_bytes = footprint->run_bytes = take_run(&axes, 1, tensor->itemsize);
+    if (run_bytes < LINE_BYTES / 2 || volume_of(&axes) * run_bytes > MOST_FOOTPRINT_BYTES) return true;
+    sort_by_stride(&axes, 0);
+    return fill(&footprint->runs, &axes, 1);
+}
+
 static bool lay_out_product(Product *product, const Step *step, const Word *counts) {
+    for (int t = B; step->loop == TILES && t < TENSORS; t++)
+        if (!lay_out_footprint(&product->footprints[t], step, counts, t)) return false;
     for (int role = 0; role < ROLES; role++) {
         Axes axes;
         axes.count = 0;
@@ -204,6 +228,7 @@ static void free_move(Move *move) {
 void free_tables(Shape *shape) {
     for (int role = 0; role < ROLES; role++) free(shape->product.tables[role].entries);
     for (int t = 0; t < TENSORS; t++) free_move(&shape->moves[t]);
+    for (int t = 0; t < TENSORS; t++) free(shape->product.footprints[t].runs.entries);
     free(shape->product.panel_terms.entries);
     free_move(&shape->fetch_out);
 }

@@ -7,6 +7,7 @@
 INLINE void OWN(tile)(const Product *product, const char *a, const char *b, char *out, const Place *vectors,
                       const Place *columns, const int height, const int width, const bool is_whole) {
     const char *rows[TILE_HEIGHT], *factors[MOST_COLUMNS];
+    const Word lead = product->leads[A];
     Part parts[TILE_HEIGHT];
     Total totals[TILE_HEIGHT][MOST_COLUMNS];
     UNROLLED for (int v = 0; v < height; v++) {
@@ -26,8 +27,8 @@ INLINE void OWN(tile)(const Product *product, const char *a, const char *b, char
         Word in_a = term->first, in_b = term->second;
         UNROLLED for (int v = 0; v < height; v++) {
             loaded[v] = is_whole ? (Vector)load(rows[v] + in_a) : LOAD_PART(rows[v] + in_a, parts[v]);
-            if (VECTOR_BYTES == LINE_BYTES || (!is_whole && v != 1))
-                __builtin_prefetch(rows[v] + in_a + 6 * LINE_BYTES);
+            if (!is_whole && (VECTOR_BYTES == LINE_BYTES || v != 1)) ask_for(rows[v] + in_a + lead);
+            if (is_whole && VECTOR_BYTES == LINE_BYTES) __builtin_prefetch(rows[v] + in_a + 6 * LINE_BYTES);
         }
         UNROLLED for (int c = 0; c < width; c++)
             UNROLLED for (int part = 0; part < PARTS; part++) {
@@ -115,18 +116,21 @@ INLINE Word OWN(run_tile)(const Product *product, const char *a, const char *b, 
 }
 
 // Each band of b's columns meets all the panels of a slab, while the next band is on its way.
-static void OWN(tiles_on_slab)(const Product *product, const char *b, char *out, const Place *vectors, Word count) {
+static void OWN(tiles_on_slab)(const Product *product, const char *b, char *out, const Place *vectors, Word count,
+                               Ahead *ahead) {
     const Place *const columns = product->tables[COLUMNS].entries;
     const Word column_count = product->tables[COLUMNS].count;
     Product packed = *product;
     packed.tables[TERMS] = product->panel_terms;
+    packed.leads[A] = 0;
     Place places[MOST_SLAB_VECTORS];
     for (Word v = 0; v < count; v++) places[v] = vectors[v], places[v].at[A] = place_in_slab(product, v);
     for (Word first = 0; first < column_count; first += MOST_COLUMNS) {
         const Word last = least(first + MOST_COLUMNS, column_count);
-        for (Word v = 0, height, ahead = last; v < count; v += height, ahead++) {
+        for (Word v = 0, height, later = last; v < count; v += height, later++) {
             height = next_height(count - v);
-            if (ahead < least(last + MOST_COLUMNS, column_count)) prefetch_column(product, b + columns[ahead].at[B]);
+            if (later < least(last + MOST_COLUMNS, column_count)) ask_for_column(product, b + columns[later].at[B]);
+            keep_ahead(ahead, height * (last - first));
             for (Word c = first; c < last;)
                 c += OWN(run_tile)(&packed, product->panels, b, out, places + v, columns + c, height, last - c);
         }
@@ -139,23 +143,25 @@ static void OWN(tiles_on_panels)(const Product *product, const char *a, const ch
     // Slabs are of one size, since a short last one would read all of b for little.
     const Word slabs = (vector_count - 1) / most + 1;
     const Word size = ((vector_count - 1) / (slabs * TILE_HEIGHT) + 1) * TILE_HEIGHT;
+    Ahead ahead = begin_ahead(product, b, out);
     for (const Place *const end = outer + product->tables[OUTER].count; outer < end; outer++)
         for (Word v = 0; v < vector_count; v += size) {
             const Word count = least(size, vector_count - v);
             pack_slab(product, a + outer->at[A], vectors + v, count);
-            OWN(tiles_on_slab)(product, b + outer->at[B], out + outer->at[OUT], vectors + v, count);
+            OWN(tiles_on_slab)(product, b + outer->at[B], out + outer->at[OUT], vectors + v, count, &ahead);
         }
 }
 
 // A matrix times one column. Many vectors that lie side by side make one tall tile, which reads long stretches.
 INLINE void OWN(tall_tile)(const Product *product, const char *a, const char *b, char *out) {
+    const Word lead = product->leads[A];
     Total totals[TALL_HEIGHT / PARTS];
     UNROLLED for (int v = 0; v < TALL_HEIGHT / PARTS; v++) totals[v] = OWN(no_terms)();
     const Pair *term = product->tables[TERMS].entries, *const end = term + product->tables[TERMS].count;
     do {
         UNROLLED for (int v = 0; v < TALL_HEIGHT / PARTS; v++) {
             const char *const source = a + term->first + v * VECTOR_BYTES;
-            if (v * VECTOR_BYTES % LINE_BYTES == 0) __builtin_prefetch(source + 2 * TALL_HEIGHT * VECTOR_BYTES);
+            if (v * VECTOR_BYTES % LINE_BYTES == 0) ask_for(source + lead);
             UNROLLED for (int part = 0; part < PARTS; part++) {
                 const Vector factor = SPREAD(((const T *)(b + term->second))[part]);
                 totals[v].parts[part] = MULTIPLY_ADD((Vector)load(source), factor, totals[v].parts[part]);
@@ -185,15 +191,18 @@ static void OWN(tiles)(const Product *product, const char *a, const char *b, cha
     const Word vector_count = product->tables[VECTORS].count, column_count = product->tables[COLUMNS].count;
     const Word band = product->step->columns_are_inner ? column_count : MOST_COLUMNS;
     const Place *outer = product->tables[OUTER].entries;
+    Ahead ahead = begin_ahead(product, b, out);
     const bool is_tall = IS_TUNED && column_count == 1 && product->run_vectors > TALL_HEIGHT;
     for (const Place *const end = outer + product->tables[OUTER].count; outer < end; outer++) {
         if (is_tall) OWN(tall_tiles)(product, a + outer->at[A], b + outer->at[B], out + outer->at[OUT]);
         for (Word first = 0; !is_tall && first < column_count; first += band)
             for (Word v = 0, height; v < vector_count; v += height) {
                 height = next_height(vector_count - v);
-                for (Word c = first, last = least(first + band, column_count); c < last;)
-                    c += OWN(run_tile)(product, a + outer->at[A], b + outer->at[B], out + outer->at[OUT], vectors + v,
-                                       columns + c, height, last - c);
+                for (Word c = first, last = least(first + band, column_count), width; c < last; c += width) {
+                    width = OWN(run_tile)(product, a + outer->at[A], b + outer->at[B], out + outer->at[OUT],
+                                          vectors + v, columns + c, height, last - c);
+                    keep_ahead(&ahead, height * width);
+                }
             }
     }
 }

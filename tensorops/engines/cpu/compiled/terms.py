@@ -43,6 +43,7 @@ def _count_move(
         return
     side = 2 ** int(math.log2(max(1, min(*sides_of_tile, 16, sides.vector_bytes // run))))
     overlap = math.prod([ceil_div(length, side) * side / length for length in sides_of_tile])
+    terms["transposed squares"] += count * overlap / side**2
     terms["transposed rows"] += count * overlap / side
     terms["shuffles"] += count * overlap / side * math.log2(side)
 

@@ -17,7 +17,7 @@ from .way import COPY, DOTS, LANES, TILE_HEIGHT, TILES, Way
 _MOST_TERMS = 256
 # Rows that are read side by side, where each is used once. The processor's prefetcher follows about this many.
 _STREAMS = 16
-_COPY_BYTES, _LANES_BYTES, _LEAST_TILES_BYTES, _MOST_TILES_BYTES = 2**19, 2**15, 2**17, 3 * 2**20
+_COPY_BYTES, _LANES_BYTES, _LEAST_TILES_BYTES, _MOST_TILES_BYTES = 2**20, 2**15, 2**17, 3 * 2**20
 _BUFFERED_BYTES, _PACKED_A_BYTES = 2**17, 3 * 2**17
 # Panels repay their packing with this many columns, unless a fits in the first-level cache as it is.
 _FEWEST_COLUMNS, _NEAREST_BYTES = 32, 2**15
