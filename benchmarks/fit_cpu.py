@@ -2,20 +2,23 @@
 
     OMP_NUM_THREADS=1 python benchmarks/fit_cpu.py --seconds 120
 
-It prints the weights, and how well they do on a third of the steps, which the fit has not seen.
+The steps take AVX2 and AVX-512 by turns, where the machine has both. It prints the weights, and how well they
+do on a third of the steps, which the fit has not seen.
 """
 
 import math
 import time
+from dataclasses import replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
 import harness
 import numpy as np
 
+from tensorops import native
 from tensorops.core import dtypes
 from tensorops.core.problem import Access, Problem, normalised, packed
-from tensorops.core.target import CPU
+from tensorops.core.target import CPU, Target
 from tensorops.engines import cpu
 from tensorops.engines.cpu import arithmetic, compiled, prices
 from tensorops.engines.cpu.compiled.sides import Sides
@@ -24,6 +27,7 @@ from tensorops.engines.cpu.compiled.terms import terms_of
 _TYPES = ["float32"] * 4 + ["float64"] * 3 + ["complex64", "complex128"]
 # Which of the inputs and the result have a mode: a product's batch, rows, columns and sum; a copy's; a lone sum's.
 _ROLES = [["111", "101", "011", "110"]] * 3 + [["101", "011", "110"]] * 4 + [["11"], ["11", "11", "10"]]
+_VECTOR_BYTES = native.cpu_loops.contents()[0][1:] or [16]
 _FEWEST_ELEMENTS, _MOST_ELEMENTS, _MOST_TERMS = 2**14, 2**22, 2**30
 
 
@@ -53,15 +57,17 @@ def random_problem(rng: np.random.Generator) -> Problem:
     return normalised(extents, inputs, output, dtype)
 
 
-def timings(problem: Problem, addresses: list[int]) -> list[Timing]:
+def timings(problem: Problem, target: Target, addresses: list[int]) -> list[Timing]:
     """The time is the thread's own, so other processes disturb it little."""
     found = []
-    for offer in cpu.propose(problem, CPU, True):
+    for offer in cpu.propose(problem, target, True):
+        if offer.tuning_only:
+            continue
         if isinstance(offer.recipe, compiled.Passes):
             way = offer.recipe.first
             terms = terms_of(Sides(problem, way.vector_bytes, way.is_swapped), way)
-        elif offer.name == "matmul":
-            terms = arithmetic.blas_terms(problem, offer.recipe, CPU)
+        elif offer.name == "matmul" and target.vector_bytes == _VECTOR_BYTES[-1]:  # BLAS takes the widest.
+            terms = arithmetic.blas_terms(problem, offer.recipe, target)
         else:
             continue
         launch, times = cpu.compile(problem, offer.recipe, None, None).launches[0], [math.inf]
@@ -79,8 +85,8 @@ def measure(seconds: float, seed: int) -> dict[Problem, list[Timing]]:
     for array in arrays:
         array[:] = 0  # Any other bits would be subnormal in one of the types.
     while time.monotonic() < end or len(found) < 3:
-        problem = random_problem(rng)
-        found[problem] = timings(problem, [array.ctypes.data for array in arrays])
+        problem, target = random_problem(rng), replace(CPU, vector_bytes=_VECTOR_BYTES[len(found) % len(_VECTOR_BYTES)])
+        found[problem] = timings(problem, target, [array.ctypes.data for array in arrays])
     return found
 
 
@@ -89,13 +95,13 @@ def fit(steps: list[list[Timing]]) -> prices.Terms:
     rows = [timing for step in steps for timing in step]
     counts = np.array([[row.terms.get(name, 0) / row.nanoseconds for name in prices.WEIGHTS] for row in rows])
     owners = np.repeat(np.arange(len(steps)), list(map(len, steps)))
-    members = np.eye(len(steps))[owners]
+    sizes = np.bincount(owners)
     start = np.log(list(prices.WEIGHTS.values()))
     logs, pull = start.copy(), 0.05 * np.eye(len(start))
     for _ in range(40):
         shares = counts * np.exp(logs)
         both = np.column_stack([shares / shares.sum(1, keepdims=True), np.log(shares.sum(1))])
-        both -= 0.6 * (members.T @ both / members.sum(0)[:, None])[owners]
+        both -= 0.6 * (np.add.reduceat(both, np.cumsum(sizes) - sizes) / sizes[:, None])[owners]
         slopes, errors = both[:, :-1], both[:, -1]
         logs -= np.linalg.solve(slopes.T @ slopes + pull + np.eye(len(logs)), slopes.T @ errors + pull @ (logs - start))
     return {name: float(f"{math.exp(log):.3g}") for name, log in zip(prices.WEIGHTS, logs)}

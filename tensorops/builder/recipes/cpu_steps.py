@@ -30,7 +30,7 @@ def _offer(problem: Problem, known: Candidate | None) -> Candidate:
         return offer
     offers = cpu.propose(problem, CPU, False)
     assert not isinstance(offers, Declined)
-    return min(offers, key=lambda offer: offer.seconds)
+    return min(offers, key=lambda offer: (offer.tuning_only, offer.seconds))
 
 
 class Steps:

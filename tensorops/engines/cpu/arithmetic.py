@@ -41,7 +41,9 @@ def on_blas(problem: Problem, target: Target) -> Candidate | None:
     if _refusal(problem) or problem.dtype not in _BLAS_TYPES or any(t.dtype != problem.dtype for t in problem.inputs):
         return None
     if isinstance(product := as_product(problem), Product) and product.k > 1:
-        return Candidate("cpu", "matmul", _blas_seconds(problem, product, target), product)
+        # Our loops multiply by a vector at the speed of memory. BLAS may take ten times as long, with no pattern.
+        is_doubtful = native.cpu_loops is not None and min(product.m, product.n) == 1
+        return Candidate("cpu", "matmul", _blas_seconds(problem, product, target), product, tuning_only=is_doubtful)
     return None
 
 
@@ -61,7 +63,7 @@ def _loop_seconds(problem: Problem, target: Target) -> float:
 
 def blas_terms(problem: Problem, product: Product, target: Target) -> Terms:
     m, n, k, count = product.m, product.n, product.k, problem.volume(product.batch)
-    lanes = (target.vector_bytes or widest_vector_bytes()) // dtypes.part_size(problem.dtype)
+    lanes = min(32, target.vector_bytes or widest_vector_bytes()) // dtypes.part_size(problem.dtype)
     lines, is_vector = count * problem.output.itemsize / 64, min(m, n) == 1
     shapes = (product.a, (m, k)), (product.b, (k, n))
     matrices = [(own.leading, *shape[:: 1 if own.operation == "N" else -1]) for own, shape in shapes]

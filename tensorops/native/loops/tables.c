@@ -7,8 +7,6 @@
 enum { LEAST_RUNS = 64, LEAST_BYTES = 2048 };
 // The lines of a larger box would leave the second-level cache again before they are used.
 enum { MOST_FOOTPRINT_BYTES = 1 << 19 };
-// Of a woven vector.
-enum { MOST_LANES = 16 };
 
 typedef struct {
     Word count, strides[TENSORS];
@@ -44,6 +42,16 @@ static int continuing(const Axes *axes, Word mask, Word run_bytes) {
 static Word take_run(Axes *axes, Word mask, Word run_bytes) {
     for (int n; (n = continuing(axes, mask, run_bytes)) != NONE;) run_bytes *= taken_from(axes, n).count;
     return run_bytes;
+}
+
+// An axis that continues another in both the source and the target becomes part of it.
+static void join_axes(Axes *axes) {
+    for (int n = 1; n < axes->count; n++) {
+        Axis *const before = &axes->at[n - 1];
+        const Word *const strides = axes->at[n].strides;
+        if (strides[0] == before->count * before->strides[0] && strides[1] == before->count * before->strides[1])
+            before->count *= taken_from(axes, n--).count;
+    }
 }
 
 static void sort_by_stride(Axes *axes, int t) {
@@ -82,7 +90,8 @@ static bool fill_places(Table *table, const Axes *axes) { return fill(table, axe
 static Word woven_rows(const Axes *few, Axes *many, Axes *rest, int t, Word run_bytes, Word vector_bytes) {
     const Word rows = volume_of(few);
     if (!can_weave(rows, run_bytes, vector_bytes) || !many->count) return 0;
-    if (many->at[0].count < MOST_LANES || many->at[0].strides[t] != rows * run_bytes) return 0;
+    const Word lanes = (run_bytes < 4 ? 16 : vector_bytes) / run_bytes;
+    if (many->at[0].count < lanes || many->at[0].strides[t] != rows * run_bytes) return 0;
     while (many->count > 1) rest->at[rest->count++] = taken_from(many, 1);
     return rows;
 }
@@ -90,6 +99,9 @@ static Word woven_rows(const Axes *few, Axes *many, Axes *rest, int t, Word run_
 // The axes have the source's strides first and the target's second.
 static bool lay_out_move(Move *move, Axes *axes, Word itemsize, Word vector_bytes, bool follows_source) {
     const Word run_bytes = move->run_bytes = take_run(axes, 3, itemsize);
+    const int leader = follows_source ? 0 : 1;
+    sort_by_stride(axes, leader);
+    join_axes(axes);
     Axes along, across;
     along.count = across.count = 0;
     move->follows_source = follows_source;
@@ -106,7 +118,7 @@ static bool lay_out_move(Move *move, Axes *axes, Word itemsize, Word vector_byte
     move->woven_rows = transposes ? woven_rows(&across, &along, axes, 0, run_bytes, vector_bytes) +
                                         woven_rows(&along, &across, axes, 1, run_bytes, vector_bytes)
                                   : 0;
-    sort_by_stride(axes, follows_source ? 0 : 1);
+    sort_by_stride(axes, leader);
     const Word least_runs = transposes ? 0 : least(LEAST_RUNS, LEAST_BYTES / run_bytes);
     while (axes->count && volume_of(&along) < least_runs) along.at[along.count++] = taken_from(axes, 0);
     // The long side of a weave needs no entries.

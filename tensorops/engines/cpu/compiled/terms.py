@@ -3,16 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 
 from ....core import dtypes
 from ....core.units import ceil_div
 from ..prices import Terms
 from .sides import CACHED_BYTES, OUT, A, B, Sides, volume
-from .way import COPY, DOTS, LANES, LINE_BYTES, Way
+from .way import COPY, DOTS, LANES, LINE_BYTES, TILES, Way
 
 # The instructions of one term, where it is not a fused multiply-add.
 _INSTRUCTIONS = {("add", "int32"): 3, ("add", "int64"): 4, ("add", "bool"): 1}
 _SEMIRING_INSTRUCTIONS = 5
+
+
+def halves(vector_bytes: int) -> int:
+    """Many processors multiply a vector of 64 bytes in two halves, or else slow down for it."""
+    return ceil_div(vector_bytes, 32)
 
 
 def _count_move(
@@ -33,14 +39,14 @@ def _count_move(
     sides_of_tile = [
         sides.run_length(order[: order.index(other)] if other in order else order, box) for order, other in pairs
     ]
-    rows, lanes = min(sides_of_tile), min(16, sides.vector_bytes // run)
-    is_continued = any(
-        own[1:].count(other) and sides.run_length(own[: own.index(other)], box) == rows for own, other in pairs
-    )
-    if rows < min(lanes, 8 if run >= 4 else 5) and is_continued and max(sides_of_tile) >= 16:
-        terms["woven vectors"] += count / lanes
-        terms["shuffles"] += count / lanes * (rows - 1)
-        return
+    lanes = (sides.vector_bytes if run >= 4 else 16) // run
+    for rows, few, many in zip(sides_of_tile, (first, second), (second, first)):
+        if 1 < rows < min(lanes, 8 if run >= 4 else 5) and many[0] in few:
+            alike = takewhile(lambda pair: pair[0] == pair[1], zip(few[few.index(many[0]) :], many))
+            if sides.run_length([mode for mode, _ in alike], box) >= lanes:
+                terms["woven vectors"] += count / lanes
+                terms["shuffles"] += count / lanes * (rows - 1)
+                return
     side = 2 ** int(math.log2(max(1, min(*sides_of_tile, 16, sides.vector_bytes // run))))
     overlap = math.prod([ceil_div(length, side) * side / length for length in sides_of_tile])
     terms["transposed squares"] += count * overlap / side**2
@@ -70,6 +76,10 @@ def _count_loop(terms: Terms, sides: Sides, way: Way, counts: Sequence[int]) -> 
     parts = 1 + dtypes.is_complex(sides.lane_type)
     instructions = parts if is_float else _INSTRUCTIONS.get((problem.reduce, sides.lane_type), _SEMIRING_INSTRUCTIONS)
     depth = volume(box, sides.summed)
+    # Before AVX-512, a vector that is not full is loaded apart from the others, and slowly.
+    short_share = (sides.vector_bytes < 64 and length % sides.lanes > 0) / ceil_div(length, sides.lanes)
+    if way.loop != TILES:
+        terms["short loads"] += vectors * short_share * 2
     if way.loop == LANES:
         terms["lane terms"] += vectors * instructions
         terms["lane results"] += vectors / depth * parts
@@ -80,8 +90,9 @@ def _count_loop(terms: Terms, sides: Sides, way: Way, counts: Sequence[int]) -> 
         height = volume(box, sides.rows) // length * ceil_div(length, sides.lanes)
         width, widest = volume(box, sides.columns), (8 if sides.vector_bytes == 64 else 4) // parts
         tiles = ceil_div(height, 3) * (width // widest + (width % widest).bit_count())
-        terms["panel terms" if way.has_panels else "tile terms"] += vectors * instructions
+        terms["panel terms" if way.has_panels else "tile terms"] += vectors * instructions * halves(way.vector_bytes)
         terms["tile turns"] += vectors / (height * width) * tiles
+        terms["short loads"] += vectors / (height * width) * tiles * height / ceil_div(height, 3) * short_share
         terms["tiles"] += vectors / (height * width * depth) * tiles
         terms["tile results"] += vectors / depth * parts
         if sides.far[OUT] and OUT in direct:
