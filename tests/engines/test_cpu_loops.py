@@ -19,7 +19,7 @@ from tensorops.core.semirings import SEMIRINGS, UFUNCS
 from tensorops.core.target import CPU
 from tensorops.engines.base import Declined
 from tensorops.engines.cpu import compiled, prices
-from tensorops.engines.cpu.compiled import fusing, launch, records, ways
+from tensorops.engines.cpu.compiled import fusing, launch, records, sides, ways
 from tensorops.engines.cpu.compiled.way import TILES
 
 pytestmark = pytest.mark.skipif(native.cpu_loops is None, reason="the compiled loops are not built")
@@ -34,7 +34,9 @@ _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 @pytest.fixture(params=SIZES)
 def vector_bytes(request, monkeypatch):
-    """Even the smallest step is shared among three threads, and its panels take several slabs."""
+    """Even a small step is shared among three threads, asks for lines ahead, and has several slabs of panels."""
+    monkeypatch.setattr(sides, "CACHED_BYTES", 2000)
+    monkeypatch.setattr(fusing, "CACHED_BYTES", 2000)
     monkeypatch.setattr(records, "_SLAB_VECTORS", 60)
     monkeypatch.setattr(prices, "_NANOSECONDS_PER_THREAD", 1)
     monkeypatch.setattr(launch, "allowed_threads", lambda: 3)

@@ -5,13 +5,14 @@
 
 #include <fenv.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
 
-// A thread stays awake for this long, which bridges the gap between two steps of one program.
-enum { WAKEFUL_NANOSECONDS = 100000 };
+// A thread stays awake for this long, which bridges the gap between two calls of one program.
+enum { WAKEFUL_NANOSECONDS = 400000 };
 
 typedef struct {
     const Call *call;
@@ -66,8 +67,9 @@ static Word nanoseconds(void) {
 }
 
 // Tells whether the count became zero, or else positive, before it was time to sleep.
+// Meanwhile any other library's thread may have the core.
 static bool spin_until(atomic_int *count, bool is_zero) {
-    for (const Word end = nanoseconds() + WAKEFUL_NANOSECONDS; nanoseconds() < end;)
+    for (const Word end = nanoseconds() + WAKEFUL_NANOSECONDS; nanoseconds() < end; sched_yield())
         for (int n = 0; n < 16; n++) {
             if ((*count <= 0) == is_zero) return true;
 #ifdef __x86_64__
