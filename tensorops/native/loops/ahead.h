@@ -1,5 +1,5 @@
-// Tiles use b and out in no order that the processor could foresee. So while they work on one box, the lines of the next
-// are asked for, a few at a time and in the order of memory.
+// Tiles use b and out in no order that the processor could foresee. So while they work on one box, the lines of the
+// next are asked for, a few at a time and in the order of memory.
 
 enum { LINES_IN_A_BURST = 32 };
 

@@ -88,7 +88,8 @@ INLINE bool next_square(Square *square, const Move *move, const int lanes) {
 
 // For the lines that a tile's rows enter. They are `first` items into runs of `count`, and every second word of
 // `starts` is where one of those begins.
-INLINE void ask_for_rows(const char *base, const Word *starts, Word first, Word count, const int lanes, const int size) {
+INLINE void ask_for_rows(const char *base, const Word *starts, Word first, Word count, const int lanes,
+                         const int size) {
     if (!first) UNROLLED for (int n = 0; n < lanes; n++) ask_for(base + starts[2 * n]);
     if (first * size % LINE_BYTES && first + lanes < count) return;
     base += least(first * size + LINE_BYTES, count * size) - 1;
