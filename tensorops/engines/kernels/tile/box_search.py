@@ -43,14 +43,14 @@ def least_box(structure: Structure) -> Box:
 def arithmetic_clocks(structure: Structure, box: Box) -> float:
     """Estimate a multiprocessor's clocks for one box, given the reuse in registers that the box's sizes allow."""
     total, target = 0.0, structure.target
-    for stage in structure.stages:
+    most = 8 if structure.words == 1 else 6 if structure.words == 2 else 4
+    divisors = tuple([largest_divisor(size, most) for size in box])
+    lane_pipe = structure.real_products / target.lanes(structure.problem.dtype)
+    for stage, (rows, columns, factor) in zip(structure.stages, structure.products):
         a, b = structure.values[stage.reads[0]], structure.values[stage.reads[-1]]
-        rows, columns = ([m for m in x.modes if m not in y.modes] for x, y in ((a, b), (b, a)))
-        most = 8 if structure.words == 1 else 6 if structure.words == 2 else 4
-        reuse = [min(most, math.prod([largest_divisor(box[m], most) for m in modes])) for modes in (rows, columns)]
-        pipe = structure.real_products / target.lanes(structure.problem.dtype)
-        per_term = soft_max(1.2 * pipe, (a.itemsize / reuse[0] + b.itemsize / reuse[1]) / 160)
-        if factor := structure.factor_type(stage):
+        reuse = min(most, volume(divisors, rows)), min(most, volume(divisors, columns))
+        per_term = soft_max(1.2 * lane_pipe, (a.itemsize / reuse[0] + b.itemsize / reuse[1]) / 160)
+        if factor:
             m, n = sorted((volume(box, rows), volume(box, columns)), reverse=True)
             k = volume(box, stage.summed)
             waste = round_up(m, 16) / m * round_up(n, 8) / n * round_up(k, 4 if factor == "float64" else 16) / k
@@ -138,13 +138,16 @@ def promising_boxes(structure: Structure) -> list[Box]:
             larger = [size for size in ladders[mode] if size > box[mode]]
             for size in larger[:2] if larger[:1] == [problem.extents[mode]] else larger[:1]:
                 grown = (*box[:mode], size, *box[mode + 1 :])
-                if grown not in seen and structure.footprint(grown, 1 + (not is_fused)) <= limit:
-                    seen.add(grown)
-                    height = int(_LEVELS_PER_DOUBLING * math.log2(structure.footprint(grown)))
-                    heapq.heappush(
-                        queue,
-                        (max(height, level + 1 if height < 20 else level), rough_seconds(structure, grown), grown),
-                    )
+                if grown in seen:
+                    continue
+                seen.add(grown)
+                footprint = structure.footprint(grown)
+                height = int(_LEVELS_PER_DOUBLING * math.log2(footprint))
+                height = max(height, level + 1 if height < 20 else level)
+                if taken[height] < _BEAM and (
+                    footprint <= limit or (is_fused and structure.footprint(grown, 1) <= limit)
+                ):
+                    heapq.heappush(queue, (height, rough_seconds(structure, grown), grown))
     rank = Counter[int]()
     spread = []
     for seconds, level, box in sorted(found):

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....core.problem import Problem, packed
 from ....core.units import ceil_div, round_up
@@ -31,6 +31,16 @@ _PHASES = {
 class Priced(NamedTuple):
     seconds: float
     tiling: Tiling
+
+
+class _Option(NamedTuple):
+    """One way to run a stage on a box."""
+
+    mapped: Mapped
+    items: int
+    work: Work
+    instructions: float
+    busy_clocks: float
 
 
 class BoxPlan:
@@ -125,31 +135,35 @@ class BoxPlan:
                 busy = ceil_div(option.items, 32) * soft_max(
                     instructions / 3.2, waves, work.pipe_clocks + 2 * work.conversions
                 )
-                table.append((option, work, instructions, busy))
+                table.append(_Option(option, option.items, work, instructions, busy))
             tables.append(table)
 
-        def clocks(entry: tuple[Mapped, Work, float, float], limit: int) -> float:
-            option, work, instructions, busy = entry
+        def clocks(option: _Option, limit: int) -> float:
             threads = max(128, min(limit, round_up(option.items, 32)))
-            shared_bytes = min(footprint, structure.max_shared_bytes // 2) + (option.parts - 1) * sum_bytes
+            parts, work = option.mapped.parts, option.work
+            shared_bytes = min(footprint, structure.max_shared_bytes // 2) + (parts - 1) * sum_bytes
             blocks = self._blocks_per_processor(threads, self._registers([work]), shared_bytes)
-            if not blocks or (option.stage is structure.last and self._sum_boxes > 1 and option.items > limit):
+            if not blocks or (option.mapped.stage is structure.last and self._sum_boxes > 1 and option.items > limit):
                 return math.inf
-            chain = (
-                ceil_div(option.items, limit) * (3 * instructions + 2 * work.pipe_clocks)
-                + 100
-                + 10 * option.parts / rounds
-            )
-            return soft_max(busy, chain / blocks, sharpness=2)
+            passes = ceil_div(option.items, limit)
+            chain = passes * (3 * option.instructions + 2 * work.pipe_clocks) + 100 + 10 * parts / rounds
+            return soft_max(option.busy_clocks, chain / blocks, sharpness=2)
+
+        def quickest(table: Sequence[_Option], limit: int, kinds: Any) -> _Option | None:
+            best, least = None, math.inf
+            for option in table:
+                # No option takes fewer clocks than it keeps the multiprocessor busy.
+                if option.busy_clocks < least and isinstance(option.mapped, kinds):
+                    best, least = (option, own) if (own := clocks(option, limit)) < least else (best, least)
+            return best
 
         found = []
         for limit in _THREAD_LIMITS:
             for kinds in (LaneStage, Mapped):
-                ranked = [[(clocks(e, limit), e[0]) for e in table if isinstance(e[0], kinds)] for table in tables]
-                best = [min(options, key=lambda option: option[0]) for options in ranked if options]
-                if len(best) == len(tables) and all(cost < math.inf for cost, _ in best):
-                    items = max(option.items for _, option in best)
-                    found.append((max(128, min(limit, round_up(items, 32))), tuple(option for _, option in best)))
+                best = [own for table in tables if (own := quickest(table, limit, kinds))]
+                if len(best) == len(tables):
+                    items = max(option.items for option in best)
+                    found.append((max(128, min(limit, round_up(items, 32))), tuple(option.mapped for option in best)))
         return list(dict.fromkeys(found))
 
     def tilings(self, threads: int, stages: Sequence[Mapped], padded: bool) -> Iterator[Priced]:

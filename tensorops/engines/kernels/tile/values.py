@@ -60,6 +60,15 @@ class Structure:
         in_all = all(stage.summed <= set(self.values[v].modes) for stage in self.stages for v in stage.reads)
         return in_all and self.last.summed | self.whole == set(self.problem.summed)
 
+    @cached_property
+    def products(self) -> list[tuple[list[int], list[int], str | None]]:
+        """For each stage: the modes of its first value alone, those of its last alone, and its factor type."""
+        found = []
+        for stage in self.stages:
+            a, b = self.values[stage.reads[0]].modes, self.values[stage.reads[-1]].modes
+            found.append(([m for m in a if m not in b], [m for m in b if m not in a], self.factor_type(stage)))
+        return found
+
     def is_resident(self, value: int, box: Box) -> bool:
         """Whether the value fits one box, so that a block fetches it only once."""
         return all(box[mode] >= self.problem.extents[mode] for mode in self.values[value].modes)
