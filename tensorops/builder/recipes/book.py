@@ -11,7 +11,7 @@ from ...core.problem import Scaling
 from ...cuda.device import get_device
 from ...engines.kernels.common.printing import C_TYPES
 from ..placement import leading_adapter, required_device
-from .on_cpu import CpuRecipe, TorchCpuRecipe
+from .on_cpu import CpuRecipe
 from .on_gpu import GpuRecipe
 from .recipe import Recipe
 from .structure import Look, Structure, look_of
@@ -54,8 +54,7 @@ class RecipeBook:
         lead = leading_adapter(arrays, device)
         order = "C" if lead.c_order_only else options.order
         if device == HOST:
-            kind = TorchCpuRecipe if lead.name == "PyTorch" else CpuRecipe
-            return kind(structure, looks, options, scaling, order)
+            return CpuRecipe(structure, looks, options, scaling, order, serves_torch=lead.name == "PyTorch")
         if not all(dtype in C_TYPES for dtype in (structure.dtype, *(look.dtype for look in looks))):
             return None
         framework = lead if all(array.adapter is lead for array in arrays) else DEVICE_ARRAY

@@ -63,7 +63,9 @@ class _Form(NamedTuple):
 
 
 class CpuRecipe(Recipe):
-    serves_torch = False
+    def __init__(self, *arguments: Any, serves_torch: bool) -> None:
+        super().__init__(*arguments)
+        self.serves_torch = serves_torch
 
     def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
         structure = self.structure
@@ -101,7 +103,3 @@ class CpuRecipe(Recipe):
         in_numpy = on_numpy.contraction(tree, terms, output, types, structure.conj, structure.dtype)
         wakes_blas = any(tree.work(step) > _MOST_WORK_ON_ONE_THREAD for step in tree.steps)
         return _Form(in_numpy, seconds, steps, count * _SETUP_SECONDS, wakes_blas and self.serves_torch)
-
-
-class TorchCpuRecipe(CpuRecipe):
-    serves_torch = True
