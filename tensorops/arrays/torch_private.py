@@ -56,7 +56,7 @@ def _assume_so(*arguments: Any) -> bool:
 
 
 def _assume_not(*arguments: Any) -> bool:
-    """For questions that only choose the words of an error."""
+    """For questions that only choose the words of an error, or where a yes would send every call to PyTorch."""
     return False
 
 
@@ -74,6 +74,7 @@ class Internals:
         self.is_transforming = find("_are_functorch_transforms_active", _assume_so)
         self.is_transformed = find("_functorch.is_functorch_wrapped_tensor", _assume_so)
         self.is_vectorised = find("_functorch.is_legacy_batchedtensor", _assume_not)
+        self._saving_hooks = find("_autograd._top_saved_tensors_default_hooks", _assume_not)
         self._precision_of = _find(torch._C, "_get_fp32_precision_getter")
         self._will_run = find("_will_engine_execute_node", _assume_so)
         self.is_all_zeros = find("TensorBase._is_zerotensor", _assume_not)
@@ -98,6 +99,10 @@ class Internals:
             return self._will_run(node)
         except RuntimeError:  # It is a leaf whose gradient torch.autograd.grad returns, or no pass is under way.
             return True
+
+    def may_recompute(self) -> bool:
+        """Whether hooks take what is saved for the backward pass, as in both runs of a checkpointed function."""
+        return bool(self._saving_hooks(False))
 
     def allows_tf32(self) -> bool:
         """In a GPU's products of single precision. PyTorch has two sets of switches, and the newer reflects both."""

@@ -1,5 +1,8 @@
 """tensorops.torch.einsum against torch.einsum itself."""
 
+from contextlib import nullcontext
+
+import opt_einsum
 import pytest
 from support.backends import needs_gpu
 from support.problems import random_expression
@@ -148,6 +151,27 @@ def test_a_patched_model_can_be_traced_scripted_and_exported():
         torch.testing.assert_close(model(x), expected)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="PyTorch does not tell of its hooks")
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("block", "function"),
+    [
+        (patch, lambda a, b: torch.einsum("bid,bjd->bij", a, b)),
+        (patch, lambda a, b: opt_einsum.contract("id,jd->ij", a[0], b[0])),
+        (lambda: torch.utils.flop_counter.FlopCounterMode(display=False), lambda a, b: einsum("bid,bjd->bij", a, b)),
+    ],
+)
+def test_a_checkpoint_with_one_pass_inside_a_block(block, function, inside, rng):
+    from torch.utils.checkpoint import checkpoint
+
+    operands = [torch.tensor(rng.normal(size=(4, 4, 4)), requires_grad=True) for _ in range(2)]
+    expected = torch.autograd.grad(function(*operands).sin().sum(), operands)
+    with block() if inside == "forward" else nullcontext():
+        loss = checkpoint(lambda a, b: function(a, b).sin().sum(), *operands, use_reentrant=False)
+    with block() if inside == "backward" else nullcontext():
+        torch.testing.assert_close(torch.autograd.grad(loss, operands), expected)
+
+
 def test_pytorchs_own_einsum_compiles_after_a_patch_has_ended():
     x = torch.ones(2, 3)
     torch_private.internals().refresh_compiler_rules()
@@ -157,8 +181,6 @@ def test_pytorchs_own_einsum_compiles_after_a_patch_has_ended():
 
 
 def test_patch_reaches_other_libraries_and_ends_with_its_block():
-    import opt_einsum
-
     a, original = torch.randn(3, 3), torch.einsum
     calls = [lambda: torch.einsum("ij,jk", a, a), lambda: opt_einsum.contract("ij,jk", a, a)]
     for is_patched in (True, False):

@@ -32,6 +32,10 @@ def einsum(*args: Any) -> torch.Tensor:
     equation, operands = (args[0], args[1:]) if len(args) > 2 and type(args[0]) is str else equations.split(args)
     if equation is None or not operands or (has_torch_function(operands) and not private.has_only_device_modes()):
         return _by_pytorch(args, equation, operands)
+    # A checkpoint pairs the tensors that its two runs save by position, and we save others than PyTorch does.
+    # One run may be PyTorch's, since a patch or a mode can end between them, so both must be.
+    if private.may_recompute():
+        return _by_pytorch(args, equation, operands)
     is_allowed = private.allows_tf32()
     front = equation, is_allowed, "torch"
     if (result := run_known(front, operands)) is not None:

@@ -14,7 +14,8 @@ _OPT_EINSUM_KEY = "tensordot", "torch"
 
 def _tensordot(x: torch.Tensor, y: torch.Tensor, axes: Any = 2) -> torch.Tensor:
     """opt_einsum sends most of its steps to tensordot, and always names their axes."""
-    if isinstance(axes, int) or x.ndim + y.ndim > 52 or not axes[0]:
+    is_checkpointed = not torch.compiler.is_dynamo_compiling() and internals().may_recompute()
+    if is_checkpointed or isinstance(axes, int) or x.ndim + y.ndim > 52 or not axes[0]:
         return torch.tensordot(x, y, axes)
     partners = dict(zip(axes[1], axes[0]))
     first, second = list(range(x.ndim)), [partners.get(axis, x.ndim + axis) for axis in range(y.ndim)]
