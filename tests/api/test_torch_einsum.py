@@ -180,6 +180,14 @@ def test_pytorchs_own_einsum_compiles_after_a_patch_has_ended():
     assert torch.compile(lambda y: torch.einsum("ij,ij->", y, y), backend="eager", fullgraph=True)(x) == 6
 
 
+def test_patches_end_in_any_order():
+    original, first, second = torch.einsum, patch(), patch()
+    first.close()
+    meanwhile = torch.einsum
+    second.close()
+    assert meanwhile is einsum and torch.einsum is original
+
+
 def test_patch_reaches_other_libraries_and_ends_with_its_block():
     a, original = torch.randn(3, 3), torch.einsum
     calls = [lambda: torch.einsum("ij,jk", a, a), lambda: opt_einsum.contract("ij,jk", a, a)]

@@ -1,5 +1,6 @@
 """Putting our einsum in the place of PyTorch's, for code that the user did not write."""
 
+import threading
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +11,9 @@ from ...arrays.torch_private import internals
 from . import einsum
 
 _OPT_EINSUM_KEY = "tensordot", "torch"
+# The blocks of several threads or tasks end in any order.
+_open_blocks: set[ExitStack] = set()
+_undoing, _lock = ExitStack(), threading.Lock()
 
 
 def _tensordot(x: torch.Tensor, y: torch.Tensor, axes: Any = 2) -> torch.Tensor:
@@ -23,11 +27,22 @@ def _tensordot(x: torch.Tensor, y: torch.Tensor, axes: Any = 2) -> torch.Tensor:
 
 
 def patch() -> ExitStack:
-    """From now on `torch.einsum` is ours. In a `with` statement it is so until the block ends."""
-    undoing, functions = ExitStack(), dispatch._cached_funcs
-    undoing.callback(internals().refresh_compiler_rules)
-    undoing.callback(setattr, torch, "einsum", torch.einsum)
-    undoing.callback(functions.__setitem__, _OPT_EINSUM_KEY, dispatch.get_func(*_OPT_EINSUM_KEY))
-    internals().script_as(einsum, "aten::einsum")
-    torch.einsum, functions[_OPT_EINSUM_KEY] = einsum, _tensordot
-    return undoing
+    """From now on `torch.einsum` is ours. In a `with` statement it is so until the last such block ends."""
+    block, functions = ExitStack(), dispatch._cached_funcs
+    with _lock:
+        if not _open_blocks:
+            _undoing.callback(internals().refresh_compiler_rules)
+            _undoing.callback(setattr, torch, "einsum", torch.einsum)
+            _undoing.callback(functions.__setitem__, _OPT_EINSUM_KEY, dispatch.get_func(*_OPT_EINSUM_KEY))
+        internals().script_as(einsum, "aten::einsum")
+        torch.einsum, functions[_OPT_EINSUM_KEY] = einsum, _tensordot
+        _open_blocks.add(block)
+    block.callback(_end, block)
+    return block
+
+
+def _end(block: ExitStack) -> None:
+    with _lock:
+        _open_blocks.remove(block)
+        if not _open_blocks:
+            _undoing.close()
