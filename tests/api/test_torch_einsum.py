@@ -172,6 +172,26 @@ def test_a_checkpoint_with_one_pass_inside_a_block(block, function, inside, rng)
         torch.testing.assert_close(torch.autograd.grad(loss, operands), expected)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="PyTorch does not tell of its hooks")
+@pytest.mark.parametrize("earlier", [(9, 10, 10, 10), (10, 10, 10, 9)])
+def test_a_checkpoint_of_contract_outlives_the_cache(earlier, rng):
+    from torch.utils.checkpoint import checkpoint
+
+    def chain(*extents):
+        return [torch.tensor(rng.normal(size=shape), requires_grad=True) for shape in zip(extents, extents[1:])]
+
+    def loss(*operands):
+        return to.contract("ij,jk,kl", *operands).sin().sum()
+
+    to.cache_clear()
+    loss(*chain(*earlier))  # Its path serves all extents that are near.
+    a, b, c = operands = chain(10, 10, 10, 10)
+    loss(*operands)
+    checkpointed = checkpoint(loss, *operands, use_reentrant=False)
+    to.cache_clear()
+    torch.testing.assert_close(*(torch.autograd.grad(y, operands) for y in (checkpointed, (a @ b @ c).sin().sum())))
+
+
 def test_pytorchs_own_einsum_compiles_after_a_patch_has_ended():
     x = torch.ones(2, 3)
     torch_private.internals().refresh_compiler_rules()

@@ -116,8 +116,15 @@ def _follow(prepared: _Prepared, values: list[torch.Tensor]) -> Any:
     return values[-1]
 
 
+def _must_repeat(operands: Sequence[torch.Tensor]) -> bool:
+    """A checkpoint pairs the tensors that its two runs save by position, so the steps may not depend on a cache."""
+    return len(operands) > 2 and internals().may_recompute()
+
+
 def _follow_known(prepared: _Prepared, *operands: torch.Tensor) -> torch.Tensor | None:
     """For the compiled path, which has seen that the call is like the one that was prepared."""
+    if _must_repeat(operands):
+        return None
     try:
         return _follow(prepared, list(operands))
     except ShapeError:
@@ -154,7 +161,7 @@ def contract(
     manner = autocast, has_gradient and torch.is_grad_enabled(), is_scaled
     # The steps for like extents serve, where running them will check the extents.
     is_limited = form[1].memory_limit is not None or type(form[1].optimize) is SlicedPath
-    is_exact = bool(planned) or not is_plain or form[1].deterministic or is_limited
+    is_exact = bool(planned) or not is_plain or form[1].deterministic or is_limited or _must_repeat(values)
     key = form, manner, is_exact, *[(likeness(shape, is_exact), dtype) for shape, dtype in looks]
     if (prepared := _remembered.get(key)) is None:
         if len(_remembered) >= _MOST_REMEMBERED:
