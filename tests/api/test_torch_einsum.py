@@ -252,6 +252,25 @@ def test_compiling_needs_one_graph_for_all_sizes(device, monkeypatch):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize(
+    ("function", "first"),
+    [
+        (lambda x, y, z: einsum("jj,jk,kl", x, y, z), lambda j: (j, j)),
+        (lambda x, y, z: einsum("ij,jk,kl", x, y, z), lambda j: (2, 1)),
+        (lambda x, y, z: torch.vmap(lambda row: einsum("j,jk,kl", row, y, z))(x), lambda j: (2, j)),
+    ],
+    ids=["diagonal", "broadcast", "vmap"],
+)
+def test_what_is_left_to_pytorch_needs_one_graph_too(function, first, rng):
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=lambda g, _: graphs.append(g) or g, dynamic=True, fullgraph=True)
+    for j, k, n in ((3, 4, 5), (8, 7, 6)):
+        operands = [torch.tensor(rng.normal(size=shape)) for shape in (first(j), (j, k), (k, n))]
+        torch.testing.assert_close(compiled(*operands), function(*operands))
+    assert len(graphs) == 1
+
+
 def test_compiling_keeps_an_operator_where_pytorch_would_copy(device, monkeypatch, spy):
     monkeypatch.setattr(compiling, "_GPUS", (device,))
     monkeypatch.setattr(compiling, "_LEAST_COPIED_BYTES", 1)

@@ -16,6 +16,7 @@ from ..autograd import operator  # noqa: F401  # It must not be defined in the m
 from ..autograd.function import hint
 from . import OPTIONS, equations
 from .equations import Term
+from .symbolic import einsum_for_any_extents
 
 # A matrix product is at its worst on a long batch of matrices with no more than this on their short side, in terms.
 _TINY_PRODUCT, _LONG_BATCH = 64, 1024
@@ -39,7 +40,7 @@ def _lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
     # An exported program gets PyTorch's own operator. Asked from traced code, PyTorch 2.11 always says that it exports.
     read = None if torch.compiler.is_exporting() else equations.read(equation, tuple(x.ndim for x in operands))
     if read is None or not equations.are_ours(operands, set(map(type, operands))) or internals().is_transforming():
-        return torch_einsum(equation, *operands)
+        return einsum_for_any_extents(equation, operands)
     (terms, output), shapes = read, [tuple(map(hint, operand.shape)) for operand in operands]
     try:
         extents = list(notation.extents_of(terms, shapes).values())
@@ -47,7 +48,7 @@ def _lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
         return torch_einsum(equation, *operands)
     is_regular = all(len(set(t)) == len(t) and s == tuple(extents[m] for m in t) for t, s in zip(terms, shapes))
     if not is_regular or 0 in extents or len(extents) > 52:
-        return torch_einsum(equation, *operands)
+        return einsum_for_any_extents(equation, operands)
     kind = operands[0].device.type
     is_cast = torch.is_autocast_enabled(kind) and operands[0].dtype.itemsize <= 4
     values = [operand.to(torch.get_autocast_dtype(kind)) if is_cast else operand for operand in operands]
