@@ -137,6 +137,13 @@ def test_shard_map_on_one_device(calls, device, rng):
     assert calls
 
 
+@pytest.mark.parametrize(("check", "value"), [(jax.debug_nans, 0.0), (jax.debug_infs, 1e30)])
+def test_jax_finds_where_a_value_went_wrong(check, value):
+    x = np.full((2, 2), 1e30 if value else np.inf, "float32")
+    with check(True), pytest.raises(FloatingPointError, match="dot_general"):
+        einsum("ij,jk->ik", x, np.full_like(x, value))
+
+
 def test_outside_jit(calls, rng):
     x, w = arrays(rng, (3, 4), (4, 5))
     same(einsum("ij,jk->ik", x, w), x @ w)

@@ -44,6 +44,9 @@ def _compiled(*operands: Any, contraction: Contraction) -> Any:
 
 
 def _eagerly(*operands: Any, contraction: Contraction) -> Any:
+    # To find a NaN's source, JAX runs the program again without jit, and would come back here for ever.
+    if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+        return by_xla(*operands, contraction=contraction)
     with jax.disable_jit(False):  # Otherwise the primitive would come back here for ever.
         return _compiled(*operands, contraction=contraction)
 
