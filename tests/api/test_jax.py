@@ -259,6 +259,17 @@ def test_a_program_runs_again_on_other_buffers(calls, rng):
     assert calls
 
 
+@pytest.mark.parametrize("subscripts", ["nj,jk->kn", "nj,kk,nl->l", "nj,jk,kl,lm,mi->in"])
+def test_contract_takes_symbolic_shapes(subscripts, rng):
+    def function(x, w, contract=to.contract):
+        return contract(subscripts, *[x if "n" in term else w for term in subscripts.split("->")[0].split(",")])
+
+    x, w = arrays(rng, (3, 4), (4, 4))
+    exported = jax.export.export(jax.jit(function))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), x.dtype), w)
+    for rows in (x, x[:1]):
+        same(exported.call(rows, w), function(rows, w, np.einsum))
+
+
 def test_exported_programs_hold_only_standard_operations(cpu_calls, rng):
     x, w = arrays(rng, (3, 4), (4, 5))
     for shape in (x.shape, jax.export.symbolic_shape("n, 4")):

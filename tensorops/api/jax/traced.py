@@ -33,6 +33,8 @@ _REFUSED = {
 }
 # For more operands than this, our search for a path is better than the one that JAX would make.
 _FEW_OPERANDS = 4
+# Stands in for a symbolic extent of jax.export, in choosing a path.
+_UNKNOWN_EXTENT = 128
 
 
 def contract(
@@ -53,7 +55,8 @@ def contract(
     arrays = [x if isinstance(x, jax.Array) else to_host(x) for x in operands]
     if planned:
         _check_against_plan(arrays, planned[:-1])
-    tensors = [TensorDescriptor(range(x.ndim), x.shape, x.dtype) for x in arrays]
+    # An extent of 1 fits any other, which leaves the symbolic ones for JAX to check.
+    tensors = [TensorDescriptor(range(x.ndim), _concrete(x.shape, 1), x.dtype) for x in arrays]
     specification = definition_of(subscripts, options, tensors, False).specification
     dtype = _in_jax(specification.dtype)
     is_scaled = not (isinstance(alpha, int | float) and alpha == 1)
@@ -62,6 +65,10 @@ def contract(
         result = result.astype(dtypes.arithmetic(dtype)) * _scalar(alpha, dtypes.arithmetic(dtype))
     result = result.astype(_in_jax(planned[-1][1]) if planned else dtype)
     return result.transpose(restoring) if restoring else result
+
+
+def _concrete(shape: tuple[Any, ...], stand_in: int) -> tuple[int, ...]:
+    return tuple(stand_in if jax.export.is_symbolic_dim(extent) else extent for extent in shape)
 
 
 def _in_jax(dtype: str) -> str:
@@ -95,7 +102,8 @@ def _contracted(specification: Specification, options: Options, arrays: list[Any
     if dtype == "float16" and (len(operands) > 2 or sums_alone or is_scaled):  # It must not overflow between steps.
         contraction = contraction._replace(dtype="float32")
     if len(operands) > (_FEW_OPERANDS if options.optimize == "auto" else 1):
-        contraction = contraction._replace(path=contraction.path_by(options.optimize, [x.shape for x in operands]))
+        shapes = [_concrete(x.shape, _UNKNOWN_EXTENT) for x in operands]
+        contraction = contraction._replace(path=contraction.path_by(options.optimize, shapes))
     return evaluate(contraction, operands)
 
 
