@@ -18,9 +18,11 @@ def grouping_of(subscripts: Subscripts, operands: Sequence[Any], sizes: Any) -> 
     """None if the subscripts have no group. The sizes are checked either way."""
     if sizes is None and not groups.has_groups(subscripts):
         return None
-    shapes, checked = tuple([views.shape_of(operand) for operand in operands]), groups.checked_sizes(sizes)
+    shapes = tuple([views.shape_of(operand) for operand in operands])
+    symbolic = [type(extent) for shape in shapes for extent in shape if type(extent) is not int]
+    checked = groups.checked_sizes(sizes, symbolic)
     if isinstance(subscripts, str) and groups.has_groups(subscripts):
-        is_plain = not is_dynamo_reading() and all(type(extent) is int for shape in shapes for extent in shape)
+        is_plain = not is_dynamo_reading() and not symbolic
         # Symbolic extents cannot be keys.
         return (_remembered if is_plain else groups.resolve)(subscripts, shapes, checked)
     if checked:

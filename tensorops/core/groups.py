@@ -67,12 +67,13 @@ def has_groups(subscripts: Any) -> bool:
     return isinstance(subscripts, str) and "(" in subscripts
 
 
-def checked_sizes(sizes: Any) -> Sizes:
+def checked_sizes(sizes: Any, symbolic: Sequence[type] = ()) -> Sizes:
+    """A size of a `symbolic` type is a tracer's extent. Reading it would fix it in the recorded program."""
     if sizes is None:
         return ()
     if not isinstance(sizes, (dict, Mapping)):
         raise OptionError(f"sizes maps names of axes to their extents, such as {{'p': 2}}, not {sizes!r:.80}")
-    return tuple([(name, _size(name, size)) for name, size in sizes.items()])
+    return tuple([(name, size if type(size) in symbolic else _size(name, size)) for name, size in sizes.items()])
 
 
 def _size(name: Any, size: Any) -> int:
@@ -230,7 +231,7 @@ def _infer(terms: Sequence[Sequence[Group]], shapes: Sequence[Sequence[int]], si
     known.update({name: 1 for name in ones if name not in known})
     _propagate(splits, uses, known)
     for group, extent, position in splits:
-        unknown = [repr(name) for name in group if name not in known]
+        unknown = [repr(name) for name in dict.fromkeys(group) if name not in known]
         if unknown:
             raise ShapeError(
                 f"the size of {' and '.join(unknown):.200} in {show([group])!r:.200} cannot be inferred from its "

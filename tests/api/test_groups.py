@@ -228,3 +228,36 @@ def test_the_command_line(rng, tmp_path, monkeypatch, capsys):
     assert set(report("bench", "cases.json", "--device", "cpu")["seconds"]) == {"tensorops", "numpy"}
     assert main(["verify", HEADS, "x.npy", "w.npy", "--sizes", "d=5"]) == 2
     assert "d=5 does not divide" in capsys.readouterr().err
+
+
+def by_rows(x, like):
+    return to.contract("(h w) -> w h", x, sizes={"h": like.shape[0]})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["trace", "export", "make_fx"])
+def test_a_size_read_from_a_traced_tensor_stays_free(way):
+    torch = pytest.importorskip("torch", "2.11")
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    example = torch.ones(12), torch.ones(3)
+    if way == "trace":
+        if not hasattr(torch.jit, "trace"):
+            pytest.skip("this PyTorch has no TorchScript")
+        program = torch.jit.trace(by_rows, example)
+    elif way == "export":
+        module = type("Rows", (torch.nn.Module,), {"forward": lambda self, x, like: by_rows(x, like)})()
+        free = [{0: torch.export.Dim.DYNAMIC}] * 2
+        program = torch.export.export(module, example, dynamic_shapes=free, strict=False).module()
+    else:
+        program = make_fx(by_rows, tracing_mode="symbolic")(*example)
+    x = torch.arange(30.0)
+    assert torch.equal(program(x, torch.ones(5)), x.view(5, 6).T)
+
+
+def test_a_size_read_from_a_symbolic_shape_of_jax_stays_free():
+    jax = pytest.importorskip("jax", "0.10")
+    h, w = jax.export.symbolic_shape("h, w")
+    x = np.arange(30, dtype="float32").reshape(5, 6)
+    export = jax.export.export(jax.jit(lambda x: by_rows(x.ravel(), x)))
+    np.testing.assert_array_equal(export(jax.ShapeDtypeStruct((h, w), x.dtype)).call(x), x.T)
