@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import caches
 from ..arrays.torch_private import is_dynamo_reading
-from ..core import groups
+from ..core import groups, notation
 from ..core.groups import Axes, Grouping, Sizes
 from ..core.notation import Mode, Subscripts
 from . import views
@@ -26,8 +26,17 @@ def grouping_of(subscripts: Subscripts, operands: Sequence[Any], sizes: Any) -> 
         # Symbolic extents cannot be keys.
         return (_remembered if is_plain else groups.resolve)(subscripts, shapes, checked)
     if checked:
-        groups.check_plain(subscripts, shapes, checked)
+        # Without a group, sizes change nothing and only state what the extents must be.
+        groups.check_sizes(checked, notation.extents_of(_terms(subscripts, shapes), shapes))
     return None
+
+
+def _terms(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> tuple[notation.Term, ...]:
+    if is_dynamo_reading():
+        from .autograd import for_dynamo
+
+        return for_dynamo.terms_of(subscripts, tuple([len(shape) for shape in shapes]))
+    return notation.parse(subscripts, shapes)[0]
 
 
 _remembered: Callable[[str, tuple[tuple[int, ...], ...], Sizes], Grouping] = caches.bounded(256)(groups.resolve)

@@ -94,11 +94,6 @@ def check_sizes(sizes: Sizes, extents: Mapping[Any, int]) -> None:
             raise ShapeError(f"axis {name!r} has extent {extents[name]} in the operands but {size} in sizes")
 
 
-def check_plain(subscripts: notation.Subscripts, shapes: Sequence[Sequence[int]], sizes: Sizes) -> None:
-    """Without a group, sizes change nothing and only state what the extents must be."""
-    check_sizes(sizes, notation.extents_of(notation.parse(subscripts, shapes)[0], shapes))
-
-
 def read(subscripts: str, sizes: Sizes) -> list[list[Group]]:
     """The groups of each operand as they are written, and then the output's."""
     if len(subscripts) > notation.MAX_CHARACTERS:

@@ -261,3 +261,16 @@ def test_a_size_read_from_a_symbolic_shape_of_jax_stays_free():
     x = np.arange(30, dtype="float32").reshape(5, 6)
     export = jax.export.export(jax.jit(lambda x: by_rows(x.ravel(), x)))
     np.testing.assert_array_equal(export(jax.ShapeDtypeStruct((h, w), x.dtype)).call(x), x.T)
+
+
+def test_sizes_without_a_group_compile_into_one_graph():
+    torch = pytest.importorskip("torch", "2.11")
+    torch.compiler.reset()
+
+    def function(x):
+        return to.contract("batch dim -> dim", x, sizes={"dim": 3})
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert compiled(torch.ones(5, 3)).tolist() == [5, 5, 5]
+    with pytest.raises(ShapeError, match="3 in sizes"):
+        torch.compile(function, backend="aot_eager")(torch.ones(5, 4))

@@ -6,10 +6,17 @@ from typing import Any
 import torch
 
 from ...arrays.torch_private import refuse_recording
+from ...core import notation
 from . import contract as _contract
 from . import operator  # noqa: F401  # It must not be defined in the middle of a trace.
 
 contract = torch.compiler.allow_in_graph(_contract)
+
+
+@torch.compiler.assume_constant_result
+def terms_of(subscripts: notation.Subscripts, ranks: tuple[int, ...]) -> tuple[notation.Term, ...]:
+    """torch.compile cannot trace the parser's regular expressions."""
+    return notation.parse(subscripts, [(1,) * rank for rank in ranks])[0]
 
 
 @torch.compiler.disable
