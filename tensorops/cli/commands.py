@@ -31,7 +31,7 @@ def _optimize(text: str) -> Any:
     """The value of --optimize: False or a path in Python's syntax, or else the name of a search."""
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 

@@ -110,6 +110,7 @@ def test_tune_saves_a_plan(run):
         (["ij"], "one of --shapes, --sizes"),
         (["ij", "--shapes", "2by3"], "written like 2x3x4"),
         (["ij", "--sizes", "i=2"], "--sizes lacks j"),
+        (["ij,jk", "--shapes", "2x3", "3x4", "--optimize", "{[0, 1]}"], "optimize"),
         (["ij", "--shapes", "2x3", "--dtype", "text"], "'text' is not a type"),
         (["ij", "missing.npy"], "No such file"),
         (["ij", "arrays.npz"], "is an .npz archive"),
