@@ -16,6 +16,11 @@ pytest.importorskip("torch.utils.flop_counter")
 from tensorops.api.torch import compiling  # noqa: E402
 from tensorops.torch import einsum, patch  # noqa: E402
 
+needs_hooks = pytest.mark.skipif(
+    torch.__version__ < "2.11" and not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"),
+    reason="this PyTorch does not show its hooks for saved tensors",
+)
+
 
 def our_calls():
     return sum(to.cache_info()[:2])
@@ -151,7 +156,7 @@ def test_a_patched_model_can_be_traced_scripted_and_exported():
         torch.testing.assert_close(model(x), expected)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="PyTorch does not tell of its hooks")
+@needs_hooks
 @pytest.mark.parametrize("inside", ["forward", "backward"])
 @pytest.mark.parametrize(
     ("block", "function"),
@@ -172,7 +177,7 @@ def test_a_checkpoint_with_one_pass_inside_a_block(block, function, inside, rng)
         torch.testing.assert_close(torch.autograd.grad(loss, operands), expected)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="PyTorch does not tell of its hooks")
+@needs_hooks
 @pytest.mark.parametrize("earlier", [(9, 10, 10, 10), (10, 10, 10, 9)])
 def test_a_checkpoint_of_contract_outlives_the_cache(earlier, rng):
     from torch.utils.checkpoint import checkpoint
