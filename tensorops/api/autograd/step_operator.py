@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...arrays.torch_private import internals, wants_gradient
+from ...calls.compiled import run_known
 from .function import Contraction, Transformable, hint, remember, run
 from .steps import OperatorStep
 
@@ -18,7 +19,9 @@ step_operator = torch.ops.tensorops.contract_step.default
 
 
 def _compute(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    return run(OperatorStep.parse(text), tensors)
+    front, operands = (text, "step"), tuple(tensors)  # The compiled call path takes no list.
+    result = run_known(front, operands, None, True)
+    return run(OperatorStep.parse(text), operands, front) if result is None else result
 
 
 def _outline(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
