@@ -56,7 +56,7 @@ def _assume_so(*arguments: Any) -> bool:
 
 
 def _assume_not(*arguments: Any) -> bool:
-    """For questions that only choose the words of an error, or where a yes would send every call to PyTorch."""
+    """For questions that only choose the words of an error."""
     return False
 
 
@@ -74,7 +74,7 @@ class Internals:
         self.is_transforming = find("_are_functorch_transforms_active", _assume_so)
         self.is_transformed = find("_functorch.is_functorch_wrapped_tensor", _assume_so)
         self.is_vectorised = find("_functorch.is_legacy_batchedtensor", _assume_not)
-        self._saving_hooks = find("_autograd._top_saved_tensors_default_hooks", _assume_not)
+        self._saving_hooks = find("_autograd._top_saved_tensors_default_hooks", self._probe_saving_hooks)
         self._precision_of = _find(torch._C, "_get_fp32_precision_getter")
         self._will_run = find("_will_engine_execute_node", _assume_so)
         self.is_all_zeros = find("TensorBase._is_zerotensor", _assume_not)
@@ -103,6 +103,13 @@ class Internals:
     def may_recompute(self) -> bool:
         """Whether hooks take what is saved for the backward pass, as in both runs of a checkpointed function."""
         return bool(self._saving_hooks(False))
+
+    def _probe_saving_hooks(self, ignores_tracing: bool) -> bool:
+        try:
+            with self._torch.autograd.graph.disable_saved_tensors_hooks("PyTorch refuses this while there are hooks"):
+                return False
+        except RuntimeError:
+            return True
 
     def allows_tf32(self) -> bool:
         """In a GPU's products of single precision. PyTorch has two sets of switches, and the newer reflects both."""

@@ -16,11 +16,6 @@ pytest.importorskip("torch.utils.flop_counter")
 from tensorops.api.torch import compiling  # noqa: E402
 from tensorops.torch import einsum, patch  # noqa: E402
 
-needs_hooks = pytest.mark.skipif(
-    torch.__version__ < "2.11" and not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"),
-    reason="this PyTorch does not show its hooks for saved tensors",
-)
-
 
 def our_calls():
     return sum(to.cache_info()[:2])
@@ -156,7 +151,6 @@ def test_a_patched_model_can_be_traced_scripted_and_exported():
         torch.testing.assert_close(model(x), expected)
 
 
-@needs_hooks
 @pytest.mark.parametrize("inside", ["forward", "backward"])
 @pytest.mark.parametrize(
     ("block", "function"),
@@ -177,7 +171,6 @@ def test_a_checkpoint_with_one_pass_inside_a_block(block, function, inside, rng)
         torch.testing.assert_close(torch.autograd.grad(loss, operands), expected)
 
 
-@needs_hooks
 @pytest.mark.parametrize("earlier", [(9, 10, 10, 10), (10, 10, 10, 9)])
 def test_a_checkpoint_of_contract_outlives_the_cache(earlier, rng):
     from torch.utils.checkpoint import checkpoint

@@ -25,6 +25,9 @@ def test_a_missing_name_has_a_stand_in(name, device, monkeypatch):
     assert torch.equal(to.plan("ij,jk", a, a)(a, a), a @ a)
     assert torch.equal(torch.func.grad(lambda x: to.contract("ij,ij", x, x))(a), 2 * a)
     assert torch.equal(torch.autograd.grad(to.contract("ij,ij", a.requires_grad_(), a), a)[0], 2 * a)
+    with torch.autograd.graph.save_on_cpu():
+        assert present.may_recompute()
+    assert not present.may_recompute()
     to.cache_clear()
 
 
