@@ -14,7 +14,7 @@ from ..cuda.device import current_index, get_device
 from . import dlpack
 from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Key, Maker
 from .device_array import DEVICE_ARRAY
-from .host import NUMPY
+from .host import NUMPY, refuse_loss
 from .torch_adapter import TracedTensorError
 
 
@@ -31,6 +31,7 @@ class ExchangeAdapter(ArrayAdapter):
     name = "DLPack"
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
+        refuse_loss(array)  # A wrapper, such as Pint's, may lend the protocols of the array inside it.
         if not hasattr(array, "__dlpack_device__"):
             return self._read_interface(array)
         device_type, index = array.__dlpack_device__()

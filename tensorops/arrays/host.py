@@ -77,13 +77,13 @@ def _unwrapped(value: Any) -> Any:
         return value if _PLAIN.issuperset(map(type, value)) else list(map(_unwrapped, value))
     if (dask := sys.modules.get("dask.array")) and isinstance(value, dask.Array):
         return _unwrapped(value.compute())
-    _refuse_loss(value)
+    refuse_loss(value)
     array = np.asanyarray(value)  # A wrapper, such as a NetCDF variable, may hand over a masked array.
-    _refuse_loss(array)
+    refuse_loss(array)
     return array if array.dtype != object else value
 
 
-def _refuse_loss(value: Any) -> None:
+def refuse_loss(value: Any) -> None:
     if hasattr(value, "mask") and np.ma.is_masked(value):
         raise ArrayError("a masked array would lose its mask; pass array.filled(0)")
     # A unit on an array that NumPy treats as any other is only a note, which NumPy drops too.

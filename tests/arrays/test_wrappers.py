@@ -67,6 +67,28 @@ def test_units():
             total(operand)
 
 
+class Proxy:
+    """Like Pint's quantity, which passes on the attributes of its array, DLPack's among them."""
+
+    def __init__(self, values, units):
+        self.values, self.units = values, units
+
+    def __array_function__(self, *arguments):
+        return NotImplemented
+
+    def __getattr__(self, name):
+        return getattr(self.values, name)
+
+
+def test_nothing_is_lost_through_dlpack():
+    x = np.arange(3.0)
+    assert total(Proxy(x, "dimensionless")) == 3
+    for operand, loss in (Proxy(x, "km"), "unit, km"), (Proxy(np.ma.masked_greater(x, 1), ""), "mask"):
+        for call in (total, lambda x: to.plan("i->", x), lambda x: to.blas.dot(x, x)):
+            with pytest.raises(TypeError, match=f"lose its {loss}"):
+                call(operand)
+
+
 def test_a_list_that_holds_itself_is_refused():
     loop = []
     loop.append(loop)
