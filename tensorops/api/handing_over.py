@@ -1,7 +1,8 @@
 """The calls that NumPy itself must take: on Python objects, and on arrays whose own library NumPy would ask."""
 
 import string
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,10 +14,10 @@ from numpy import matmul as numpy_matmul
 from numpy import tensordot as numpy_tensordot
 from numpy import transpose as numpy_transpose
 
+from ..arrays.host import unwrapped
 from ..core import notation
 from ..core.errors import SubscriptError
-
-__all__ = ["changed", "einsum", "is_for_numpy", "is_object", "numpy_matmul", "numpy_tensordot", "transpose"]
+from ..planner import paths
 
 _SERVED_BY_US = ("torch", "cupy", "jax", "jaxlib")
 
@@ -42,14 +43,51 @@ def _holds_objects(value: Any) -> bool:
     return array.dtype.kind == "O" and all(hasattr(item, "__mul__") for item in array.flat)
 
 
-def is_for_numpy(arrays: Sequence[Any], out: Any = None, protocol: str = "__array_function__") -> bool:
+def _is_of(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_for_numpy(
+    arrays: Sequence[Any],
+    out: Any = None,
+    protocol: str = "__array_function__",
+    suits_dask: Callable[[Any], bool] = lambda array: True,
+) -> bool:
+    """Dask leaves `out` unwritten, and takes no tensors of PyTorch's. We then compute its arrays at the call."""
     for array in arrays if out is None else (*arrays, out):
-        if _overrides(type(array), protocol) or _holds_objects(array):  # type: ignore[arg-type]
+        if not _overrides(type(array), protocol):  # type: ignore[arg-type]
+            if _holds_objects(array):
+                return True
+        elif not _is_of(array, "dask.array", "Array") or (
+            suits_dask(array) and out is None and not any(_is_of(other, "torch", "Tensor") for other in arrays)
+        ):
             return True
     return False
 
 
-def is_object(dtype: Any) -> bool:
+def _refuse_masks(arrays: Sequence[Any]) -> None:
+    """NumPy's products would count the masked elements, and so would Dask's einsum."""
+    for array in arrays:
+        if isinstance(array, np.ma.MaskedArray | list | tuple):
+            unwrapped(array)
+
+
+def is_for_numpy_einsum(arrays: Sequence[Any], out: Any, dtype: Any) -> bool:
+    """Dask's einsum drops the masks of its blocks."""
+    return _is_object(dtype) or is_for_numpy(arrays, out, suits_dask=_has_no_mask)
+
+
+def _has_no_mask(lazy: Any) -> bool:
+    return not isinstance(lazy._meta, np.ma.MaskedArray)
+
+
+def is_for_numpy_matmul(arrays: Sequence[Any], options: dict[str, Any]) -> bool:
+    """Dask's matmul takes no options."""
+    out, dtype = options.get("out"), options.get("dtype")
+    return _is_object(dtype) or is_for_numpy(arrays, out, "__array_ufunc__", lambda lazy: not options)
+
+
+def _is_object(dtype: Any) -> bool:
     return dtype is not None and dtype in (object, np.object_, "O", "object")
 
 
@@ -71,12 +109,24 @@ def einsum(
     casting: str,
     optimize: Any,
 ) -> Any:
+    _refuse_masks(arrays)
+    order, optimize = "K" if order == "any" else order, _as_numpy_writes(optimize)
     given = changed(
         out=(out, None), dtype=(dtype, None), order=(order, "K"), casting=(casting, "safe"), optimize=(optimize, False)
     )
     # numpy.shape would itself be handed to the array's library, which may not have it.
     shapes = [array.shape if hasattr(array, "shape") else np.shape(array) for array in arrays]
     return numpy_einsum(_in_letters(subscripts, shapes), *arrays, **given)
+
+
+def _as_numpy_writes(optimize: Any) -> Any:
+    """Its own search stands in for those that it lacks, since every path gives the same value."""
+    if optimize is None or isinstance(optimize, bool):
+        return optimize
+    own = paths.frozen(optimize)
+    if type(own) is tuple:
+        return ["einsum_path", *own]
+    return optimize if own in ("greedy", "optimal") else True
 
 
 def _in_letters(subscripts: notation.Subscripts, shapes: Sequence[Sequence[int]]) -> str:
@@ -89,6 +139,22 @@ def _in_letters(subscripts: notation.Subscripts, shapes: Sequence[Sequence[int]]
     return notation.show_subscripts([[letter[mode] for mode in term] for term in terms], [letter[m] for m in output])
 
 
+def tensordot(a: Any, b: Any, axes: Any) -> Any:
+    _refuse_masks((a, b))
+    return numpy_tensordot(a, b, axes)
+
+
+def matmul(a: Any, b: Any, options: dict[str, Any]) -> Any:
+    """NotImplemented if their library lacks the product and, as xarray does, lets NumPy's einsum read them plainly."""
+    _refuse_masks((a, b))
+    try:
+        return numpy_matmul(a, b, **options)
+    except NotImplementedError:
+        if is_for_numpy((a, b), options.get("out")):
+            raise
+        return NotImplemented
+
+
 def transpose(array: Any, axes: Any) -> Any:
-    result = numpy_transpose(array, axes)
+    result = numpy_transpose(array, axes.tolist() if isinstance(axes, np.ndarray) else axes)
     return result.copy() if isinstance(result, np.ndarray) else result

@@ -40,7 +40,7 @@ def einsum(
     else:
         subscripts, arrays = notation.split_arguments(first, arrays)
     notation.check_operand_count(len(arrays))
-    if not is_traced and (handing_over.is_for_numpy(arrays, out) or handing_over.is_object(dtype)):
+    if not is_traced and handing_over.is_for_numpy_einsum(arrays, out, dtype):
         return handing_over.einsum(subscripts, arrays, out, dtype, order, casting, optimize)
     order = order.upper() if isinstance(order, str) else order or "K"
     if order in ("K", "A"):
@@ -104,7 +104,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
         if (front := _tensordot_front(axes)) and (result := run_known(front, (a, b))) is not None:
             return result
         if handing_over.is_for_numpy((a, b)):
-            return handing_over.numpy_tensordot(a, b, axes)
+            return handing_over.tensordot(a, b, axes)
     first, second = shape_of(a), shape_of(b)
     ranks = len(first), len(second)
     left, right, subscripts = _usual_tensordot_modes(front[1], *ranks) if front else _tensordot_modes(axes, *ranks)
@@ -152,11 +152,12 @@ def matmul(
         is_default = dtype is None and casting is _SAME_KIND and order is _K
         if is_default and (result := run_known(front := ("matmul",), (x1, x2), out)) is not None:
             return result
-        if handing_over.is_for_numpy((x1, x2), out, "__array_ufunc__") or handing_over.is_object(dtype):
-            given = handing_over.changed(
-                out=(out, None), casting=(casting, _SAME_KIND), order=(order, _K), dtype=(dtype, None)
-            )
-            return handing_over.numpy_matmul(x1, x2, **given)
+        given = handing_over.changed(
+            out=(out, None), casting=(casting, _SAME_KIND), order=(order, _K), dtype=(dtype, None)
+        )
+        is_for_numpy = handing_over.is_for_numpy_matmul((x1, x2), given)
+        if is_for_numpy and (result := handing_over.matmul(x1, x2, given)) is not NotImplemented:
+            return result
     a, b = shape_of(x1), shape_of(x2)
     _check_matmul(a, b)
     if out is not None and dtype is None:  # Unlike einsum, matmul leaves out's type out of the promotion.

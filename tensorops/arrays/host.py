@@ -62,21 +62,21 @@ def _converted(value: Any) -> np.ndarray:
     if value is None or isinstance(value, TensorDescriptor):
         raise ArrayError(f"expected an array, not {value!r:.80}; only plan takes TensorDescriptors")
     try:
-        return np.asarray(_unwrapped(value))
+        return np.asarray(unwrapped(value))
     except ArrayError:
         raise
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArrayError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """Nested lists of numbers and plain arrays with the same values. numpy.asarray would drop masks and units."""
     if type(value) in _PLAIN or isinstance(value, np.generic):
         return value
     if isinstance(value, Sequence) and not isinstance(value, _FLAT) and not hasattr(value, "__array__"):
-        return value if _PLAIN.issuperset(map(type, value)) else list(map(_unwrapped, value))
+        return value if _PLAIN.issuperset(map(type, value)) else list(map(unwrapped, value))
     if (dask := sys.modules.get("dask.array")) and isinstance(value, dask.Array):
-        return _unwrapped(value.compute())
+        return unwrapped(value.compute())
     refuse_loss(value)
     array = np.asanyarray(value)  # A wrapper, such as a NetCDF variable, may hand over a masked array.
     refuse_loss(array)

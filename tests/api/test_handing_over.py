@@ -87,6 +87,60 @@ def test_dask_operands_stay_lazy(call):
     np.testing.assert_array_equal(got.compute(), call(np, A, B))
 
 
+def lazy(values):
+    return pytest.importorskip("dask.array").from_array(values, 2)
+
+
+def test_what_dask_cannot_do_is_computed_at_the_call():
+    for write in (lambda out: to.einsum("ij,jk", lazy(A), B, out=out), lambda out: to.matmul(lazy(A), B, out)):
+        assert write(out := np.zeros((2, 4))) is out
+        np.testing.assert_array_equal(out, A @ B)
+    got = to.matmul(lazy(A), B, dtype="float32", order="F")
+    assert got.flags.f_contiguous and got.dtype == "float32" and (got == A @ B).all()
+    with pytest.raises(TypeError, match="out must be a writable array"):
+        to.einsum("ij->ij", A, out=lazy(A))
+
+
+def test_dask_operands_beside_tensors():
+    b = pytest.importorskip("torch").tensor(B, requires_grad=True)
+    for got in (to.einsum("ij,jk", lazy(A), b), to.tensordot(lazy(A), b, 1), to.matmul(lazy(A), b)):
+        assert got.requires_grad and got.tolist() == (A @ B).tolist()
+
+
+@pytest.mark.parametrize("optimize", ["auto", "hq", [(1, 2), (0, 1)], ["einsum_path", (0, 1), (0, 1)], ("greedy", 99)])
+@pytest.mark.parametrize("kind", [lazy, lambda x: x.astype(object)])
+def test_our_options_are_put_in_numpy_s_words(kind, optimize):
+    got = to.einsum("ij,jk,lk", kind(A), B, B, optimize=optimize, order="any")
+    assert np.asarray(got).tolist() == (A @ B @ B.T).tolist()
+    assert np.asarray(to.transpose(kind(A), np.array([1, 0]))).tolist() == A.T.tolist()
+
+
+@pytest.mark.parametrize("kind", [lazy, lambda x: x.astype(object)])
+def test_masks_are_not_dropped_on_the_way_to_numpy(kind):
+    masked = np.ma.masked_greater(A, 4)
+    for product in (lambda a, b: to.einsum("ij,jk", a, b), lambda a, b: to.tensordot(a, b, 1), to.matmul):
+        for operand in (masked, list(masked)):
+            with pytest.raises(TypeError, match="lose its mask"):
+                product(operand, kind(B))
+    with pytest.raises(TypeError, match="lose its mask"):
+        to.einsum("ij->", kind(masked))
+
+
+def test_a_library_without_matmul():
+    class Labelled(Column):
+        """As xarray's arrays."""
+
+        def __array_ufunc__(self, *arguments, **options):
+            raise NotImplementedError
+
+    class Meaningful(Labelled):
+        __array_function__ = Labelled.__array_ufunc__
+
+    np.testing.assert_array_equal(to.matmul(Labelled(A), B), A @ B, strict=True)
+    with pytest.raises(NotImplementedError):
+        to.matmul(Meaningful(A), B)
+
+
 class Column:
     """As a pandas Series, which has a type but is no ndarray."""
 
