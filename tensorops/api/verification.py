@@ -1,6 +1,7 @@
 """verify: one contraction checked against NumPy."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -151,6 +152,11 @@ def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
     """Run `contract` with these arguments, and compare with numpy.einsum in double precision."""
     if options.get("semiring", ORDINARY) != ORDINARY:
         raise OptionError("verify compares with numpy.einsum, which has no other semiring")
+    if options.get("strip_exponent"):
+        raise OptionError("verify compares with numpy.einsum, which has no strip_exponent")
+    if (torch := sys.modules.get("torch")) and torch.is_grad_enabled():  # Only the values are compared.
+        with torch.no_grad():
+            return verify(subscripts, *operands, **options)
     written, tensors = notation.split_arguments(subscripts, operands)
     if "conj" in options and hasattr(options["conj"], "__iter__"):
         options["conj"] = tuple(options["conj"])

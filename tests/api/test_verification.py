@@ -87,3 +87,16 @@ def test_long_sums_of_equal_terms(rows, dtype, spoil):
 def test_a_reference_that_leaves_the_range_is_not_believed(large):
     a, b = np.full(3, large), np.full(3, 1 / large)
     assert to.verify("i,i,i->", a, a, b, optimize=[(1, 2), (0, 1)])
+
+
+@pytest.mark.parametrize("options", [{"strip_exponent": True}, {"semiring": "max-plus"}])
+def test_what_numpy_lacks_is_refused(options):
+    with pytest.raises(ValueError, match=f"numpy.einsum, which has no .*{next(iter(options))}"):
+        to.verify("ij->", np.ones((2, 2)), **options)
+
+
+def test_tensors_that_require_a_gradient(spoil):
+    weights = pytest.importorskip("torch").ones(3, 3, requires_grad=True)
+    assert to.verify("ij,jk", weights, weights)
+    spoil(lambda result: result * 1.001)
+    assert not to.verify("ij,jk", weights, weights)
