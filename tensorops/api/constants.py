@@ -102,19 +102,19 @@ class PlanWithConstants(Plan):
         result = super().__call__(*self._with_held(operands), **options)
         if self._home != HOST and not is_dynamo_reading():
             self._hold_constants(options.get("stream"))
-        # JAX's constants are held as plainer arrays, but they still decide the result's kind.
-        is_plain = isinstance(result, (np.ndarray, np.generic, DeviceArray)) and options.get("out") is None
-        return (
-            self._adapter.finish(np.asarray(result) if isinstance(result, np.generic) else result)
-            if is_plain
-            else result
-        )
+        return self._of_our_kind(result, options.get("out"))
+
+    def _of_our_kind(self, result: Any, out: Any) -> Any:
+        """JAX's constants are held as plainer arrays, but they still decide the result's kind."""
+        if out is not None or not isinstance(result, (np.ndarray, np.generic, DeviceArray)):
+            return result
+        return self._adapter.finish(np.asarray(result) if isinstance(result, np.generic) else result)
 
     def map(self, operand_tuples: Iterable[Sequence[Any]], **options: Any) -> list[Any]:
         results = super().map(operand_tuples, **options)
         if self._home != HOST:
             self._hold_constants(options.get("stream"))
-        return results
+        return [self._of_our_kind(result, options.get("out")) for result in results]
 
     def _hold_constants(self, named: Any) -> None:
         """Only the stream that made the constants frees them in order, so work on any other must keep them alive."""

@@ -79,3 +79,10 @@ def test_refusals(chain):
         to.plan("i", to.TensorDescriptor("i", (2,), "float32"), constants=[0])
     with pytest.raises(ValueError, match=r"takes 3 operand\(s\) besides its constants, but 4"):
         to.plan(chain.subscripts, *chain.operands, constants=[0])(*chain.operands)
+
+
+def test_map_gives_the_kind_of_array_that_a_call_gives():
+    jax, x = pytest.importorskip("jax"), np.ones((2, 2), "float32")
+    plan = to.plan("ij,jk", x, jax.device_put(x, jax.devices("cpu")[0]), constants=[1])
+    for result in (plan(x), *plan.map([(x,), (x,)]), *plan.map((x,) for _ in range(2))):
+        assert isinstance(result, jax.Array) and (result == 2).all()
