@@ -25,6 +25,11 @@ def _options(dtype: Any, casting: str, order: str, optimize: Any = "auto") -> tu
     return dtype, casting, order, optimize, *_DEFAULTS[4:]
 
 
+def _order(order: Any) -> Any:
+    """NumPy also takes None, and lower case."""
+    return order.upper() if isinstance(order, str) and len(order) == 1 else order or "K"
+
+
 def einsum(
     *operands: Any, out: Any = None, dtype: Any = None, order: str = "K", casting: str = "safe", optimize: Any = False
 ) -> Any:
@@ -42,8 +47,7 @@ def einsum(
     notation.check_operand_count(len(arrays))
     if not is_traced and handing_over.is_for_numpy_einsum(arrays, out, dtype):
         return handing_over.einsum(subscripts, arrays, out, dtype, order, casting, optimize)
-    order = order.upper() if isinstance(order, str) else order or "K"
-    if order in ("K", "A"):
+    if (order := _order(order)) in ("K", "A"):
         flags = [x.flags for x in arrays if isinstance(x, np.ndarray)]
         is_fortran = (
             flags and all(f.f_contiguous for f in flags) and any(order == "A" or not f.c_contiguous for f in flags)
@@ -164,6 +168,5 @@ def matmul(
         dtype = dtypes.promote(read_one(x)[2].layout.dtype for x in (x1, x2))
     rows, columns = "i" * (len(a) > 1), "j" * (len(b) > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
-    return contract_behind(
-        front, subscripts, (x1, x2), _options(dtype, casting, "C" if order in ("K", "A") else order), out
-    )
+    order = "C" if (order := _order(order)) in ("K", "A") else order
+    return contract_behind(front, subscripts, (x1, x2), _options(dtype, casting, order), out)

@@ -289,3 +289,9 @@ def test_eight_threads_each_with_a_stream(put, rng):
 
     with ThreadPoolExecutor(8) as pool:
         assert len(list(pool.map(work, jobs))) == 8
+
+
+@pytest.mark.parametrize("order", [None, "k", "c", "f", "F"])
+def test_matmul_takes_numpy_s_spellings_of_order(order):
+    a, b = np.ones((2, 3)), np.ones((3, 4))
+    assert to.matmul(a, b, order=order).strides == np.matmul(a, b, order=order).strides
