@@ -93,7 +93,8 @@ def lazy(values):
 
 def test_what_dask_cannot_do_is_computed_at_the_call():
     for write in (lambda out: to.einsum("ij,jk", lazy(A), B, out=out), lambda out: to.matmul(lazy(A), B, out)):
-        assert write(out := np.zeros((2, 4))) is out
+        out = np.zeros((2, 4))
+        assert write(out) is out
         np.testing.assert_array_equal(out, A @ B)
     got = to.matmul(lazy(A), B, dtype="float32", order="F")
     assert got.flags.f_contiguous and got.dtype == "float32" and (got == A @ B).all()
