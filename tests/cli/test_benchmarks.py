@@ -95,6 +95,11 @@ def test_the_cpu_model_can_be_fitted(run):
     assert "'tile terms': " in run("fit_cpu.py", "--seconds", "0")
 
 
+def test_pyscf_finds_the_same_energy_on_our_einsum(run):
+    pytest.importorskip("pyscf")
+    assert run("pyscf_ccsd.py", "--waters", "1", "--methods", "RCCSD").startswith("RCCSD: ")
+
+
 def test_the_cost_model_can_describe_every_candidate_that_is_measured(monkeypatch):
     pytest.importorskip("scipy")
     monkeypatch.syspath_prepend(BENCHMARKS)
