@@ -1,5 +1,6 @@
 """Calls work where no thread can be started, and after the main thread has ended."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -50,3 +51,29 @@ def test_helpers_share_the_work_and_are_gone_afterwards():
 def test_an_error_on_any_thread_reaches_the_caller():
     with Team(3) as team, pytest.raises(ZeroDivisionError):
         team.map(lambda n: 1 / (n - 20), range(40))
+
+
+FORK = """
+import os, signal, threading, time, numpy as np, tensorops as to
+from tensorops.calls import cache, tiers
+inside = threading.Event()
+class Slow:
+    def retire(self):
+        inside.set()
+        time.sleep(0.5)
+cache.bindings.keep("slow", Slow)
+tiers._reviewing.acquire()
+threading.Thread(target=to.cache_clear).start()
+inside.wait()
+if not os.fork():
+    signal.alarm(20)
+    print(to.contract("i,i->", np.ones(3), np.ones(3), device="cpu"), tiers._reviewing.locked(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_another_thread_holds_our_locks():
+    done = subprocess.run([sys.executable, "-c", FORK], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["3.0", "False"], done.stderr

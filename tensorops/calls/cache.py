@@ -1,5 +1,6 @@
 """The plan cache, which holds plans and the bindings of `contract`. It is bounded, and safe across threads."""
 
+import os
 import random
 import threading
 from collections.abc import Callable
@@ -10,6 +11,10 @@ from .compiled import Published
 
 _MOST_PLANS, _MOST_BINDINGS = 512, 8192
 _SAMPLE = 4
+# For every table of bindings. A fork waits for it, so the child finds the tables whole and the lock free.
+editing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=editing.acquire, after_in_parent=editing.release, after_in_child=editing.release)
 
 
 class CacheInfo(NamedTuple):
@@ -31,7 +36,6 @@ class _Bindings:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._held: dict[Any, Any] = {}
         self.clear()
 
@@ -50,7 +54,7 @@ class _Bindings:
         if (found := self._held.get(key)) is not None:
             return found
         made = make(*arguments)
-        with self._lock:
+        with editing:
             if key not in self._held:
                 if len(self._keys) >= _MOST_BINDINGS:
                     self._evict()
@@ -70,7 +74,7 @@ class _Bindings:
         self._hits += evicted.compiled_calls
 
     def clear(self) -> None:
-        with self._lock:
+        with editing:
             held, self._held = self._held, {}
             self._keys: list[Any] = []
             self._hits, self._misses, self._random = 0, 0, random.Random(0)
@@ -78,7 +82,7 @@ class _Bindings:
                 member.retire()
 
     def info(self) -> CacheInfo:
-        with self._lock:
+        with editing:
             hits = self._hits + sum(member.compiled_calls for member in self._held.values())
             return CacheInfo(hits, self._misses, _MOST_BINDINGS, len(self._keys))
 

@@ -1,6 +1,5 @@
 """The one road from a call to its launches: read the arrays, find their Binding, and run it."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -20,7 +19,7 @@ from ..core.options import Options
 from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases
 from .binding import Binding, CallForm, planned_binding, scalar_type_of
-from .cache import bindings
+from .cache import bindings, editing
 from .compiled import SHARED, PublishedFunction, Table, key_of, run_known
 from .new_extents import take_up
 from .scalars import BorrowedArray, fetched, scaling_of
@@ -103,12 +102,12 @@ class PlanDispatcher(Dispatcher):
     def __init__(self, compiler: Compiler, aliases: Aliases = ()) -> None:
         self._compiler, self._planned_aliases = compiler, aliases
         self._bindings: dict[CallForm, Binding] = {}
-        self._lock, self.table = threading.Lock(), {}
+        self.table = {}
 
     def binding(self, form: CallForm) -> Binding:
         if (binding := self._bindings.get(form)) is None:
             binding = self._planned(form)
-            with self._lock:
+            with editing:
                 binding = self._bindings.setdefault(form, binding)
                 if len(self._bindings) > _MAX_PLAN_BINDINGS:
                     self._bindings.pop(next(iter(self._bindings))).retire()

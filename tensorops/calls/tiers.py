@@ -1,6 +1,7 @@
 """A binding of `contract`. It starts on what is at hand, and moves on as the background offers something quicker."""
 
 import math
+import os
 import threading
 import time
 import weakref
@@ -37,6 +38,16 @@ _LEAST_CPU_SECONDS = 5e-5
 # A trial that was closer than this says nothing worth keeping on disk.
 _CLEAR_RATIO = 1.1
 _reviewing = threading.Lock()
+
+
+def _forget_reviewer() -> None:
+    """The thread that held the lock is not in a forked child."""
+    global _reviewing
+    _reviewing = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_reviewer)
 
 
 class TieredBinding(Binding):
