@@ -201,7 +201,8 @@ def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
         for name in map(dtypes.arithmetic, floats)
     )
     check = Verification(reference.error(got, want, dtype), 2 * len(arrays) * (rounding + summing))
-    if check.ok or dtype not in ("float64", "complex128") or not reference.is_cheap():
+    is_widest = dtype == wide and dtypes.KIND[dtype] in "fc"
+    if check.ok or not is_widest or not reference.is_cheap():
         return check
     # The reference is no wider than the result here, so it may be the one that has overflowed or lost digits.
     second = reference.value(dtypes.promote([dtype, np.dtype(np.longdouble).name]), in_steps=True)

@@ -100,3 +100,8 @@ def test_tensors_that_require_a_gradient(spoil):
     assert to.verify("ij,jk", weights, weights)
     spoil(lambda result: result * 1.001)
     assert not to.verify("ij,jk", weights, weights)
+
+
+def test_a_long_double_sum_is_not_blamed_for_the_reference_s_running_total():
+    x = np.full(30, np.longdouble(1) / 10)
+    assert to.verify("i,j,k,l->", x, x, x, x, device="cpu")
