@@ -248,3 +248,14 @@ def test_every_16_bit_float_is_widened_and_rounded_as_numpy_does(vector_bytes, r
                 out, backing = placed(rng, np.zeros_like(want))
                 problem = normalised([len(out)], [access(source, [0], 1)], access(out, [0], 1), "float32")
                 check(rng, problem, every_recipe(rng, problem, vector_bytes)[0], [source], out, backing, want)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_complex_sum_keeps_an_infinite_part_to_itself(dtype, vector_bytes, rng):
+    values = np.ones((300, 50), dtype)
+    values[3, 4] = complex(np.inf, 1)
+    for kept in (0, 1):
+        source, (out, backing) = placed(rng, values)[0], placed(rng, np.zeros(values.shape[kept], dtype))
+        problem = normalised(values.shape, [access(source, [0, 1], 2)], access(out, [kept], 2), dtype)
+        for recipe in every_recipe(rng, problem, vector_bytes):
+            check(rng, problem, recipe, [source], out, backing, values.sum(1 - kept))

@@ -11,7 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Raise this with records.py's, so that a stale build is refused.
-enum { RECORD_VERSION = 2 };
+enum { RECORD_VERSION = 3 };
 
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
@@ -42,6 +42,7 @@ typedef struct {
 
 typedef struct {
     Word loop, vector_bytes, arithmetic, itemsize, scaling, is_conjugated[2];
+    Word has_b;                 // otherwise b is a constant that changes nothing
     Word vector_tensors;        // a bit for each tensor that is read or written in vectors
     Word columns_are_inner;     // tiles pass over all of b's columns before they take the next vectors of a
     Word streams_a;             // tiles read a straight from memory

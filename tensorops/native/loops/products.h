@@ -34,10 +34,10 @@ INLINE Vector OWN(times_i)(Vector value, T sign) {
            ((Vector){JOINED(EACH_, LANE_COUNT)(ALTERNATING, 1, 0)} * sign);
 }
 
-// conj(a) b is conj(a conj(b)).
+// conj(a) b is conj(a conj(b)). A plain sum leaves out the products with 0, which would turn infinities into NaN.
 INLINE Vector OWN(value_of)(Total total, const Step *step) {
-    const Vector value =
-        total.parts[0] + OWN(times_i)(total.parts[1], step->is_conjugated[A] == step->is_conjugated[B] ? 1 : -1);
+    Vector value = total.parts[0];
+    if (step->has_b) value += OWN(times_i)(total.parts[1], step->is_conjugated[A] == step->is_conjugated[B] ? 1 : -1);
     return step->is_conjugated[A] ? value * (Vector){JOINED(EACH_, LANE_COUNT)(ALTERNATING, -1, 0)} : value;
 }
 

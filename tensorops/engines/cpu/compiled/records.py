@@ -13,7 +13,7 @@ from .terms import walking_order
 from .types import NONE
 from .way import COPY, DOTS, LANES, LINE_BYTES, TILE_HEIGHT, TILES, Way
 
-_RECORD_VERSION = 2
+_RECORD_VERSION = 3
 _VECTORS, _COLUMNS, _OUTER, _TERMS = range(4)
 # Conversions take 16 elements at a time, and scaling takes a vector.
 _BUFFER_ELEMENTS = 64
@@ -86,7 +86,8 @@ def step_words(sides: Sides, way: Way, places: Sequence[Place], scratch_bytes: i
     former = scratch.reserve(elements[OUT] * sides.itemsize if problem.scaling == Scaling.BETA else 0)
 
     words: list[Any] = [way.loop, way.vector_bytes, types.arithmetic(problem), sides.itemsize, problem.scaling]
-    words += [sides.tensors[A].conj, sides.tensors[B].conj, sum(1 << t for t in way.vector_tensors(sides))]
+    words += [sides.tensors[A].conj, sides.tensors[B].conj, sides.has_b]
+    words += [sum(1 << t for t in way.vector_tensors(sides))]
     words += _tile_words(sides, way, scratch)
     words += [way.parts, sides.nbytes[OUT], places[OUT].holds_parts, former, len(way.box)]
     for t, (tensor, place) in enumerate(zip(sides.tensors, places)):
