@@ -77,3 +77,28 @@ os.wait()
 def test_a_fork_while_another_thread_holds_our_locks():
     done = subprocess.run([sys.executable, "-c", FORK], capture_output=True, text=True, timeout=120)
     assert done.stdout.split() == ["3.0", "False"], done.stderr
+
+
+PLANNING = """
+import os, signal, threading, time, numpy as np, tensorops as to
+from tensorops.core.problem import Problem
+inside = threading.Event()
+class Slow:
+    @property
+    def output(self):
+        inside.set()
+        time.sleep(60)
+threading.Thread(target=Problem.kept.__get__, args=[Slow()], daemon=True).start()
+inside.wait()
+if not os.fork():
+    signal.alarm(20)
+    print(to.plan("i,i->", x := np.ones(3), x, device="cpu")(x, x), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_another_thread_plans():
+    done = subprocess.run([sys.executable, "-c", PLANNING], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["3.0"], done.stderr

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from ..core import dtypes, exponents, notation, semirings
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ..core.layout import Layout
+from ..core.lazy import cached_property
 from ..core.notation import Mode
 from ..core.problem import Scaling
 from ..planner.request import Request

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import HOST, NUMPY
+from ..core.lazy import cached_property
 from ..core.options import Options
 from ..core.target import CPU
 from ..cuda import libraries

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from . import dtypes
 from .layout import FULL_ALIGNMENT
+from .lazy import cached_property
 
 
 class Scaling(IntEnum):

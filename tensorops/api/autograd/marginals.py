@@ -5,12 +5,13 @@ They are steps in the same semiring, so they neither overflow nor form the terms
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 
 import torch
 
 from ...arrays.torch_private import internals, wants_gradient
 from ...core.errors import ArrayError
+from ...core.lazy import cached_property
 from .function import apply
 from .labelled import Labelled, aligned
 from .steps import OperatorStep

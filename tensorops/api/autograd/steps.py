@@ -2,7 +2,6 @@
 
 import ast
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from ... import caches
@@ -13,6 +12,7 @@ from ...builder.options import checked
 from ...builder.recipes.order import FEW_OPERANDS, quick_path
 from ...core import dtypes
 from ...core.layout import Layout
+from ...core.lazy import cached_property
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.problem import Scaling

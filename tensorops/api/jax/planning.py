@@ -1,7 +1,6 @@
 """Planning a contraction on XLA's buffers, and deciding whether to run it at all."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from jax.lax import Precision
 
@@ -9,6 +8,7 @@ from ...arrays import HOST
 from ...builder.building import build, known_refusals
 from ...builder.definition import definition_of
 from ...core.descriptor import TensorDescriptor
+from ...core.lazy import cached_property
 from ...core.options import Options
 from ...core.problem import Scaling
 from ...core.target import Target

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from ...arrays.torch_private import is_watched, refuse_recording
 from ...builder.placement import required_device
 from ...core.errors import ArrayError, OptionError, ShapeError
 from ...core.layout import FULL_ALIGNMENT
+from ...core.lazy import cached_property
 from ...core.problem import Scaling
 from ...cuda import streams as cuda_streams
 from ...cuda.device import get_device

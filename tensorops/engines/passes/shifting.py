@@ -6,7 +6,6 @@ far apart along the sum, every term of a product underflows, and that element is
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from ...arrays.adapter import host_viewer
 from ...core import dtypes
 from ...core.layout import Layout
+from ...core.lazy import cached_property
 from ...core.problem import Access, Problem
 from ...core.target import Target
 from ..base import Candidate

@@ -3,9 +3,9 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+from ....core.lazy import cached_property
 from ....core.problem import Problem
 from ....core.units import ceil_div
 from ...base import Candidate

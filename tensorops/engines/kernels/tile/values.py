@@ -1,9 +1,9 @@
 """The values that a tiled kernel keeps in shared memory: its inputs, then each stage's result."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 from ....core import dtypes
+from ....core.lazy import cached_property
 from ....core.problem import Problem
 from ....core.target import Target
 from ...base import sums_in_int32

@@ -1,9 +1,9 @@
 """A whole choice of tiles and moves, with the memory and registers that it takes."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from ....core import dtypes
+from ....core.lazy import cached_property
 from ....core.problem import Problem
 from ....core.units import ceil_div, round_up
 from ..common.spec import KernelSpec
