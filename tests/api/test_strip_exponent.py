@@ -174,3 +174,16 @@ def test_other_derivatives_and_transforms(options, rng):
         torch.testing.assert_close(
             transform(ours), transform(lambda a: torch.einsum("abe,bcf,cde,daf->", a, b, b, b).log())
         )
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": 6000}])
+@pytest.mark.parametrize(("dtype", "power"), [("float32", 3), ("float32", -15), ("float64", -40), ("float64", 140)])
+def test_the_gradient_of_a_result_of_zero(dtype, power, options, rng):
+    torch = pytest.importorskip("torch")
+    values = torch.tensor(rng.uniform(1, 2, (20, 20)))
+    b = (values * 10.0**power).to(getattr(torch, dtype))
+    a = torch.zeros_like(b, requires_grad=True)
+    mantissa, exponent = to.contract("ij,jk,ki->", a, b, b, strip_exponent=True, **options)
+    mantissa.backward()
+    assert mantissa == 0 and (exponent == 0 or power not in (3, -40))
+    torch.testing.assert_close(a.grad.double() * 10 ** (exponent - 2 * power), (values @ values).T, rtol=1e-5, atol=0)

@@ -34,12 +34,13 @@ def _near_one(tensor: torch.Tensor) -> Stripped:
 
 
 def _in_decimal(tensor: torch.Tensor, binary: torch.Tensor, decimal: torch.Tensor) -> Stripped:
-    """With the largest element from 1 to 10."""
-    peak = _peak(tensor)
+    """With the largest element from 1 to 10. Zeros have the exponent 0, unless their derivatives need another."""
+    peak, limits = _peak(tensor), torch.finfo(tensor.dtype)
     high, low = binary * LOG10_2_HIGH, binary * LOG10_2_LOW
     own = (high + (low + torch.where(peak > 0, peak, 1).log10()) + 1e-14).floor()
-    factor = (10 ** (high - own + low)).to(getattr(torch, torch.finfo(tensor.dtype).dtype))
-    return tensor * factor, torch.where(peak > 0, own + decimal, 0)
+    own = torch.where((peak > 0) | ((own + decimal).abs() > math.log10(limits.max) / 2), own, 0 - decimal)
+    factor = (10 ** (high - own + low)).to(getattr(torch, limits.dtype))
+    return tensor * factor, own + decimal
 
 
 class _Whole(torch.autograd.Function):
