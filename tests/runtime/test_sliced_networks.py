@@ -6,6 +6,7 @@ import tracemalloc
 import warnings
 from dataclasses import replace
 
+import cotengra
 import numpy as np
 import pytest
 from support.networks import lattice, sliced_tree
@@ -94,6 +95,19 @@ def test_a_given_tree_keeps_its_slices_and_its_memory(rng):
     assert result == pytest.approx(whole(*case.operands), 1e-12)
     assert peak <= 2 * 8 * tree.peak_size() < whole.workspace_size / 3 and plan.flops <= 2 * tree.contraction_cost()
     assert all(f"{mode!r} by 1" in plan.explain() for mode in tree.sliced_inds)
+
+
+def test_a_tree_whose_slices_cut_nothing_runs_whole(rng):
+    def tree(shape):
+        whole = cotengra.ContractionTree.from_path(["ij", "ij"], "ji", dict(zip("ij", shape)), path=[(0, 1)])
+        return whole.remove_ind("i")
+
+    a, b = rng.normal(size=(2, 8, 8))
+    expected = (a * b).T
+    plan = to.plan("ij,ij->ji", a[:1], b[:1], optimize=tree((1, 8)), device="cpu")
+    assert "slice(s)" not in plan.explain() and (plan(a[:1], b[:1]) == expected[:, :1]).all()
+    to.contract("ij,ij->ji", a, b, out=a, optimize=tree((8, 8)), device="cpu")
+    assert (a == expected).all()
 
 
 def test_a_tree_that_does_not_fit_the_call_is_refused(rng):

@@ -89,7 +89,10 @@ def _confirmed(outline: Outline, target: Target, options: Options, refusals: Ref
         own = options._replace(memory_limit=None if limit is None else limit - phase.scratch_offset)
         if limit is not None and own.memory_limit < 0:
             return None, 0.0
-        is_whole = not is_alone and not request.moved and sizes == request.extents
+        # Given slices may cut nothing: their modes have the extent 1, or belong to an out that overlaps an operand.
+        uncuttable = request.output if request.overlaps else ()
+        is_uncut = all(sizes[mode] == extent or mode in uncuttable for mode, extent in enumerate(request.extents))
+        is_whole = is_uncut and not request.moved and (outline.is_fixed or not is_alone)
         whole = within_limit(request, target, own, [phase.path], refusals) if is_whole else None
         if whole and (whole.seconds < LONG_SECONDS or outline.is_fixed):
             entries.append(Entry(phase, own, [phase.path]))
