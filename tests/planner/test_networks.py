@@ -7,6 +7,7 @@ import sys
 import cotengra
 import numpy as np
 import opt_einsum
+import pytest
 from support.problems import ROOT
 
 import tensorops as to
@@ -70,3 +71,17 @@ def test_a_deep_tree_is_sliced():
     extents, path = [2] * (1 + max(map(max, terms))), candidates(terms, frozenset(), [], False, 1)[0]
     extents[large := max(terms[200])] = 1000
     assert annealing.slices_of(path, terms, frozenset(), extents, 64) == {large}
+
+
+@pytest.mark.parametrize(
+    ("optimize", "message"),
+    [
+        (lambda *_: None, "returned None, which is no path"),
+        (lambda *_: [(0.0, 1.0), (0, 1)], "which is no path"),
+        (cotengra.ContractionTree, "optimize must be"),
+        (cotengra.ContractionTree(["i", "ij", "j"], "", {"i": 2, "j": 2}), "the tree is incomplete"),
+    ],
+)
+def test_what_gives_no_path_is_refused(optimize, message):
+    with pytest.raises(to.TensorOpsError, match=message):
+        to.contract("i,ij,j->", np.ones(2), np.ones((2, 2)), np.ones(2), optimize=optimize)

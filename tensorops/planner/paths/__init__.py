@@ -29,7 +29,7 @@ def frozen(optimize: Any) -> Any:
             except KeyError:
                 raise OptionError(f"optimize={optimize!r} is unknown: use 'auto', 'hq', False or a path") from None
         return optimize
-    if hasattr(optimize, "get_path"):  # cotengra's tree
+    if hasattr(optimize, "get_path") and not isinstance(optimize, type):  # cotengra's tree
         optimize = from_tree(optimize)
     if isinstance(optimize, SlicedPath):
         return optimize
@@ -98,9 +98,13 @@ def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequenc
     *inputs, kept = (frozenset(map(opt_einsum.get_symbol, term)) for term in (*terms, output))
     sizes = {opt_einsum.get_symbol(mode): extents[mode] for term in terms for mode in term}
     try:
-        return search(inputs, kept, sizes)
+        path = search(inputs, kept, sizes)
     except (TypeError, ValueError) as error:
         raise OptionError(f"the optimiser {optimiser!r:.80} failed: {error}") from error
+    try:
+        return tuple(tuple(map(operator.index, step)) for step in path)
+    except TypeError:
+        raise OptionError(f"the optimiser {optimiser!r:.80} returned {path!r:.80}, which is no path") from None
 
 
 def _optimal(terms: Any, output: Any, sizes: Any) -> list[Any]:

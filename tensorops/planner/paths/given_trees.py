@@ -35,6 +35,8 @@ class SlicedPath:
 
 def from_tree(tree: Any) -> Any:
     """A plain path if nothing is sliced."""
+    if hasattr(tree, "is_complete") and not tree.is_complete():
+        raise OptionError("the tree is incomplete: it does not join all its operands")
     path, sliced = tuple(map(tuple, tree.get_path())), getattr(tree, "sliced_inds", {})
     if not sliced:
         return path
