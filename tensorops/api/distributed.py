@@ -91,18 +91,20 @@ def _totals(job: "_Job", request: Request, arrays: Sequence[Any], sizes: Sizes) 
     summed = [
         mode for mode, extent in enumerate(request.extents) if sizes[mode] < extent and mode not in request.output
     ]
-    pairs = ((_in_slices(array, term, sizes), term) for array, term in zip(arrays, request.terms))
+    pairs = [(_in_slices(array, term, sizes), term) for array, term in zip(arrays, request.terms)]
     chunks = dask.array.core.normalize_chunks(tuple(max(1, sizes[m]) for m in request.output), request.result.shape)
-    # Each task's partial result is a block, with an axis of extent 1 for each summed mode that is cut.
-    totals = dask.array.blockwise(
-        partial(job.run, len(summed)),
-        (*summed, *request.output),
-        *itertools.chain(*pairs),
-        name=f"run-{uuid.uuid4().hex}",
-        adjust_chunks=dict.fromkeys(summed, 1) | dict(zip(request.output, chunks)),
-        align_arrays=False,
-        meta=np.empty((0,) * (len(summed) + len(chunks)), job.dtype),
-    )
+    # Without an annotation, Dask would write out all of these tasks in order to fuse them with the operands'.
+    with dask.annotate(tensorops="slice"):
+        # Each task's partial result is a block, with an axis of extent 1 for each summed mode that is cut.
+        totals = dask.array.blockwise(
+            partial(job.run, len(summed)),
+            (*summed, *request.output),
+            *itertools.chain(*pairs),
+            name=f"run-{uuid.uuid4().hex}",
+            adjust_chunks=dict.fromkeys(summed, 1) | dict(zip(request.output, chunks)),
+            align_arrays=False,
+            meta=np.empty((0,) * (len(summed) + len(chunks)), job.dtype),
+        )
     add = partial(_total, request.reduce)
     for _ in summed:
         # The axis is dropped apart, since older versions of Dask cannot reduce pairs of numbers to a scalar.
@@ -132,7 +134,7 @@ def _fetched(client: Any, arrays: Sequence[Any]) -> list[Any]:
     with warnings.catch_warnings():
         # Scattered data would be lost with its worker. In the graph, the scheduler can send it again.
         warnings.filterwarnings("ignore", "Sending large graph")
-        futures = iter(client.compute([block for grid in grids for block in grid.flat], optimize_graph=False))
+        futures = iter(client.compute([block for grid in grids for block in grid.ravel()], optimize_graph=False))
     results = [np.empty(array.shape, array.dtype) for array in arrays]
     for array, result in zip(arrays, results):
         for index in slices_from_chunks(array.chunks):

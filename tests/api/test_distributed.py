@@ -77,6 +77,19 @@ def test_a_result_beyond_memory_is_described_and_a_corner_costs_one_task(client,
     assert len(stream.data) < 10 and np.prod(result.chunksize) * 8 <= 2**27
 
 
+def test_a_corner_does_not_write_out_the_tasks_of_the_whole(client, rng):
+    v = whole_numbers(rng, (4000,), "float64")
+    result = to.distributed.contract("i,j,k->ijk", v, v, v, client=client, compute=False, device="cpu")
+    assert result[5, 6, 7].compute(scheduler="sync") == v[5:8].prod()
+    assert not result.dask.layers[result.name].is_materialized()
+
+
+def test_a_result_of_over_32_axes(client):
+    a = np.arange(8.0).reshape(8, *[1] * 39)
+    result = to.distributed.contract(a, range(40), range(1, 40), client=client, device="cpu")
+    assert result.shape == a.shape[1:] and result.item() == 28
+
+
 @pytest.mark.parametrize("dtype", ["float16", "complex64"])
 def test_a_dask_array_of_sums_over_slices(dtype, client, rng):
     a, b = whole_numbers(rng, (5, 401, 3), dtype), whole_numbers(rng, (401, 1, 2), dtype)
