@@ -207,3 +207,13 @@ def test_a_long_run_is_sliced_shows_progress_and_stops_on_an_interrupt(device, m
 def test_a_long_run_that_fits_is_sliced_too():
     a = to.TensorDescriptor("ij", (40_000, 40_000), "float64")
     assert "slice(s)" in to.plan("ik,kj->ij", a, a, device="cpu").explain()
+
+
+@pytest.mark.parametrize("kind", ["swapped", "dataset"])
+def test_a_copied_diagonal_is_cut_no_finer_than_it_must_be(kind, rng, tmp_path):
+    a, b = rng.integers(-3, 4, (300, 300)).astype("float64"), np.ones(7)
+    with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+        operand = a.astype(">f8") if kind == "swapped" else file.create_dataset("a", data=a)
+        plan = to.plan("ii,j->", operand, b, memory_limit=2**18, device="cpu")
+        assert plan(operand, b) == 7 * a.trace()
+    assert plan.workspace_size <= 2**18 and "'i' by 1," not in plan.explain()

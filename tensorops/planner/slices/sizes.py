@@ -61,13 +61,20 @@ class Slicer:
     def __init__(self, request: Request, path: Path, target: Target, transfer_rate: float = TRANSFER_BYTES_PER_SECOND):
         self._request, self._target, self._transfer_rate = request, target, transfer_rate
         self._layouts = [*request.inputs, request.result]
+        are_copied = [n in request.moved or not layout.is_regular for n, layout in enumerate(self._layouts)]
         *inputs, output = given = [
-            laid_over(Buffer(), term, layout.compacted() if n in request.moved or not layout.is_regular else layout)
-            for n, (term, layout) in enumerate(zip((*request.terms, request.output), self._layouts))
+            laid_over(Buffer(), term, layout.compacted() if is_copied else layout)
+            for term, layout, is_copied in zip((*request.terms, request.output), self._layouts, are_copied)
         ]
         steps = grow(inputs, output, path)
         self._orders = [tensor.modes for tensor in given]
-        self._given = _Volumes(self._orders)
+        # Such a copy also holds what lies off the diagonals.
+        self._given = _Volumes(
+            [
+                [mode for mode in order for _ in range(tensor.term.count(mode) if is_copied else 1)]
+                for order, tensor, is_copied in zip(self._orders, given, are_copied)
+            ]
+        )
         self._given_itemsizes = np.array([layout.itemsize for layout in self._layouts])
         self._inner = _Volumes([node.modes for node in steps[:-1]])
         place = {node: n for n, node in enumerate(steps)}
