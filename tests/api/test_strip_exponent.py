@@ -187,3 +187,14 @@ def test_the_gradient_of_a_result_of_zero(dtype, power, options, rng):
     mantissa.backward()
     assert mantissa == 0 and (exponent == 0 or power not in (3, -40))
     torch.testing.assert_close(a.grad.double() * 10 ** (exponent - 2 * power), (values @ values).T, rtol=1e-5, atol=0)
+
+
+def test_a_gradient_saves_no_copy_of_an_operand_beyond_the_limit(rng):
+    torch = pytest.importorskip("torch")
+    a, v = torch.tensor(rng.uniform(1, 2, (200, 200))), torch.ones(200, dtype=torch.float64, requires_grad=True)
+    huge, saved = a * 1e300, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        mantissa, exponent = to.contract("ij,j->i", huge, v * 1e300, strip_exponent=True, memory_limit=2**16)
+    assert saved and all(x.nbytes < 2**16 or x.data_ptr() == huge.data_ptr() for x in saved)
+    (mantissa.sum() * 10 ** (exponent - 600)).backward()
+    torch.testing.assert_close(v.grad, a.sum(0))

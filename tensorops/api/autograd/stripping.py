@@ -8,12 +8,14 @@ import torch
 from torch.autograd import forward_ad
 
 from ...arrays.torch_private import internals
+from ...core.dtypes import ITEMSIZE
 from ...core.errors import ArrayError
 from ...core.exponents import LOG10_2_HIGH, LOG10_2_LOW
 from .function import apply, are_plain, gradients, remember, run, tangent_of
 from .steps import OperatorStep, Steps
 
 Stripped = tuple[torch.Tensor, torch.Tensor]
+_COPIED_SHARE = 1 / 2
 
 
 def _peak(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +46,7 @@ def _in_decimal(tensor: torch.Tensor, binary: torch.Tensor, decimal: torch.Tenso
 
 
 class _Whole(torch.autograd.Function):
-    """A step of many operands, which must be rescaled inside. Given an exponent, it returns the mantissa for that."""
+    """A step that is rescaled inside. Given an exponent, it returns the mantissa for that."""
 
     @staticmethod
     def forward(step: OperatorStep, wanted: torch.Tensor | None, *tensors: torch.Tensor) -> Stripped:
@@ -92,13 +94,21 @@ def _over(exponent: torch.Tensor) -> Callable[..., torch.Tensor]:
     return lambda step, *tensors: _Whole.apply(step, exponent, *tensors)[0]
 
 
+def _has_room_for_copies(step: OperatorStep, inputs: Sequence[torch.Tensor]) -> bool:
+    """Scaled copies are saved for the backward pass. What is recorded has its memory planned by its compiler."""
+    limit = step.options.memory_limit
+    if limit is None or not are_plain(inputs):
+        return True
+    return sum(tensor.numel() for tensor in inputs) * ITEMSIZE[step.options.dtype] <= _COPIED_SHARE * limit
+
+
 def follow_stripped(steps: Steps, operands: list[torch.Tensor]) -> Stripped:
     dtype = getattr(torch, steps[-1][1].options.dtype)
     values, binary = dict(enumerate(operands)), torch.zeros((), dtype=torch.float64, device="cpu")
     decimal = binary
     for number, (reads, step) in enumerate(steps, len(operands)):
         inputs = [values.pop(n) for n in reads]
-        if len(inputs) > 2:
+        if len(inputs) > 2 or not _has_room_for_copies(step, inputs):
             values[number], exponent = _Whole.apply(step, None, *inputs)
             decimal = decimal + exponent
         else:
