@@ -40,7 +40,9 @@ class PlanWithConstants(Plan):
         out: ArrayInfo | None,
         constants: Mapping[int, Any],
         restored: tuple[Choices, dict[str, str], Slices] | None = None,
+        are_folded: bool = False,
     ) -> None:
+        """Constants that `are_folded` come from a pickle, and keep their types."""
         if definition.specification.strip_exponent:
             raise OptionError("strip_exponent=True takes no constants, since contracting them could overflow")
         whole = Compiler(definition)
@@ -56,7 +58,7 @@ class PlanWithConstants(Plan):
         self._path = folding.best_path(request, definition.options.optimize, constants if folds else ())
         subtrees, path = folding.split(self._path, len(inputs), constants, folds)
 
-        parts = [_part(self._whole, subtree.operands, folds) for subtree in subtrees]
+        parts = [_part(self._whole, subtree.operands, folds, are_folded) for subtree in subtrees]
         self._adapter = adapter = leading_adapter(inputs, home)
         self._home, self._home_stream = home, 0 if home == HOST else adapter.current_stream(home)
 
@@ -170,7 +172,7 @@ class PlanWithConstants(Plan):
         )
 
 
-def _part(whole: Specification, operands: Sequence[int], sums: bool) -> Specification:
+def _part(whole: Specification, operands: Sequence[int], sums: bool, is_folded: bool) -> Specification:
     """The contraction of some operands. If it `sums`, only the modes that the rest has too are left."""
     inputs = tuple(whole.inputs[n] for n in operands)
     extents = notation.extents_of([tensor.modes for tensor in inputs], [tensor.extents for tensor in inputs])
@@ -180,6 +182,8 @@ def _part(whole: Specification, operands: Sequence[int], sums: bool) -> Specific
     # As between any two steps, float16 would overflow.
     is_computed = len(inputs) > 1 or len(modes) < len(extents)
     dtype = dtypes.arithmetic(whole.dtype) if whole.dtype == "float16" and is_computed else whole.dtype
+    if is_folded:
+        dtype = inputs[0]._dtype
     output = TensorDescriptor(modes, [extents[mode] for mode in modes], dtype)
     return replace(whole, inputs=inputs, output=output, any_order=False)
 

@@ -44,6 +44,7 @@ def restored(
     device: str | None,
     arrays: Sequence[Any],
     places: Sequence[ArrayInfo],
+    are_folded: bool = False,
 ) -> Plan:
     """`arrays` have the constants' values, and `places` their kind and device. `path` names the source in messages."""
     definition, environment, choices, positions = (
@@ -73,9 +74,8 @@ def restored(
     definition.specification.check_inputs([array.layout for array in inputs])
     try:
         if positions:
-            plan: Plan = PlanWithConstants(
-                definition, inputs, example_out, dict(zip(positions, arrays)), (choices, environment, stored.slices)
-            )
+            held, earlier = dict(zip(positions, arrays)), (choices, environment, stored.slices)
+            plan: Plan = PlanWithConstants(definition, inputs, example_out, held, earlier, are_folded)
         else:
             compiler = Compiler(definition)
             compiler.restore(choices, environment, stored.slices)

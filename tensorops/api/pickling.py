@@ -42,7 +42,8 @@ def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:
     adapter = _adapter(folded["module"], home)
     tensors = [rest.definition.specification.inputs[position] for position in rest.constants]
     arrays = [np.frombuffer(values, t.dtype).reshape(t.extents) for values, t in zip(folded["values"], tensors)]
-    plan = restored(rest, _SOURCE, None, arrays, [ArrayInfo(adapter, tensor._layout(), home) for tensor in tensors])
+    places = [ArrayInfo(adapter, tensor._layout(), home) for tensor in tensors]
+    plan = restored(rest, _SOURCE, None, arrays, places, are_folded=True)
     assert isinstance(plan, PlanWithConstants)
     plan._stand_for(whole)
     return with_saved_groups(plan, whole)

@@ -1,6 +1,7 @@
 """Tuning, saving and loading."""
 
 import json
+import pickle
 import warnings
 
 import numpy as np
@@ -171,3 +172,12 @@ def test_a_plan_says_tuned_only_if_its_limit_left_room_to_tune(extent, is_tuned,
     plan.save(tmp_path / "plan.json")
     for own in (plan, to.load_plan(tmp_path / "plan.json")):
         assert own.explain().splitlines()[0].endswith(", tuned") == is_tuned
+
+
+def test_a_pickle_keeps_the_types_of_folded_float16_constants(rng):
+    shapes = (2, 7), (5, 7, 20), (7, 2), (2, 20), (2, 2, 5, 5, 2)
+    a, b, c, d, e = (whole_numbers(rng, shape, "float16") for shape in shapes)
+    plan = to.plan("fd,gda,dh,ea,hfgce->gh", a, b, c, d, e, constants=(0, 3, 4), optimize=[(0, 1)] * 4, device="cpu")
+    with warnings.catch_warnings(action="error"):
+        again = pickle.loads(pickle.dumps(plan))
+    assert again.steps == plan.steps and (again(b, c) == plan(b, c)).all()
