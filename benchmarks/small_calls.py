@@ -5,6 +5,7 @@
 The disk cache starts empty, and every result is checked against NumPy's.
 """
 
+import gc
 import itertools
 import os
 import random
@@ -94,11 +95,12 @@ def dmrg(small: bool) -> Iterator[Figure]:
         start = qtn.MPS_rand_state(sites, bonds[0], seed=1)
         solver = qtn.DMRG2(qtn.MPO_ham_heis(sites), bond_dims=bonds, cutoffs=1e-12, p0=start)
         to.cache_clear()
+        gc.collect()  # A full collection is due every second run, and would always fall on the same library.
         with qtn.contract_backend(backend):
             return seconds(partial(solver.solve, tol=0, max_sweeps=len(bonds))), solver.energy
 
     expected = run(None)[1]  # This run also fills quimb's own caches, for both.
-    runs = [[run(backend) for backend in (None, "tensorops")] for _ in range(1 if small else 3)]
+    runs = [[run(backend) for backend in (None, "tensorops")] for _ in range(1 if small else 9)]
     np.testing.assert_allclose([ours[1] for _, ours in runs], expected, rtol=1e-6)
     times = (statistics.median(time for time, _ in column) for column in zip(*runs))
     yield Figure(f"quimb's DMRG on {sites} sites, bonds up to {bonds[-1]}", *times, 1.1)
