@@ -5,8 +5,8 @@
 
 // A move's inner table has this many runs or bytes, which repays starting its loop.
 enum { LEAST_RUNS = 64, LEAST_BYTES = 2048 };
-// The lines of a larger box would leave the second-level cache again before they are used.
-enum { MOST_FOOTPRINT_BYTES = 1 << 19 };
+// So much stays in the second-level cache beside a step's other data, as CACHED_BYTES in sides.py assumes.
+enum { NEAR_BYTES = 1 << 19 };
 
 typedef struct {
     Word count, strides[TENSORS];
@@ -138,8 +138,9 @@ static bool lay_out_staging(Move *move, const Step *step, const Word *counts, in
         if (counts[m] > 1 && staged)
             axes.at[axes.count++] = (Axis){counts[m], {fetches ? own : staged, fetches ? staged : own}};
     }
-    move->is_source_far = fetches && step->tensors[t].is_far;
-    move->is_target_far = !fetches && step->tensors[t].is_far;
+    const bool is_buffer_far = step->tensors[t].elements * itemsize > NEAR_BYTES;
+    move->is_source_far = fetches ? step->tensors[t].is_far : is_buffer_far;
+    move->is_target_far = fetches ? is_buffer_far : step->tensors[t].is_far;
     return lay_out_move(move, &axes, itemsize, step->vector_bytes, fetches);
 }
 
@@ -187,7 +188,7 @@ static bool lay_out_footprint(Footprint *footprint, const Step *step, const Word
         if (counts[m] > 1 && step->modes[m].strides[t])
             axes.at[axes.count++] = (Axis){counts[m], {step->modes[m].strides[t]}};
     const Word run_bytes = footprint->run_bytes = take_run(&axes, 1, tensor->itemsize);
-    if (run_bytes < LINE_BYTES / 2 || volume_of(&axes) * run_bytes > MOST_FOOTPRINT_BYTES) return true;
+    if (run_bytes < LINE_BYTES / 2 || volume_of(&axes) * run_bytes > NEAR_BYTES) return true;
     sort_by_stride(&axes, 0);
     return fill(&footprint->runs, &axes, 1);
 }
