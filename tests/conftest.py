@@ -2,6 +2,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections import Counter
 
@@ -68,6 +69,12 @@ def spy(monkeypatch):
 @pytest.fixture(autouse=True, scope="session")
 def private_disk_cache(tmp_path_factory):
     os.environ.setdefault("TENSOROPS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(int(os.environ.get("TENSOROPS_TEST_SEED", 0)))
 
 
 @pytest.fixture

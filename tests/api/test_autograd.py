@@ -234,7 +234,7 @@ def test_only_the_gradients_that_a_pass_wants_are_computed(spy):
 
 
 def test_a_small_view_of_a_large_tensor_is_not_saved_as_a_view():
-    big, w, saved = torch.randn(2**10, 2**11), torch.randn(4, 4, requires_grad=True), []
+    big, w, saved = torch.randn(2**10, 2**11).round(), torch.randn(4, 4, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         result = to.einsum("ij,jk->ik", big[:, :4], w)
     assert [t.untyped_storage().nbytes() for t in saved] == [2**14]
