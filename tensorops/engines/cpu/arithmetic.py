@@ -19,7 +19,7 @@ from ..base import Candidate, Declined, Launch, multiply_adds
 from ..matrices import Product, as_product
 from . import long_sums, semiring_sums
 from .compiled.types import widest_vector_bytes
-from .prices import PRICED_THREADS, Terms, nanoseconds_of
+from .prices import PRICED_THREADS, Terms, halves, nanoseconds_of
 from .views import viewer
 
 _BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
@@ -63,7 +63,8 @@ def _loop_seconds(problem: Problem, target: Target) -> float:
 
 def blas_terms(problem: Problem, product: Product, target: Target) -> Terms:
     m, n, k, count = product.m, product.n, product.k, problem.volume(product.batch)
-    lanes = min(32, target.vector_bytes or widest_vector_bytes()) // dtypes.part_size(problem.dtype)
+    vector_bytes = target.vector_bytes or widest_vector_bytes()
+    lanes = vector_bytes // halves(vector_bytes) // dtypes.part_size(problem.dtype)
     lines, is_vector = count * problem.output.itemsize / 64, min(m, n) == 1
     shapes = (product.a, (m, k)), (product.b, (k, n))
     matrices = [(own.leading, *shape[:: 1 if own.operation == "N" else -1]) for own, shape in shapes]

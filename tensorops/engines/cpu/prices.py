@@ -51,6 +51,11 @@ _NANOSECONDS_PER_THREAD = 60_000
 _KEPT_BYTES, _NANOSECONDS_PER_FRESH_BYTE = 2**24, 0.1
 
 
+def halves(vector_bytes: int) -> int:
+    """Many processors multiply a vector of 64 bytes in two halves, or else slow down for it."""
+    return 2 if vector_bytes == 64 else 1
+
+
 def page_seconds(nbytes: int) -> float:
     """For the first writes to a new result or intermediate."""
     return 1e-9 * _NANOSECONDS_PER_FRESH_BYTE * max(0, nbytes - _KEPT_BYTES) / PRICED_THREADS

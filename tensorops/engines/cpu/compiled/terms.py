@@ -7,18 +7,13 @@ from itertools import takewhile
 
 from ....core import dtypes
 from ....core.units import ceil_div
-from ..prices import Terms
+from ..prices import Terms, halves
 from .sides import CACHED_BYTES, OUT, A, B, Sides, volume
 from .way import COPY, DOTS, LANES, LINE_BYTES, TILES, Way
 
 # The instructions of one term, where it is not a fused multiply-add.
 _INSTRUCTIONS = {("add", "int32"): 3, ("add", "int64"): 4, ("add", "bool"): 1}
 _SEMIRING_INSTRUCTIONS = 5
-
-
-def halves(vector_bytes: int) -> int:
-    """Many processors multiply a vector of 64 bytes in two halves, or else slow down for it."""
-    return ceil_div(vector_bytes, 32)
 
 
 def _count_move(
