@@ -153,8 +153,9 @@ class BoxPlan:
             best, least = None, math.inf
             for option in table:
                 # No option takes fewer clocks than it keeps the multiprocessor busy.
-                if option.busy_clocks < least and isinstance(option.mapped, kinds):
-                    best, least = (option, own) if (own := clocks(option, limit)) < least else (best, least)
+                may_win = option.busy_clocks < least and isinstance(option.mapped, kinds)
+                if may_win and (own := clocks(option, limit)) < least:
+                    best, least = option, own
             return best
 
         found = []
