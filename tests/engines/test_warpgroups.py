@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.backends import needs_gpu
-from support.families import PRODUCTS, WEIGHTED_PRODUCTS, draw
+from support.families import PRODUCTS, TWO_PRODUCTS, WEIGHTED_PRODUCTS, draw
 from support.problems import FLOATS, Case, make_case
 from support.programs import H100, TINY, plan_case, run_program
 
@@ -95,6 +95,31 @@ def test_tensor_maps(subscripts, rng, on_gpu):
 def test_elementwise_factors_before_and_after(family, dtype, rng, on_gpu):
     for _ in range(3 if on_gpu else 1):
         force(drawn(rng, [WEIGHTED_PRODUCTS[family]], dtype), rng, on_gpu, form="2 fused")
+
+
+@pytest.mark.parametrize("family", TWO_PRODUCTS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64", "complex128"])
+def test_two_products_in_a_row(family, dtype, rng, on_gpu):
+    for _ in range(5 if on_gpu else 1):
+        force(drawn(rng, [TWO_PRODUCTS[family]], dtype), rng, on_gpu, ", then ", "2 fused")
+
+
+@pytest.mark.parametrize("way", ["mapped", "copied", "gathered", "packed"])
+def test_each_loader_of_a_second_product(way, rng, on_gpu):
+    for _ in range(3 if on_gpu else 1):
+        force(drawn(rng, list(TWO_PRODUCTS.values()), "bfloat16"), rng, on_gpu, f" {way}, order", "2 fused")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_an_infinity_passes_through_two_products(dtype, rng, on_gpu):
+    """The tile has more columns between the products than the operands have, and infinity times zero is NaN."""
+    case = make_case(rng, "ik,kr,rj->ij", {"i": 150, "k": 70, "r": 11, "j": 90}, dtype)
+    for operand in case.operands:
+        operand[...] = 1
+    case.operands[0][5, 3] = np.inf
+    case.expected, case.check = lambda: np.empty((150, 90), case.operands[0].dtype), lambda *_: None
+    result = force(iter([case]), rng, on_gpu, ", then ", "2 fused").astype(float)
+    assert np.isposinf(result[5]).all() and np.isfinite(np.delete(result, 5, 0)).all()
 
 
 @pytest.mark.parametrize("on_gpu", [pytest.param(True, marks=needs_gpu)], ids=["cuda"])

@@ -32,6 +32,16 @@ WEIGHTED_PRODUCTS = {
     "after": ("bqd,bkd,qk->bqk", {"b": (2, 4), "q": (33, 90), "k": (20, 90), "d": (16, 60)}),
 }
 
+# The sum of the second product is short enough for the first one's sums to stay in registers.
+TWO_PRODUCTS = {
+    "on both sides": ("nrs,rk,sl->nkl", {"n": (2, 6), "r": (17, 45), "s": (17, 45), "k": (46, 140), "l": (46, 100)}),
+    "batched": ("bik,bkr,bjr->bji", {"b": (2, 4), "i": (120, 200), "k": (40, 90), "r": (8, 20), "j": (60, 150)}),
+    "several modes": (
+        "ick,kpq,qjp->jci",
+        {"i": (20, 40), "c": (4, 7), "k": (50, 90), "p": (3, 5), "q": (3, 6), "j": (70, 99)},
+    ),
+}
+
 
 def draw(rng, family, dtype):
     subscripts, ranges = family

@@ -112,7 +112,7 @@ void start_product(float (&sums)[BLOCKS][4], const unsigned (&left)[4], unsigned
     Pending& product = enqueue({run_product<false, false, RIGHT_ACROSS, BLOCKS>, sums[0], 0, right, {}, adds});
     for (unsigned h = 0; h < 2; h++)
         for (unsigned k = 0; k < 16; k++)
-            product.rows[h][k] = widen(BFloat{(unsigned short)(fragments[threadIdx.x / 4 * 4 + k % 8 / 2][k / 8 * 2 + h] >> k % 2 * 16)});
+            product.rows[h][k] = widen(Factor{(unsigned short)(fragments[threadIdx.x / 4 * 4 + k % 8 / 2][k / 8 * 2 + h] >> k % 2 * 16)});
     meet_warp();
 }
 inline void begin_products() {}

@@ -1,7 +1,7 @@
 """Products on Hopper's matrix units, in which one warpgroup loads while others multiply.
 
 Rows, columns, terms and the batch may each be several modes, at any strides. An operand may be an elementwise
-product, and the sums may be multiplied by further tensors.
+product, and the sums may be multiplied by further tensors, or be an operand of a second product.
 """
 
 from ....core import dtypes, needs
@@ -9,7 +9,7 @@ from ....core.problem import Problem
 from ....core.target import Target
 from ....core.units import round_up
 from ...base import Candidate
-from .choosing import search
+from .choosing import MOST_COLUMNS, search
 from .pricing import RATES
 from .product import Method, Product, as_product
 
@@ -27,8 +27,19 @@ def _has_exact_pieces(problem: Problem, product: Product) -> bool:
     return product.method == Method.AS_PIECES and problem.precision == "full"
 
 
-def _bound(problem: Problem, product: Product, target: Target, work: float) -> float:
+def _extents(problem: Problem, product: Product) -> tuple[int, int]:
+    """Of rows and columns. A lone product takes its longer side for the rows."""
+    first, second = (problem.volume(side.modes) for side in product.sides)
+    return (first, second) if product.onward or first > second else (second, first)
+
+
+def _bound(problem: Problem, product: Product, target: Target) -> float:
     """The seconds that a good recipe might take. The planner uses this to decide whether a search is worth its time."""
+    (rows, columns), terms = _extents(problem, product), problem.volume(product.summed)
+    all_rows = problem.volume(product.batch) * round_up(rows, 64)
+    if product.onward:  # Only the rows are shared out, so few of them leave processors idle.
+        all_rows, terms = max(all_rows, 128 * target.processors), terms + problem.volume(product.onward.modes)
+    work = all_rows * round_up(columns, 8) * terms * (4 if dtypes.is_complex(problem.dtype) else 1)
     products = 6 if _has_exact_pieces(problem, product) else 1
     arithmetic = work * products / (0.75 * RATES[product.method] * target.clocks_per_second)
     # A tile holds one element of a batch, so it uses little of each sector if the batch lies innermost.
@@ -43,8 +54,12 @@ def product_of(problem: Problem, target: Target) -> Product | None:
         return None
     if needs.unmet("warpgroups", target) or not (product := as_product(problem)):
         return None
-    columns, rows = sorted(problem.volume(side.modes) for side in product.sides)
-    parts, terms = 1 + dtypes.is_complex(problem.dtype), problem.volume(problem.summed)
+    rows, columns = _extents(problem, product)
+    parts, terms = 1 + dtypes.is_complex(problem.dtype), problem.volume(product.summed)
+    if product.onward:
+        has_room = columns * parts <= MOST_COLUMNS[product.method]
+        if not has_room or not _LEAST_COLUMNS <= problem.volume(product.onward.modes) * parts < _MOST_INDEX:
+            return None
     least_terms = _LEAST_TERMS_OF_EXACT_PIECES if _has_exact_pieces(problem, product) else _LEAST_TERMS
     is_thick = rows >= _LEAST_ROWS and columns * parts >= _LEAST_COLUMNS and terms * parts >= least_terms
     return product if is_thick and max(rows, terms, problem.volume(product.batch)) < _MOST_INDEX else None
@@ -55,10 +70,7 @@ def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]
     if product is None:
         return []
     if not searches:
-        columns, rows = sorted(problem.volume(side.modes) for side in product.sides)
-        matrices = problem.volume(product.batch) * round_up(rows, 64) * round_up(columns, 8)
-        work = matrices * problem.volume(problem.summed) * (4 if dtypes.is_complex(problem.dtype) else 1)
-        return [Candidate("kernels", "warpgroups", _bound(problem, product, target, work), None, 0, COMPILE_SECONDS)]
+        return [Candidate("kernels", "warpgroups", _bound(problem, product, target), None, 0, COMPILE_SECONDS)]
     found = search(problem, product, target)
     # The quickest that packs nothing is offered too, since a limit on memory may rule out the others.
     frugal = [entry for entry in found if entry.recipe.workspace_bytes(problem) < problem.bytes_moved / 16][:1]

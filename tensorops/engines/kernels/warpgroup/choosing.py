@@ -1,7 +1,7 @@
 """The search for tiles, orders and loaders."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ....core import dtypes
@@ -10,13 +10,13 @@ from ....core.target import Target
 from ....core.units import ceil_div, round_up
 from ...costs import predict
 from . import moves
-from .moves import Indices, Loader
+from .moves import Indices, Loader, Move
 from .pricing import terms_of
-from .product import Method, Order, Product, ordered, orders, volume
+from .product import Method, Order, Product, Side, ordered, orders, volume
 from .recipe import MOST_SLOTS, SPARING_BYTES, Layout, Recipe
 
 # The most real columns that a warpgroup's registers hold, for 64 rows.
-_MOST_COLUMNS = {Method.AS_HALVES: 256, Method.AS_PIECES: 128, Method.AS_DOUBLES: 128}
+MOST_COLUMNS = {Method.AS_HALVES: 256, Method.AS_PIECES: 128, Method.AS_DOUBLES: 128}
 # Real terms in a step, the usual number first.
 _DEPTHS = {Method.AS_HALVES: (64, 32, 16), Method.AS_PIECES: (32, 16), Method.AS_DOUBLES: (16, 24, 32, 8)}
 _RESERVED_SHARED_BYTES = 1024
@@ -31,6 +31,7 @@ class Arrangement(NamedTuple):
     rows: Order
     columns: Order
     terms: Order
+    onward: Order  # the columns of a second product, if there is one
 
 
 class Shape(NamedTuple):
@@ -38,6 +39,7 @@ class Shape(NamedTuple):
     row_blocks: int
     columns: int  # in elements
     terms: int
+    onward: int
 
 
 class Priced(NamedTuple):
@@ -46,41 +48,61 @@ class Priced(NamedTuple):
 
 
 def _arrangements(problem: Problem, product: Product) -> Iterator[Arrangement]:
-    for sides in (product.sides, product.sides[::-1]):
-        leads = [problem.inputs[side.inputs[0]] for side in sides]
-        batch = ordered(problem, product.batch, max([*leads, problem.output], key=problem.size))
-        owns = [orders(problem, side.modes, lead, problem.output) for side, lead in zip(sides, leads)]
-        for rows, columns, terms in itertools.product(*owns, orders(problem, problem.summed, *leads)):
-            yield Arrangement(product._replace(sides=sides), batch, rows, columns, terms)
+    output, onward = problem.output, product.onward
+    for sides in [product.sides] if onward else (product.sides, product.sides[::-1]):
+        left, right = (problem.inputs[side.inputs[0]] for side in sides)
+        # Beside the right operand, this one has the columns.
+        taker = problem.inputs[onward.inputs[0]] if onward else output
+        batch = ordered(problem, product.batch, max([left, right, taker, output], key=problem.size))
+        for indices in itertools.product(
+            orders(problem, sides[0].modes, left, output),
+            orders(problem, sides[1].modes, right, taker),
+            orders(problem, product.summed, left, right),
+            orders(problem, onward.modes, taker, output) if onward else [()],
+        ):
+            yield Arrangement(product._replace(sides=sides), batch, *indices)
+
+
+def _widths(columns: int, most: int, units: Sequence[int]) -> list[int]:
+    """Of tiles that share out the columns evenly."""
+    even = (ceil_div(columns, ceil_div(columns, cap)) for cap in (most, most // 2))
+    return list(dict.fromkeys(round_up(width, unit) for width in even for unit in units))
 
 
 def _shapes(problem: Problem, arrangement: Arrangement) -> Iterator[Shape]:
     """The first is the usual one."""
     method, parts = arrangement.product.method, 1 + dtypes.is_complex(problem.dtype)
-    rows, columns, terms = volume(arrangement.rows), *(volume(order) * parts for order in arrangement[3:])
+    rows = volume(arrangement.rows)
+    columns, terms, onward = (volume(order) * parts for order in arrangement[3:])
     usual = _DEPTHS[method][0]
     snug = min(_DEPTHS[method], key=lambda depth: ceil_div(terms, depth) * (depth + usual / 8))
     # Lines of 16-bit numbers fill the widest swizzle at multiples of 64.
-    units = (8,) if method == Method.AS_DOUBLES else (16, 8, 64)
+    units = (8,) if method == Method.AS_DOUBLES else (16, 64) if arrangement.onward else (16, 8, 64)
     for groups, row_blocks in ((2, 1), (2, 2), (1, 1), (1, 2)):
-        most = _MOST_COLUMNS[method] // row_blocks
-        widths = [round_up(ceil_div(columns, ceil_div(columns, cap)), u) for cap in (most, most // 2) for u in units]
-        for width, depth in itertools.product(dict.fromkeys(widths), dict.fromkeys((snug, usual))):
-            if width <= most and (groups * row_blocks == 1 or rows > 32 * groups * row_blocks):
-                yield Shape(groups, row_blocks, width // parts, depth // parts)
+        most = MOST_COLUMNS[method] // row_blocks
+        pairs = [(width, 0) for width in _widths(columns, most, units)]
+        if arrangement.onward:  # The first product is never cut, and its sums leave the second fewer registers.
+            seconds = dict.fromkeys(_widths(onward, most, units) + _widths(onward, most // 2, units))
+            pairs = list(itertools.product(dict.fromkeys(round_up(columns, unit) for unit in units), seconds))
+        for (width, second), depth in itertools.product(pairs, dict.fromkeys((snug, usual))):
+            if max(width, second) <= most and (groups * row_blocks == 1 or rows > 32 * groups * row_blocks):
+                yield Shape(groups, row_blocks, width // parts, depth // parts, second // parts)
 
 
 def _layouts(problem: Problem, arrangement: Arrangement, shape: Shape) -> Iterator[Layout]:
-    product, batch, rows, columns, terms = arrangement
-    lefts, rights = (
-        moves.loads(problem, product.method, side.inputs, Indices(batch, own, terms), size, shape.terms, own is rows)
-        for side, own, size in zip(
-            product.sides, (rows, columns), (64 * shape.groups * shape.row_blocks, shape.columns)
-        )
-    )
-    result = moves.store(problem, product.factors, Indices(batch, rows, columns), shape.columns)
-    for left, right in itertools.product(lefts, rights):
-        layout = Layout(problem, product, shape.groups, shape.row_blocks, left, right, result)
+    product, batch, rows, columns, terms, onward = arrangement
+
+    def loads(side: Side, own: Order, summed: Order, size: int) -> list[Move]:
+        indices = Indices(batch, own, summed)
+        return moves.loads(problem, product.method, side.inputs, indices, size, shape.terms, own is rows)
+
+    lefts = loads(product.sides[0], rows, terms, 64 * shape.groups * shape.row_blocks)
+    rights = loads(product.sides[1], columns, terms, shape.columns)
+    onwards: Sequence[Move | None] = loads(product.onward, onward, columns, shape.onward) if product.onward else [None]
+    written = Indices(batch, rows, onward or columns)
+    result = moves.store(problem, product.factors, written, shape.onward or shape.columns)
+    for left, right, last in itertools.product(lefts, rights, onwards):
+        layout = Layout(problem, product, shape.groups, shape.row_blocks, left, right, result, last)
         if layout.registers:
             yield layout
 
@@ -90,7 +112,7 @@ def _slots(layout: Layout, target: Target) -> int:
         room = min(shared_bytes, target.shared_bytes) // layout.blocks_per_processor - _RESERVED_SHARED_BYTES
         return min(MOST_SLOTS, (room - layout.shared_bytes(0)) // layout.slot_bytes)
 
-    is_in_bulk = {layout.left.way, layout.right.way} <= {Loader.PACKED, Loader.MAPPED}
+    is_in_bulk = {move.way for move in layout.loads} <= {Loader.PACKED, Loader.MAPPED}
     sparing = (slots for slots in map(fitting, () if is_in_bulk else SPARING_BYTES) if slots >= _ENOUGH_SLOTS)
     return next(sparing, fitting(target.shared_bytes))
 
@@ -102,7 +124,7 @@ def _priced(layout: Layout, target: Target, variant: int) -> list[Priced]:
         return []
     # Splits fill the last round of blocks. None may be left without a step.
     wanted = (min(rounds * blocks // layout.tiles, steps // _LEAST_STEPS_IN_A_SPLIT) for rounds in (1, 2, 4))
-    splits = dict.fromkeys([1, *(ceil_div(steps, ceil_div(steps, count)) for count in wanted if count > 1)])
+    splits = dict.fromkeys([1, *(ceil_div(steps, ceil_div(steps, n)) for n in wanted if n > 1 and not layout.onward)])
     recipes = (Recipe(layout, slots, count, min(blocks, layout.tiles * count), variant) for count in splits)
     return [Priced(predict("warpgroup", terms_of(recipe, target)), recipe) for recipe in recipes]
 

@@ -1,5 +1,5 @@
 // All that needs Hopper's own instructions. The tests put a host version in its place.
-// Needs: the macros that spell out the wgmma instruction for one number of columns.
+// Needs: the macros that spell out the wgmma instruction, for a left operand that is SHARED, or HELD in registers.
 
 // Older compilers disagree about the unit of a tensor map's strides.
 constexpr bool HAS_TENSOR_MAPS = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208;
@@ -104,17 +104,17 @@ INLINE void multiply_tile(double (&c)[4], const double (&a)[2][2], const double 
 
 // A warpgroup starts 64 x 16 by 16 x 8 BLOCKS, into sums that each warp holds as multiply_tile does. An operand in
 // shared memory is named by a descriptor, and is ACROSS if its terms are not what lies side by side.
-#define START_PRODUCT(adds, operands, ...) \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, " AFTER_0 ", 0; " WGMMA " {" SUM_NAMES "}, " operands "; }" \
-                 : SUM_OPERANDS(sums) : "r"((int)adds), __VA_ARGS__)
+#define START_PRODUCT(form, adds, operands, ...) \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " form##_AFTER_0 ", 0; " form##_WGMMA " {" form##_SUM_NAMES "}, " operands "; }" \
+                 : form##_SUM_OPERANDS(sums) : "r"((int)adds), __VA_ARGS__)
 template <bool LEFT_ACROSS, bool RIGHT_ACROSS, unsigned BLOCKS>
 INLINE void start_product(float (&sums)[BLOCKS][4], unsigned long long left, unsigned long long right, bool adds) {
-    START_PRODUCT(adds, AFTER_1 ", " AFTER_2 ", p, 1, 1, " AFTER_3 ", " AFTER_4,
+    START_PRODUCT(SHARED, adds, SHARED_AFTER_1 ", " SHARED_AFTER_2 ", p, 1, 1, " SHARED_AFTER_3 ", " SHARED_AFTER_4,
                   "l"(left), "l"(right), "n"((int)LEFT_ACROSS), "n"((int)RIGHT_ACROSS));
 }
 template <bool RIGHT_ACROSS, unsigned BLOCKS>
 INLINE void start_product(float (&sums)[BLOCKS][4], const unsigned (&left)[4], unsigned long long right, bool adds) {
-    START_PRODUCT(adds, "{" AFTER_1 ", " AFTER_2 ", " AFTER_3 ", " AFTER_4 "}, " AFTER_5 ", p, 1, 1, " AFTER_6,
+    START_PRODUCT(HELD, adds, "{" HELD_AFTER_1 ", " HELD_AFTER_2 ", " HELD_AFTER_3 ", " HELD_AFTER_4 "}, " HELD_AFTER_5 ", p, 1, 1, " HELD_AFTER_6,
                   "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "n"((int)RIGHT_ACROSS));
 }
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -68,11 +68,14 @@ template <class Side> INLINE void put(unsigned char* slot, const Gathered<Side>&
 
 template <class Side> constexpr Loader LOADER = Side::HAS_MAP && HAS_TENSOR_MAPS ? MAPPED : Side::LOADER;
 template <class Side> constexpr bool IN_BULK = LOADER<Side> == MAPPED || LOADER<Side> == PACKED;
-template <class Side> constexpr unsigned OWN_TILES = (Side::ALL_OWN + Side::OWN - 1) / Side::OWN;
+template <Loader KIND> constexpr bool ANY = LOADER<Left> == KIND || LOADER<Right> == KIND || LOADER<Onward> == KIND;
+constexpr bool ANY_IN_BULK = ANY<MAPPED> || ANY<PACKED>;
 
 // A packed operand lies in the workspace as the contents of one slot after another.
+// If the whole batch has the same matrix, it lies there once.
 template <class Side> INLINE unsigned char* packed(const Arguments& arguments, Corner corner) {
-    const unsigned number = (corner.batch * OWN_TILES<Side> + corner.own / Side::OWN) * STEPS + corner.term / Side::TERMS;
+    const unsigned matrix = Side::MATRICES > 1 ? corner.batch : 0;
+    const unsigned number = (matrix * Side::OWN_TILES + corner.own / Side::OWN) * Side::STEPS + corner.term / Side::TERMS;
     return arguments.workspace + Side::WORKSPACE_OFFSET + (unsigned long long)number * Side::BYTES;
 }
 template <class Side> INLINE unsigned char* map_of(const Arguments& arguments) {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ....core import dtypes
 from ....core.problem import Access, Problem
 from ....core.units import ceil_div
-from .product import Method, Order, Steps, steps
+from .product import Method, Order, Steps, steps, volume
 
 VECTOR_BYTES, LINE_BYTES = 16, 128
 MAP_AXES = 5
@@ -75,6 +75,13 @@ class Move(NamedTuple):
     @property
     def runs_per_thread(self) -> int:
         return ceil_div(self.length // self.run, self.across) * ceil_div(self.lines, self.threads // self.across)
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Of distinct matrices, of tiles along `own` in each, and of steps in a whole sum."""
+        batch, own, terms = self.indices
+        is_shared = not any(tensor.strides[digit.mode] for tensor in self.tensors for digit in batch)
+        return 1 if is_shared else volume(batch), ceil_div(volume(own), self.own), ceil_div(volume(terms), self.terms)
 
     @property
     def way(self) -> Loader:

@@ -2,6 +2,7 @@
 
 // Lane 4g + t holds, of each 16 x 8 block, columns 2t and 2t + 1 of rows g and g + 8.
 using Sums = Real[ROW_BLOCKS][COLUMNS / 8][4];
+using FirstSums = Real[ROW_BLOCKS][FIRST_COLUMNS / 8][4];  // the same, unless a second product follows
 
 // Hardware barriers, two of each: for the multiplying warpgroups' turns, and for their results.
 constexpr unsigned TURN_BARRIER = 1, STORE_BARRIER = 3;
@@ -19,7 +20,7 @@ struct Ring {
 
     INLINE void await_operands() const {
         full(slot).await(parity);
-        if constexpr (METHOD == AS_HALVES && (LOADER<Left> == COPIED || LOADER<Right> == COPIED)) publish_shared();
+        if constexpr (METHOD == AS_HALVES && ANY<COPIED>) publish_shared();
     }
     // Threads that have read the slot themselves each arrive, so that a race checker can follow the order.
     INLINE void release(unsigned which) const {
@@ -114,8 +115,26 @@ template <class Side> INLINE Vector<double, 2> read_doubles(const unsigned char*
     else return {{first[0], first[Side::PITCH]}};
 }
 
-template <class Totals> INLINE void multiply_doubles(Totals& sums, Ring& ring, unsigned group, unsigned steps) {
+// Adds the eight real terms from `term` on.
+template <class Side, class Total, unsigned BLOCKS>
+INLINE void add_doubles(Total (&sums)[ROW_BLOCKS][BLOCKS][4], const double (&left)[ROW_BLOCKS][2][2], const unsigned char* slot, unsigned term) {
     const unsigned column = threadIdx.x % 32 / 4;
+    EACH(j, BLOCKS) {
+        const auto pair = read_doubles<Side>(slot, (8 * j + column) / PARTS, term);
+        // As a real matrix, x + iy has the columns (x, -y) and (y, x).
+        const bool is_second = column % PARTS;
+        const double x = pair.at[0], y = negated_if(pair.at[1], PARTS == 2 && is_second == AWAITS_CONJUGATION<Side>);
+        const double right[2] = {is_second ? y : x, is_second ? x : y};
+        EACH(r, ROW_BLOCKS) multiply_tile(sums[r][j], left[r], right);
+    }
+}
+// The last reads may still be queued, and the copy engine would not wait for them.
+INLINE void release_doubles(const Ring& ring) {
+    if constexpr (ANY_IN_BULK) publish_shared();
+    ring.release(ring.slot);
+}
+
+template <class Totals> INLINE void multiply_doubles(Totals& sums, Ring& ring, unsigned group, unsigned steps) {
     _Pragma("unroll 1") for (unsigned step = 0; step < steps; step++, ring.advance()) {
         ring.await_operands();
         EACH(k, DEPTH / 8) {
@@ -124,18 +143,9 @@ template <class Totals> INLINE void multiply_doubles(Totals& sums, Ring& ring, u
                 const auto pair = read_doubles<Left>(ring.left(), (group * ROW_BLOCKS + r) * 64 + lane_row(h), 8 * k);
                 left[r][h][0] = pair.at[0], left[r][h][1] = negated_if(pair.at[1], AWAITS_CONJUGATION<Left>);
             }
-            EACH(j, COLUMNS / 8) {
-                const auto pair = read_doubles<Right>(ring.right(), (8 * j + column) / PARTS, 8 * k);
-                // As a real matrix, x + iy has the columns (x, -y) and (y, x).
-                const bool is_second = column % PARTS;
-                const double x = pair.at[0], y = negated_if(pair.at[1], PARTS == 2 && is_second == AWAITS_CONJUGATION<Right>);
-                const double right[2] = {is_second ? y : x, is_second ? x : y};
-                EACH(r, ROW_BLOCKS) multiply_tile(sums[r][j], left[r], right);
-            }
+            add_doubles<Right>(sums, left, ring.right(), 8 * k);
         }
-        // The last reads may still be queued, and the copy engine would not wait for them.
-        if constexpr (IN_BULK<Left> || IN_BULK<Right>) publish_shared();
-        ring.release(ring.slot);
+        release_doubles(ring);
     }
 }
 

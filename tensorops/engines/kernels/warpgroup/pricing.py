@@ -69,23 +69,30 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
     tiles = ceil_div(layout.tiles * recipe.splits, target.processors)
     per_step, per_tile = tiles * ceil_div(all_steps, recipe.splits) * clock, tiles * clock
     alone = 1 / min(tiles, layout.blocks_per_processor)
-    rows, columns, depth = left.own, right.own * parts, left.terms * parts
+    rows, depth = left.own, left.terms * parts
+    # Each operand, with the steps that load it, and the tiles that take each of its own.
+    loads, columns, result_tiles = [(left, per_step, across), (right, per_step, down)], per_step * right.own, 1
+    if onward := layout.onward:
+        _, result_tiles, later_steps = onward.counts
+        loads.append((onward, per_tile * result_tiles * later_steps, down))
+        columns += per_tile * result_tiles * onward.own * right.own / right.terms
+        per_step += loads[-1][1]
 
-    products = per_step * rows * columns * depth * layout.pieces * (layout.pieces + 1) / 2 / RATES[method]
+    products = columns * parts * rows * depth * layout.pieces * (layout.pieces + 1) / 2 / RATES[method]
     terms[f"pipe.{word}"] = products
     terms[f"pipe.{word}_rows"] = per_step * rows * depth / 32
     terms[f"pipe.{word}_columns"] = products * 0.05 / layout.row_blocks
     terms[f"pipe.{word}_steps"] = per_step * 60 * alone
     terms[f"pipe.{word}_one_group"] = products * 0.1 * (layout.groups == 1) * alone
     terms["pipe.two_slots"] = products * 0.2 * (recipe.slots == 2)
-    terms["pipe.tiles"] = per_tile * 400 * alone
+    terms["pipe.tiles"] = per_tile * result_tiles * 400 * alone
     starves_cache = layout.shared_bytes(recipe.slots) * layout.blocks_per_processor > max(SPARING_BYTES)
     terms["chain.slots"] = per_step * _MEMORY_LATENCY_CLOCKS / min(recipe.slots - 1, 4) * alone
 
-    for move, own_tiles, other_tiles in ((left, down, across), (right, across, down)):
+    for move, per_load, other_tiles in loads:
         requests, lines, sectors, shortness, wasted = _traffic(move)
         nbytes = sum(problem.size(tensor) * tensor.itemsize for tensor in move.tensors)
-        slots, way = batch * own_tiles * all_steps, move.way.name.lower()
+        slots, way = math.prod(move.counts), move.way.name.lower()
         if move.way == Loader.PACKED:
             terms["serial.pack"] += 2e-6
             terms["serial.pack_reads"] += nbytes * byte
@@ -95,24 +102,24 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
             terms["serial.pack_short_reads"] += slots * shortness * 0.3 * byte
         else:
             terms["memory.short_reads"] += slots * shortness * 0.5 * byte
-            terms["cache.wasted_reads"] += per_step * wasted / _CACHE_BYTES_PER_CLOCK
+            terms["cache.wasted_reads"] += per_load * wasted / _CACHE_BYTES_PER_CLOCK
         if move.way == Loader.MAPPED:
             terms["serial.map"] += 1e-6
-            terms["load.boxes"] += per_step * move.lines * max(1, move.length * 2 / move.swizzle)
+            terms["load.boxes"] += per_load * move.lines * max(1, move.length * 2 / move.swizzle)
         elif move.way != Loader.PACKED:
             digits = sum(len(steps(tensor, move.indices.terms)) - 1 for tensor in move.tensors)
-            terms[f"load.{way}_requests"] += per_step * requests * 4
-            terms[f"load.{way}_lines"] += per_step * lines
-            terms["load.starved_lines"] += per_step * lines * starves_cache
-            terms["load.digits"] += per_step * digits * 20 * (1 if move.terms_first else move.runs_per_thread) * alone
-            terms[f"pipe.{way}_{word}"] += per_step * requests
+            terms[f"load.{way}_requests"] += per_load * requests * 4
+            terms[f"load.{way}_lines"] += per_load * lines
+            terms["load.starved_lines"] += per_load * lines * starves_cache
+            terms["load.digits"] += per_load * digits * 20 * (1 if move.terms_first else move.runs_per_thread) * alone
+            terms[f"pipe.{way}_{word}"] += per_load * requests
         if move.way == Loader.GATHERED:
-            terms["load.latency"] = per_step * _MEMORY_LATENCY_CLOCKS * alone
-            terms[f"load.converting_{word}"] += per_step * move.own * move.terms * parts**2 / 16 * alone
-        terms["cache.reads"] += per_step * sectors / _CACHE_BYTES_PER_CLOCK
+            terms["load.latency"] = per_load * _MEMORY_LATENCY_CLOCKS * alone
+            terms[f"load.converting_{word}"] += per_load * move.own * move.terms * parts**2 / 16 * alone
+        terms["cache.reads"] += per_load * sectors / _CACHE_BYTES_PER_CLOCK
         terms["memory.reads"] += nbytes * byte
         # The tiles that run together share what they read. What the cache cannot keep, later tiles read again.
-        together = BAND if move is right else max(1, target.processors // min(BAND, down))
+        together = BAND if move is not left else max(1, target.processors // min(BAND, down))
         if nbytes / batch > target.cache_bytes / 4:
             terms["memory.reads_again"] += nbytes * (ceil_div(other_tiles, together) - 1) * byte
 
@@ -123,7 +130,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
         terms["serial.split_sums"] = (2 * sums + written) * byte
         return terms
     requests, lines, sectors, shortness, wasted = _traffic(result)
-    strips = rows / result.own * ceil_div(right.own, result.terms)
+    strips = rows / result.own * result_tiles * ceil_div(layout.loads[-1].own, result.terms)
     terms["memory.writes"] = written * byte
     terms["memory.short_writes"] = layout.tiles * strips * shortness * byte * 0.5
     terms["cache.writes"] = per_tile * strips * sectors / _CACHE_BYTES_PER_CLOCK

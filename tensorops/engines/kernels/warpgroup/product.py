@@ -48,16 +48,21 @@ class Product(NamedTuple):
     sides: tuple[Side, Side]
     factors: tuple[int, ...]  # the inputs that multiply the sums
     batch: tuple[int, ...]
+    summed: tuple[int, ...]
+    # A second product multiplies the sums by this. It sums over the second side's modes, and its own take their place.
+    onward: Side | None = None
 
 
 def as_product(problem: Problem) -> Product | None:
-    """None unless exactly one stage sums, and all the others only multiply."""
+    """None unless one stage sums and all the others only multiply, or the problem is two products in a row."""
     stages, count = problem.stage_modes, len(problem.inputs)
     summing = [(reads, result) for reads, modes, result in stages if modes != result]
-    if not problem.is_sum_product or len(summing) != 1 or any(len(reads) != 2 for reads, _, _ in stages):
+    if not problem.is_sum_product or any(len(reads) != 2 for reads, _, _ in stages):
         return None
     if any(dtypes.KIND[dtype] not in "fc" for dtype in (problem.dtype, *(t.dtype for t in problem.tensors))):
         return None
+    if len(summing) != 1:
+        return _as_two_products(problem) if len(summing) == len(stages) == 2 else None
 
     def leaves(value: int) -> list[int]:
         return [value] if value < count else [leaf for read in stages[value - count][0] for leaf in leaves(read)]
@@ -73,7 +78,26 @@ def as_product(problem: Problem) -> Product | None:
         for side, modes in zip(inputs, (first - second, second - first))
     )
     batch = tuple(mode for mode in problem.kept if mode not in a.modes + b.modes)
-    return Product(_method(problem, inputs[0] + inputs[1]), (a, b), factors, batch)
+    return Product(_method(problem, inputs[0] + inputs[1]), (a, b), factors, batch, tuple(problem.summed))
+
+
+def _as_two_products(problem: Problem) -> Product | None:
+    """The first product's sums stay with the threads that made them, so the second must keep its rows."""
+    (pair, modes, middle), (reads, _, _) = problem.stage_modes
+    method, summed, passed = _method(problem, range(3)), modes - middle, middle.difference(problem.kept)
+    # Pieces need two long sums, and their sums take twice the registers.
+    if method == Method.AS_PIECES or summed | passed != set(problem.summed):
+        return None
+    for order in (pair, pair[::-1]):
+        inputs = *order, min(reads)
+        a, b, c = (set(problem.inputs[n].modes) for n in inputs)
+        if summed <= a & b and passed <= (b & c) - a:
+            left, right, onward = (
+                Side((n,), tuple(sorted(own))) for n, own in zip(inputs, (a - b - c, passed, c - a - b))
+            )
+            batch = tuple(mode for mode in problem.kept if mode not in left.modes + onward.modes)
+            return Product(method, (left, right), (), batch, tuple(sorted(summed)), onward)
+    return None
 
 
 def _method(problem: Problem, inputs: Sequence[int]) -> Method:

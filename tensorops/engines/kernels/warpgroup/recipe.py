@@ -1,11 +1,13 @@
 """A whole choice of tiles and moves, with the memory and registers that it takes."""
 
+import itertools
+import math
 from dataclasses import dataclass
 
 from ....core import dtypes
 from ....core.lazy import cached_property
 from ....core.problem import Problem
-from ....core.units import ceil_div, round_up
+from ....core.units import round_up
 from ..common.spec import KernelSpec
 from .moves import Loader, Move
 from .product import Method, Product, volume
@@ -33,6 +35,11 @@ class Layout:
     left: Move
     right: Move
     result: Move
+    onward: Move | None = None  # the operand of a second product, whose tiles take the right operand's place in a slot
+
+    @property
+    def loads(self) -> tuple[Move, ...]:
+        return (self.left, self.right, self.onward) if self.onward else (self.left, self.right)
 
     @cached_property
     def parts(self) -> int:
@@ -50,9 +57,8 @@ class Layout:
     @cached_property
     def counts(self) -> tuple[int, int, int, int]:
         """Of matrices, of tiles down and across each, and of steps in a whole sum."""
-        left, right = self.left, self.right
-        rows, columns = (ceil_div(volume(move.indices.own), move.own) for move in (left, right))
-        return volume(left.indices.batch), rows, columns, ceil_div(volume(left.indices.terms), left.terms)
+        _, rows, steps = self.left.counts
+        return volume(self.left.indices.batch), rows, self.right.counts[1], steps
 
     @property
     def tiles(self) -> int:
@@ -93,17 +99,21 @@ class Layout:
 
     @cached_property
     def slot_bytes(self) -> int:
-        return round_up(self.right_offset + self.tile_bytes(self.right), SWIZZLE_PERIOD)
+        return round_up(self.right_offset + max(map(self.tile_bytes, self.loads[1:])), SWIZZLE_PERIOD)
 
     def shared_bytes(self, slots: int) -> int:
-        fixed = SWIZZLE_PERIOD + self.groups * self.strip_bytes + 2 * MAP_BYTES + 2 * MOST_SLOTS * GATE_BYTES
-        return fixed + slots * self.slot_bytes
+        fixed = SWIZZLE_PERIOD + self.groups * self.strip_bytes + 2 * MOST_SLOTS * GATE_BYTES
+        return fixed + len(self.loads) * MAP_BYTES + slots * self.slot_bytes
 
     @cached_property
     def registers(self) -> tuple[int, int] | None:
         """For each thread that loads, and each that multiplies. None if they do not fit."""
-        method, moves = self.product.method, (self.left, self.right)
+        method, moves = self.product.method, self.loads
         numbers = self.row_blocks * self.right.own * self.parts // (2 if method == Method.AS_HALVES else 1)
+        if self.onward and method == Method.AS_HALVES:  # The first sums are rounded, and then take half the room.
+            numbers = numbers // 2 + max(numbers, self.row_blocks * self.onward.own // 2)
+        elif self.onward:
+            numbers += self.row_blocks * self.onward.own * self.parts
         if method == Method.AS_PIECES:
             numbers += self.row_blocks * self.left.terms * self.parts // 4 * self.pieces
         factors = self.result._replace(tensors=self.result.tensors[1:], loader=Loader.GATHERED).held_registers
@@ -112,7 +122,7 @@ class Layout:
         loading = round_up(max(_LOADER_REGISTERS[move.way] for move in moves) + held, 8)
         even = 65536 // (128 * (1 + self.groups) * self.blocks_per_processor) // 8 * 8
         # The compiler wants one instruction's sums to fit even before the registers have changed hands.
-        if method != Method.AS_DOUBLES and self.right.own * self.parts // 2 + _SPARE_REGISTERS > even:
+        if method != Method.AS_DOUBLES and max(m.own for m in moves[1:]) * self.parts // 2 + _SPARE_REGISTERS > even:
             return None
         if multiplying + 16 <= even and loading <= even:
             return even, even
@@ -133,28 +143,28 @@ class Recipe:
     @property
     def name(self) -> str:
         layout = self.layout
-        left, right = layout.left, layout.right
+        left, right, onward = layout.left, layout.right, layout.onward
+        then = f", then {onward.own} {onward.way.name.lower()}" if onward else ""
         return (
             f"warpgroups on {layout.product.method.word}, {layout.groups} of {64 * layout.row_blocks}x{right.own}x"
-            f"{left.terms}, {left.way.name.lower()} by {right.way.name.lower()}, order {self.variant}"
+            f"{left.terms}, {left.way.name.lower()} by {right.way.name.lower()}{then}, order {self.variant}"
             + f", {self.splits} splits"
             * (self.splits > 1)
         )
 
     def packed_slots(self, move: Move) -> int:
-        batch, _, _, steps = self.layout.counts
-        return batch * ceil_div(volume(move.indices.own), move.own) * steps if move.way == Loader.PACKED else 0
+        return math.prod(move.counts) if move.way == Loader.PACKED else 0
 
     @cached_property
-    def workspace_offsets(self) -> tuple[int, int, int, int]:
-        """Of the left operand's part, the right one's, the splits' sums, and the end."""
+    def workspace_offsets(self) -> tuple[int, ...]:
+        """Of each operand's part, the splits' sums, and the end."""
         layout, problem = self.layout, self.layout.problem
-        left, right = (
+        parts = (
             round_up(self.packed_slots(m) * layout.tile_bytes(m) + bool(m.axes) * self.blocks * MAP_BYTES, 256)
-            for m in (layout.left, layout.right)
+            for m in layout.loads
         )
         sums = (self.splits > 1) * self.splits * problem.volume(problem.kept) * dtypes.ITEMSIZE[problem.dtype]
-        return 0, left, left + right, left + right + sums
+        return tuple(itertools.accumulate([0, *parts, sums]))
 
     def workspace_bytes(self, problem: Problem) -> int:
         return self.workspace_offsets[-1]

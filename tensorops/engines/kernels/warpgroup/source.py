@@ -12,15 +12,15 @@ from .moves import MAP_AXES, Loader, Move
 from .product import Method, steps, volume
 from .recipe import MAP_BYTES, Recipe
 
-_BODIES = ("hopper", "walking", "loading", "multiplying", "storing", "warpgroup")
-_ROLES = ("batch", "own", "term")
+_BODIES = ("hopper", "walking", "loading", "multiplying", "storing", "onward", "warpgroup")
+_ROLES, _COUNTS = ("batch", "own", "term"), ("MATRICES", "OWN_TILES", "STEPS")
 # How many rows of tiles run together.
 BAND = 12
 
 
 def specs(recipe: Recipe) -> list[KernelSpec]:
     layout, problem = recipe.layout, recipe.layout.problem
-    packed = recipe.packed_slots(layout.left) + recipe.packed_slots(layout.right)
+    packed = sum(map(recipe.packed_slots, layout.loads))
     sums = problem.volume(problem.kept) * (recipe.splits > 1)
     source = _source(recipe, f"#define PACKS {int(packed > 0)}\n#define ADDS_SPLITS {int(sums > 0)}\n")
     grids = {
@@ -36,7 +36,7 @@ def has_batch_first(move: Move) -> bool:
     return any(digit.mode in move.tensors[0].modes[:1] for digit in move.indices.batch)
 
 
-def _instruction(columns: int, factor: str) -> str:
+def _instruction(form: str, columns: int, factor: str) -> str:
     """The macros of hopper.cuh. An asm statement needs its operands spelled out."""
     count, kind = columns // 2, "f16" if factor == "float16" else "bf16"
     macros = {
@@ -45,7 +45,7 @@ def _instruction(columns: int, factor: str) -> str:
         "SUM_OPERANDS(x)": ", ".join(f'"+f"(x[{n // 4}][{n % 4}])' for n in range(count)),
         **{f"AFTER_{n}": f'"%{count + n}"' for n in range(7)},
     }
-    return "".join(f"#define {name} {text}\n" for name, text in macros.items())
+    return "".join(f"#define {form}_{name} {text}\n" for name, text in macros.items())
 
 
 def _tensor(name: str, position: int, tensor: Access, move: Move) -> str:
@@ -99,7 +99,7 @@ def _operand(name: str, recipe: Recipe, move: Move, inputs: Sequence[int], works
     nbytes = layout.tile_bytes(move)
     sizes = {"SWIZZLE": move.swizzle, "PITCH": layout.pitch(move), "PIECE_BYTES": nbytes // layout.pieces}
     lines = [
-        *_shape(move, names[0], names, BYTES=nbytes, **sizes),
+        *_shape(move, names[0], names, BYTES=nbytes, **sizes, **dict(zip(_COUNTS, move.counts))),
         _overhangs(move, move.own, move.terms),
         f"static constexpr Loader LOADER = {move.loader.name};",
         constants("static constexpr bool", HAS_MAP=bool(move.axes)),
@@ -115,8 +115,8 @@ def _result(recipe: Recipe) -> str:
     lines = [
         f"using Staged = {C_TYPES[layout.staged_type]};",
         *_shape(move, names[0], names[1:], PITCH=layout.strip_pitch, BYTES=layout.strip_bytes),
-        _overhangs(move, layout.left.own, layout.right.own),
-        constants("static constexpr unsigned long long", WORKSPACE_OFFSET=recipe.workspace_offsets[2]),
+        _overhangs(move, layout.left.own, layout.loads[-1].own),
+        constants("static constexpr unsigned long long", WORKSPACE_OFFSET=recipe.workspace_offsets[-2]),
     ]
     positions = len(layout.problem.inputs), *layout.product.factors
     tensors = "".join(_tensor(*args, move) for args in zip(names, positions, move.tensors))
@@ -126,6 +126,8 @@ def _result(recipe: Recipe) -> str:
 def _source(recipe: Recipe, switches: str) -> str:
     layout, problem, product = recipe.layout, recipe.layout.problem, recipe.layout.product
     left, right, parts = layout.left, layout.right, layout.parts
+    sides, columns = (*product.sides, *filter(None, [product.onward])), layout.loads[-1].own * parts
+    operands = zip(("Left", "Right", "Onward"), layout.loads, sides, recipe.workspace_offsets)
     factor = left.tensors[0].dtype if product.method == Method.AS_HALVES else "bfloat16"
     strips = recipe.slots * layout.slot_bytes
     drafts = strips + layout.groups * layout.strip_bytes
@@ -143,23 +145,22 @@ def _source(recipe: Recipe, switches: str) -> str:
             f"using Factor = {C_TYPES[factor]};\n",
             constants(INPUTS=len(problem.inputs), PARTS=parts, PIECES=layout.pieces, SPLITS=recipe.splits, BAND=BAND),
             constants(GROUPS=layout.groups, ROW_BLOCKS=layout.row_blocks, BATCH=layout.counts[0]),
-            constants(COLUMNS=right.own * parts, DEPTH=left.terms * parts, STEPS=layout.counts[3]),
+            constants(FIRST_COLUMNS=right.own * parts, COLUMNS=columns, DEPTH=left.terms * parts),
             constants(SLOTS=recipe.slots, SLOT_BYTES=layout.slot_bytes, RIGHT_OFFSET=layout.right_offset),
-            constants(STRIPS_OFFSET=strips, DRAFTS_OFFSET=drafts, GATES_OFFSET=drafts + 2 * MAP_BYTES),
+            constants(STRIPS_OFFSET=strips, DRAFTS_OFFSET=drafts, GATES_OFFSET=drafts + len(sides) * MAP_BYTES),
             constants(LOADING_REGISTERS=layout.registers[0], MULTIPLYING_REGISTERS=layout.registers[1]),
             constants(
                 "constexpr bool",
-                BATCH_FIRST=any(has_batch_first(m) and m.way != Loader.PACKED for m in (left, right, layout.result)),
+                BATCH_FIRST=any(has_batch_first(m) and m.way != Loader.PACKED for m in (*layout.loads, layout.result)),
+                HAS_ONWARD=bool(layout.onward),
             ),
             switches,
-            _instruction(right.own * parts, factor),
+            _instruction("SHARED", right.own * parts, factor),
+            _instruction("HELD", columns, factor),
             header("warpgroup/arguments"),
-            *map(_operand, ("Left", "Right"), [recipe] * 2, (left, right), _inputs(recipe), recipe.workspace_offsets),
+            *(_operand(name, recipe, move, side.inputs, offset) for name, move, side, offset in operands),
+            "" if layout.onward else "using Onward = Right;\n",
             _result(recipe),
             *(header(f"warpgroup/{name}") for name in _BODIES),
         ]
     )
-
-
-def _inputs(recipe: Recipe) -> list[tuple[int, ...]]:
-    return [side.inputs for side in recipe.layout.product.sides]
