@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from .. import native
 from ..arrays import HOST, ArrayInfo
 from ..arrays.torch_adapter import TracedTensorError
-from ..arrays.torch_private import is_watched
+from ..arrays.torch_private import is_dynamo_reading, is_watched
 from ..builder import saved
 from ..builder.compiler import Compiler
 from ..builder.definition import PlanDefinition
@@ -27,6 +28,8 @@ from ..planner.request import Aliases
 from ..program.steps import Program
 from . import drawing, explanation
 from .tracing import form_of, is_zero, through_torch
+
+_ONE, _ZERO = 1, 0
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ class Plan:
         workspace: Any = None,
     ) -> Any:
         """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
+        is_plain = alpha is _ONE and beta is _ZERO and stream is None and workspace is None
+        if is_plain and not is_dynamo_reading() and native.call_path is not None:
+            result = native.call_path.run(self._dispatcher, operands, out, False, self._dispatcher.table)
+            if result is not None:
+                return result
         if not is_watched():
             try:
                 return self._run(operands, out, alpha, beta, stream, workspace)
