@@ -34,7 +34,8 @@ _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 @pytest.fixture(params=SIZES)
 def vector_bytes(request, monkeypatch):
-    """Even a small step is shared among three threads, asks for lines ahead, and has several slabs of panels."""
+    """Even a small step is shared among three threads, asks for lines ahead, and has many slabs and pages."""
+    monkeypatch.setattr(launch, "_PAGE_BYTES", 24)
     monkeypatch.setattr(sides, "CACHED_BYTES", 2000)
     monkeypatch.setattr(fusing, "CACHED_BYTES", 2000)
     monkeypatch.setattr(records, "_SLAB_VECTORS", 60)
@@ -150,6 +151,14 @@ def run_products(rng, vector_bytes, dtype, semiring, count):
             check(rng, problem, recipe, operands, out, backing, want, alpha, beta)
             seen[recipe.first.name] += 1
     return seen
+
+
+def test_an_elementwise_step_may_write_over_its_first_input(vector_bytes, rng):
+    a, b = (whole_numbers(rng, [700], "float64") for _ in range(2))
+    own = access(a, [0], 1)
+    problem = normalised([700], [own, own], own, "float64")
+    for recipe in every_recipe(rng, problem, vector_bytes):
+        check(rng, problem, recipe, [a, b], a, a, a * b)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])

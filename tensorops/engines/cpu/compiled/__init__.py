@@ -13,7 +13,7 @@ from ...base import Candidate, Compiled, Declined
 from ..prices import seconds_of
 from . import fusing, parts, types, ways
 from .fusing import Fusion
-from .launch import fused_launch, step_launch
+from .launch import fused_launch, step_launch, touching_launches
 from .ways import Way
 
 # Tuning also tries boxes with this much more or less room.
@@ -56,7 +56,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
 
 def compile(problem: Problem, recipe: Passes) -> Compiled:
     # A call's addresses are the inputs', the output's, and the workspace's.
-    count, launches, offset = len(problem.inputs), [], 0
+    count, launches, offset = len(problem.inputs), touching_launches(problem, recipe.first.vector_bytes), 0
     sources = [(position, 0) for position in range(count)]
     for way in (recipe.first, *recipe.adding):
         target = (count + 1, offset) if way.parts > 1 else (count, 0)

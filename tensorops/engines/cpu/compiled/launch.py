@@ -11,7 +11,7 @@ import numpy as np
 from .... import native
 from ....arrays.host import out_of_host_memory
 from ....core import dtypes
-from ....core.problem import Problem
+from ....core.problem import Access, Problem, packed
 from ....core.process_limits import usable_cores
 from ...base import Launch
 from ..prices import useful_threads
@@ -20,10 +20,12 @@ from .boxes import shared_out
 from .fusing import Fusion, steps_of
 from .records import Place, program_bytes, step_words
 from .sides import Sides
-from .way import Way
+from .way import COPY, Way
 
 # With several jobs each, threads finish together even if some start late.
 _FEWEST_JOBS_PER_THREAD, _MOST_JOBS_PER_THREAD, _JOB_NANOSECONDS = 3, 10, 1e6
+# The allocator keeps smaller blocks than this for the next call, with their pages.
+_PAGE_BYTES, _FEWEST_PAGES = 2**21, 16
 
 
 def allowed_threads() -> int:
@@ -71,6 +73,25 @@ def step_launch(problem: Problem, way: Way, places: Sequence[tuple[int, int]], i
         way = way._replace(box=shared_out(sides, way.box, int(each * threads) // way.parts, way.run))
     words, scratch_bytes = step_words(sides, way, sides.arranged([Place(*p) for p in places], Place(input_count + 2)))
     return _launch(problem, program_bytes([words], scratch_bytes), way.vector_bytes, most, scratch_bytes)
+
+
+def touching_launches(problem: Problem, vector_bytes: int) -> list[Launch]:
+    """For a large result, a launch that writes one byte of each huge page, each from one thread.
+
+    The system clears a new page for every thread that meets it at the same time, and then keeps only one.
+    """
+    output, count = problem.output, len(problem.inputs)
+    pages = problem.size(output) * output.itemsize // _PAGE_BYTES
+    is_dense = all(output.strides[mode] == stride for mode, stride in packed(problem.extents, output.modes).items())
+    # An elementwise step may write over its first input.
+    may_read_output = problem.scaling.reads_out or problem.inputs[0].strides == output.strides
+    if pages < _FEWEST_PAGES or not is_dense or may_read_output:
+        return []
+    marks = Problem((pages,), (Access((0,), "uint8"),), Access((_PAGE_BYTES,), "uint8"), "uint8")
+    sides, neutral = Sides(marks, vector_bytes, False), Place(count + 2)
+    way = Way(COPY, False, (0,), (False, False, False), (1,), vector_bytes)
+    words, scratch_bytes = step_words(sides, way, sides.arranged([neutral, Place(count)], neutral))
+    return [_launch(marks, program_bytes([words], scratch_bytes), vector_bytes, pages, scratch_bytes)]
 
 
 def fused_launch(problem: Problem, fusion: Fusion) -> Launch:
