@@ -273,7 +273,12 @@ def test_compiling_keeps_an_operator_where_pytorch_would_copy(device, monkeypatc
     monkeypatch.setattr(compiling, "_GPUS", (device,))
     monkeypatch.setattr(compiling, "_LEAST_COPIED_BYTES", 1)
     loops, a = spy(compiling, "_as_one_loop"), whole((6, 7, 8, 9), torch.float32, device)
-    for equation, x, is_ours in (("bihk,bjhk->bhij", a, True), ("bhik,bhjk->bhij", a, False)):
+    for equation, x, is_ours in (
+        ("bihk,bjhk->bhij", a, True),
+        ("bhik,bhjk->bhij", a, False),
+        ("ikbh,jkbh->ijbh", a, True),
+        ("bhik,bhjk->bhij", whole((6, 7, 8, 9), torch.complex64, device), True),
+    ):
         torch.compiler.reset()
         compiled, before = torch.compile(lambda x, e=equation: einsum(e, x, x), backend="aot_eager"), our_calls()
         torch.testing.assert_close(outcome(compiled, x), outcome(lambda x, e=equation: torch.einsum(e, x, x), x))

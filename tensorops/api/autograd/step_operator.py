@@ -18,10 +18,14 @@ _library.define("contract_step(str step, Tensor[] tensors) -> Tensor", tags=(tor
 step_operator = torch.ops.tensorops.contract_step.default
 
 
+def _run_known(text: str, tensors: list[torch.Tensor]) -> torch.Tensor | None:
+    """The compiled call path declines whatever PyTorch must see, gradients too. It takes no list."""
+    return run_known((text, "step"), tuple(tensors), None, True)
+
+
 def _compute(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    front, operands = (text, "step"), tuple(tensors)  # The compiled call path takes no list.
-    result = run_known(front, operands, None, True)
-    return run(OperatorStep.parse(text), operands, front) if result is None else result
+    result = _run_known(text, tensors)
+    return run(OperatorStep.parse(text), tuple(tensors), (text, "step")) if result is None else result
 
 
 def _outline(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -47,6 +51,9 @@ class _Recorded(Contraction):
 
 
 def _under_autograd(keys: Any, text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+    # A compiled program calls this at every step, and a second trip through the dispatcher would double its cost.
+    if (result := _run_known(text, tensors)) is not None:
+        return result
     below = keys.remove(keys.highestPriorityTypeId())
     if wants_gradient(tensors) or internals().may_have_tangents():
         return _Recorded.apply((below, text), *tensors)

@@ -22,6 +22,8 @@ from .symbolic import einsum_for_any_extents
 _TINY_PRODUCT, _LONG_BATCH = 64, 1024
 # Inductor fuses many copies with their neighbours, and an operator costs the host a call from Python.
 _LEAST_COPIED_BYTES = 2**26
+# A copy that the batched product makes itself is never fused, and takes this many times as long as Inductor's.
+_SLOW_COPY = 4
 _GPUS = ("cuda",)
 
 
@@ -52,6 +54,8 @@ def _lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
     kind = operands[0].device.type
     is_cast = torch.is_autocast_enabled(kind) and operands[0].dtype.itemsize <= 4
     values = [operand.to(torch.get_autocast_dtype(kind)) if is_cast else operand for operand in operands]
+    if kind in _GPUS and values[0].is_complex():  # Inductor has no complex kernels, and calls even a view from Python.
+        return _as_operator(values, terms, output)
     tree = quick_tree(terms, output, extents, "auto")
     for number, reads in tree.steps.items():
         kept = output if number == len(tree.terms) - 1 else tree.terms[number]
@@ -67,19 +71,25 @@ def _step(values: Sequence[torch.Tensor], terms: Sequence[Term], kept: Term, ext
         count, k, m, n = (math.prod(extents[mode] for mode in group) for group in (batch, summed, *sides))
         if count >= _LONG_BATCH and k * min(m, n) <= _TINY_PRODUCT:
             return _as_one_loop(values, terms, kept, summed)
-        copied = (v for v, term, side in zip(values, terms, sides) if not _merges(v, term, (batch, side, summed)))
-        if sum(math.prod(map(hint, value.shape)) * value.element_size() for value in copied) >= _LEAST_COPIED_BYTES:
-            return autograd.contract(
-                (tuple(terms), kept), OPTIONS[values[0].device.type, internals().allows_tf32()], (), (), 1, *values
-            )
+        copied = (_copied_bytes(value, term, batch, side, summed) for value, term, side in zip(values, terms, sides))
+        if sum(copied) >= _LEAST_COPIED_BYTES:
+            return _as_operator(values, terms, kept)
     return torch_einsum(*(item for value, term in zip(values, terms) for item in (value, list(term))), list(kept))
 
 
-def _merges(value: torch.Tensor, term: Term, groups: Sequence[Sequence[int]]) -> bool:
-    """Whether each group of modes is one axis of a view, as PyTorch's batched product needs."""
+def _as_operator(values: Sequence[torch.Tensor], terms: Sequence[Term], kept: Term) -> torch.Tensor:
+    options = OPTIONS[values[0].device.type, internals().allows_tf32()]
+    return autograd.contract((tuple(terms), kept), options, (), (), 1, *values)
+
+
+def _copied_bytes(value: torch.Tensor, term: Term, *groups: Sequence[int]) -> int:
+    """PyTorch's batched product needs batch, rows and sum each as one axis of a view, with the batch not last."""
     layout = {mode: (hint(extent), hint(stride)) for mode, extent, stride in zip(term, value.shape, value.stride())}
-    longs = ([layout[mode] for mode in group if layout[mode][0] > 1] for group in groups)
-    return all(outer[1] == inner[0] * inner[1] for axes in longs for outer, inner in zip(axes, axes[1:]))
+    longs = [[layout[mode] for mode in group if layout[mode][0] > 1] for group in groups]
+    nbytes = math.prod(extent for extent, _ in layout.values()) * value.element_size()
+    if not all(outer[1] == inner[0] * inner[1] for axes in longs for outer, inner in zip(axes, axes[1:])):
+        return nbytes
+    return _SLOW_COPY * nbytes if all(longs) and longs[0][-1][1] == 1 else 0
 
 
 def _as_one_loop(
