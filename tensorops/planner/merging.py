@@ -26,7 +26,7 @@ def _extended(task: Task, feeders: Sequence[_Strand]) -> _Strand:
     inner = [feeder.tasks[-1].output for feeder in feeders]
     own = Size(
         len(task.references) - 2 * len(feeders),
-        merged.rows_of(task.problem) + 1 - len(feeders),
+        merged.rows_of(task.problem) + 1 - 2 * len(feeders),
         sum(round_up(buffer.nbytes, 16) for buffer in inner),
     )
     is_leaf = all(buffer in inner or buffer.position is not None for buffer in task.reads)

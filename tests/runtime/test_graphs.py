@@ -47,6 +47,14 @@ def test_merged_steps_with_diagonals_broadcasts_and_lone_sums(on_gpu, rng):
     assert len(merged) >= 25
 
 
+@pytest.mark.parametrize("dtype", ["int8", "complex128"])
+def test_a_strand_fetches_what_fits_and_reads_the_rest_in_place(dtype, on_gpu, rng):
+    case = make_case(rng, "b,bc,cd,de,ef->f", dict(zip("bcdef", range(40, 35, -1))), dtype)
+    program = program_of(case)
+    assert len(program.tasks) == 1 and len(merged_steps(program)) == 4
+    run_program(program, case, on_gpu)
+
+
 def test_a_chain_of_small_matrices_is_one_launch_with_no_workspace(rng):
     program = program_of(make_case(rng, "ab,bc,cd,de,ef->af", dict.fromkeys("abcdef", 8), "float32"))
     assert len(program.tasks) == 1 and program.workspace_bytes == 0 and program.flops == 4 * 2 * 8**3

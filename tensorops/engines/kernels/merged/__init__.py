@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....core.layout import reach
 from ....core.lazy import cached_property
 from ....core.problem import Problem
-from ....core.units import ceil_div
+from ....core.units import ceil_div, round_up
 from ...base import Candidate
 from ..common import printing
 from ..common.spec import KernelSpec
@@ -20,7 +21,7 @@ _MOST_OUTPUTS, _LONGEST_SUM, _MOST_TERMS = 2048, 64, 8192
 
 
 class Size(NamedTuple):
-    """What a launch needs or has room for. A row is 16 bytes of its table."""
+    """What a launch needs or has room for. Rows are those of its table."""
 
     addresses: int
     rows: int
@@ -34,7 +35,9 @@ class Size(NamedTuple):
 
 
 # The kernel comes in two sizes. ROOM fills the 4 KiB that arguments may take, and _SMALL is quicker to launch.
-_SMALL, ROOM = Size(8, 32, 8 * 1024), Size(64, 220, 48 * 1024)
+# A copy of the table takes some more shared memory, and every card gives a block 48 KiB.
+_SMALL, ROOM = Size(8, 32, 16 * 1024), Size(64, 220, 44 * 1024)
+_ROW_BYTES = 16
 
 
 class Place(NamedTuple):
@@ -86,16 +89,36 @@ class Table(NamedTuple):
         heads: list[bytes] = []
         rows: list[bytes] = []
         for strand in problem.strands:
-            first = len(problem.strands) + len(rows)
-            rows += [row for member in strand for row in _rows(member)]
-            heads.append(struct.pack("2I8x", first, len(problem.strands) + len(rows)))
+            fetches, members = _with_fetches(strand, room.shared_bytes)
+            own = fetches + [row for member in members for row in _rows(member)]
+            heads.append(struct.pack("3I4x", len(problem.strands) + len(rows), len(fetches), len(own)))
+            rows += own
         source = (
             printing.prelude(problem, wide_indices=False)
             + printing.constants(ADDRESSES=room.addresses, ROWS=room.rows)
             + printing.header("merged/merged")
         )
         tensors = (*range(self.size.addresses), *[0] * (room.addresses - self.size.addresses))
-        return [KernelSpec(NAME, source, len(heads), _THREADS, room.shared_bytes, tensors, b"".join(heads + rows))]
+        shared_bytes = room.rows * _ROW_BYTES + room.shared_bytes
+        return [KernelSpec(NAME, source, len(heads), _THREADS, shared_bytes, tensors, b"".join(heads + rows))]
+
+
+def _with_fetches(strand: Sequence[Member], room_bytes: int) -> tuple[list[bytes], list[Member]]:
+    """Rows that fetch inputs to the shared memory that is left, and the steps that then read them there."""
+    results = ((places[-1], problem.volume(problem.kept) * problem.output.itemsize) for problem, places in strand)
+    end = max((round_up(place.number + nbytes, 16) for place, nbytes in results if not place.is_address), default=0)
+    fetches, members = [], []
+    for problem, places in strand:
+        own = list(places)
+        for n, tensor in enumerate(problem.inputs):
+            low, elements = reach(problem.extents, tensor.strides, 1)
+            nbytes = elements * tensor.itemsize
+            # A view with gaps is left where it is.
+            if places[n].is_address and not low and elements <= problem.size(tensor) and end + nbytes <= room_bytes:
+                fetches.append(struct.pack("3I4x", places[n].number, end // 16, elements))
+                own[n], end = Place(False, end), round_up(end + nbytes, 16)
+        members.append(Member(problem, tuple(own)))
+    return fetches, members
 
 
 def _axes(problem: Problem, modes: Sequence[int]) -> list[bytes]:
@@ -125,7 +148,8 @@ def _rows(member: Member) -> list[bytes]:
 
 
 def rows_of(problem: Problem) -> int:
-    return 1 + len(problem.extents)
+    """With one to fetch each input."""
+    return 1 + len(problem.extents) + len(problem.inputs)
 
 
 def offer(problem: Problem) -> Candidate | None:
@@ -136,4 +160,4 @@ def offer(problem: Problem) -> Candidate | None:
         return None
     if any(t.dtype != problem.dtype for t in problem.tensors) or printing.needs_wide_indices(problem, problem.extents):
         return None
-    return Candidate("kernels", NAME, 3e-7 + 1e-7 * ceil_div(outputs, _THREADS) * ceil_div(terms, 4), NAME)
+    return Candidate("kernels", NAME, 2e-7 + 7e-8 * ceil_div(outputs, _THREADS) * ceil_div(terms, 4), NAME)
