@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 from .... import caches
 from ....core.units import ceil_div, round_up
@@ -18,6 +19,7 @@ _USUAL_FOOTPRINT = 120 * 1024
 _CARRIED_WORDS = 16 * 1024
 # Cutting a mode that an early stage lacks repeats that stage. A box may multiply the arithmetic by at most this.
 _MAX_REPETITION = 1.05
+_FINISH_SECONDS, _FEW_WAVES = 1.8e-6, 3
 
 
 @caches.bounded(4096)
@@ -83,15 +85,16 @@ def rough_seconds(structure: Structure, box: Box) -> float:
         cache += fetches * size * tensor.itemsize * (1 + (8 + spill) / run_bytes)
         lines = size * tensor.itemsize / min(run_bytes, 128)
         clocks += fetches * (max(lines, size / 24 / vector_of(run, tensor.itemsize)) * (2.5 if is_output else 1.5))
-    if boxes > results:
-        clocks += min(boxes, results + 2 * target.processors) * volume(box, problem.kept) * structure.words / 4
-    idle = max(1.0, target.processors / boxes)
-    return idle * soft_max(
-        memory / target.bytes_per_second,
-        cache / 1.3 / target.bytes_per_second,
-        clocks / target.clocks_per_second,
-        sharpness=2,
-    )
+
+    def seconds(jobs: int, writes: int) -> float:
+        """The busiest multiprocessor sets the time."""
+        own = clocks + (boxes > results) * writes * volume(box, problem.kept) * structure.words / 4
+        limits = memory / target.bytes_per_second, cache / 2.2 / target.bytes_per_second, own / target.clocks_per_second
+        return round_up(jobs, target.processors) / jobs * soft_max(*limits, sharpness=2)
+
+    # A sum that is split among blocks fills the GPU, but needs a second kernel.
+    split = seconds(boxes, min(boxes, results + 2 * target.processors)) + _FINISH_SECONDS
+    return min(seconds(results, results), split)
 
 
 def repeats_little(structure: Structure, box: Box) -> bool:
@@ -109,6 +112,18 @@ def _is_feasible(structure: Structure, box: Box) -> bool:
     fits = not carries or volume(box, problem.kept) * structure.words <= _CARRIED_WORDS
     boxes = math.prod(ceil_div(extent, size) for extent, size in zip(problem.extents, box))
     return fits and boxes < 2**30 and repeats_little(structure, box)
+
+
+def _evened(structure: Structure, box: Box) -> Iterator[Box]:
+    """Boxes near this one, of which a small result has the same number for nearly every multiprocessor."""
+    problem, processors = structure.problem, structure.target.processors
+    counts = {mode: ceil_div(problem.extents[mode], box[mode]) for mode in problem.kept}
+    results = math.prod(counts.values())
+    waves = round(results / processors)
+    for mode, count in counts.items() if 0 < waves <= _FEW_WAVES else ():
+        if count > 2 and (wanted := waves * processors * count // results):
+            size = ceil_div(problem.extents[mode], wanted)
+            yield (*box[:mode], round_up(size, math.gcd(box[mode], 8)), *box[mode + 1 :])
 
 
 def promising_boxes(structure: Structure) -> list[Box]:
@@ -148,6 +163,11 @@ def promising_boxes(structure: Structure) -> list[Box]:
                     footprint <= limit or (is_fused and structure.footprint(grown, 1) <= limit)
                 ):
                     heapq.heappush(queue, (height, rough_seconds(structure, grown), grown))
+    for _, level, box in found[:]:
+        for even in set(_evened(structure, box)) - seen:
+            seen.add(even)
+            if _is_feasible(structure, even) and structure.footprint(even) <= limit:
+                found.append((rough_seconds(structure, even), level, even))
     rank = Counter[int]()
     spread = []
     for seconds, level, box in sorted(found):

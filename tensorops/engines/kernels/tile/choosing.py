@@ -20,7 +20,7 @@ from .values import Structure
 
 _THREAD_LIMITS = (128, 256, 512)
 _REGISTER_FILE, _MAX_REGISTERS, _BASE_REGISTERS = 65536, 255, 40
-_MAX_RESIDENT_THREADS = 1024
+_MAX_RESIDENT_THREADS, _FEW_ROUNDS = 1024, 32
 _PHASES = {
     "arithmetic": ("pipe.lanes", "pipe.matrices", "shared.wavefronts"),
     "reads": ("cache.reads", "shared.reads"),
@@ -120,7 +120,11 @@ class BoxPlan:
     def stage_sets(self) -> list[tuple[int, tuple[Mapped, ...]]]:
         """Pick the best way to run each stage, for each limit on threads, with and without the matrix units."""
         structure, box = self.structure, self.box
-        rounds = min(self._sum_boxes, max(1.0, self._sum_boxes * self._results / (3 * self._target.processors)))
+        processors, boxes = self._target.processors, self._sum_boxes * self._results
+        # A short sum is not split if there is nearly a box of the result for each multiprocessor.
+        is_whole = 2 * self._results > processors and boxes < _FEW_ROUNDS * processors
+        jobs = self._results if is_whole else min(boxes, max(self._results, 3 * processors))
+        rounds = boxes / jobs
         footprint, sum_bytes = structure.footprint(box), volume(box, self._problem.kept) * structure.words * 4
         tables = []
         for stage in structure.stages:
@@ -147,7 +151,7 @@ class BoxPlan:
                 return math.inf
             passes = ceil_div(option.items, limit)
             chain = passes * (3 * option.instructions + 2 * work.pipe_clocks) + 100 + 10 * parts / rounds
-            return soft_max(option.busy_clocks, chain / blocks, sharpness=2)
+            return soft_max(option.busy_clocks, chain / min(blocks, ceil_div(jobs, processors)), sharpness=2)
 
         def quickest(table: Sequence[_Option], limit: int, kinds: Any) -> _Option | None:
             best, least = None, math.inf
