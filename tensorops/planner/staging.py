@@ -13,6 +13,7 @@ from .tensors import Tensor, temporary
 
 # A mode's role tells which of a step's tensors have it, with the output last.
 Role = tuple[bool, ...]
+_LINE_BYTES, _MOST_GROWTH = 128, 1.06
 
 
 class Staging(NamedTuple):
@@ -54,11 +55,14 @@ class Stager:
         # Rows and columns can be padded with anything, since no real result depends on the padding.
         is_padded = dtype != self._arithmetic or (self._is_gpu and dtype == "float64")
         vector = FULL_ALIGNMENT // dtypes.ITEMSIZE[dtype] if is_padded else 1
+        # Narrow rows that start on a line of the cache are quicker still, to copy and to multiply.
+        line = _LINE_BYTES // dtypes.ITEMSIZE[dtype] if dtype != self._arithmetic else vector
         seen = dict(groups)
         for role, modes in groups.items():
-            is_all_copied = all(copy for copy, has in zip(copied, role) if has)
-            if role[-1] and not all(role) and is_all_copied and self._volume(modes) % vector:
-                self.extents.append(round_up(self._volume(modes), vector))
+            is_all_copied, volume = all(copy for copy, has in zip(copied, role) if has), self._volume(modes)
+            padded = round_up(volume, line if round_up(volume, line) <= _MOST_GROWTH * volume else vector)
+            if role[-1] and not all(role) and is_all_copied and padded > volume:
+                self.extents.append(padded)
                 seen[role] = [len(self.extents) - 1]
 
         def place(role: Role) -> tuple[bool, bool]:

@@ -42,6 +42,22 @@ def test_odd_16_bit_matrices_are_padded_for_the_matrix_units():
     assert math.gcd(8, product.m, product.n, product.a.leading, product.b.leading, product.c_leading) == 8
 
 
+def test_copies_of_16_bit_matrices_have_rows_of_whole_lines_where_that_adds_little():
+    for extent, padded in ((500, 512), (403, 408)):
+        program = program_for("kic,kjc->ijc", dict.fromkeys("ijk", extent) | {"c": 96}, "bfloat16", engine="cublas")
+        assert sorted(program.tasks[2].problem.extents) == sorted([96, extent, padded, padded])
+
+
+def test_two_large_products_share_a_kernel():
+    program = program_for("nrs,rk,sl->nkl", {"n": 5000, "r": 120, "s": 136, "k": 120, "l": 144}, "bfloat16")
+    assert len(program.tasks) == 1 and program.workspace_bytes < program.tasks[0].problem.bytes_moved / 100
+
+
+def test_a_product_of_a_few_microseconds_fills_the_gpu_in_one_launch():
+    (task,) = program_for("ik,kj->ij", {"i": 320, "j": 384, "k": 288}, "float64", engine="kernels").tasks
+    assert task.candidate.workspace_bytes == 0 and task.candidate.recipe.blocks > 0.75 * H100.processors
+
+
 def test_a_problem_met_once_compiles_nothing_of_its_own():
     once, often = (
         program_for("nchw->nhwc", {"n": 50, "c": 3, "h": 200, "w": 200}, "uint8", calls=n) for n in (1, 10**6)
