@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.backends import needs_gpu
 from support.families import PRODUCTS, TWO_PRODUCTS, WEIGHTED_PRODUCTS, draw
-from support.problems import FLOATS, Case, make_case
+from support.problems import FLOATS, Case, make_case, whole_numbers
 from support.programs import H100, TINY, plan_case, run_program
 
 from tensorops.cuda.device import get_device
@@ -102,6 +102,14 @@ def test_elementwise_factors_before_and_after(family, dtype, rng, on_gpu):
 def test_two_products_in_a_row(family, dtype, rng, on_gpu):
     for _ in range(5 if on_gpu else 1):
         force(drawn(rng, [TWO_PRODUCTS[family]], dtype), rng, on_gpu, ", then ", "2 fused")
+
+
+def test_two_products_of_operands_of_other_types(rng, on_gpu):
+    for position, dtype in enumerate(["float32", "float64", "complex64"]):
+        case = make_case(rng, "nrs,rk,sl->nkl", {"n": 3, "r": 21, "s": 19, "k": 70, "l": 50}, "complex128")
+        case.operands[position] = whole_numbers(rng, case.operands[position].shape, dtype)
+        case.options["dtype"] = "complex128"
+        force(iter([case]), rng, on_gpu, ", then ", "2 fused")
 
 
 @pytest.mark.parametrize("way", ["mapped", "copied", "gathered", "packed"])

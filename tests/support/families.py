@@ -25,6 +25,7 @@ PRODUCTS = {
     "crossed sums": ("lki,kjl->ji", {"i": (33, 90), "j": (8, 40), "k": (5, 30), "l": (16, 40)}),
     "crossed rows": ("akb,jk->jba", {"a": (7, 20), "b": (7, 20), "j": (8, 30), "k": (16, 70)}),
     "interleaved": ("njmi,mknl->lkji", dict.fromkeys("ijklmn", (6, 13))),
+    "crossed result": ("akb,kcd->adbc", {"a": (7, 20), "b": (7, 20), "c": (7, 14), "d": (9, 20), "k": (16, 20)}),
     "batch innermost": ("kid,kjd->ijd", {"d": (2, 6), "i": (33, 70), "j": (8, 50), "k": (16, 70)}),
 }
 WEIGHTED_PRODUCTS = {

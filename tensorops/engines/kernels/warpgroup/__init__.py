@@ -20,7 +20,7 @@ _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_TERMS, _LEAST_SECONDS = 32, 8, 16, 2e-6
 # a sum this long if its terms' sizes differ widely.
 _LEAST_TERMS_OF_EXACT_PIECES = 128
 _MOST_INDEX = 2**30
-_OFFERS = 4
+_LIKE_OFFERS, _UNLIKE_OFFERS = 2, 3
 
 
 def _has_exact_pieces(problem: Problem, product: Product) -> bool:
@@ -74,10 +74,13 @@ def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]
     found = search(problem, product, target)
     # The quickest that packs nothing is offered too, since a limit on memory may rule out the others.
     frugal = [entry for entry in found if entry.recipe.workspace_bytes(problem) < problem.bytes_moved / 16][:1]
+    # The model errs alike on recipes with one shape of tile, so the clock gains more from other shapes.
+    by_shape = {entry.recipe.layout.shape: entry for entry in reversed(found)}
+    unlike = sorted(by_shape.values(), key=lambda entry: entry.seconds)
     offers = {
         recipe.name: Candidate(
             "kernels", recipe.name, seconds, recipe, recipe.workspace_bytes(problem), COMPILE_SECONDS
         )
-        for seconds, recipe in (*found[:_OFFERS], *frugal)
+        for seconds, recipe in (*found[:_LIKE_OFFERS], *unlike[:_UNLIKE_OFFERS], *frugal)
     }
     return list(offers.values())

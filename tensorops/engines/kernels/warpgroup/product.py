@@ -9,6 +9,7 @@ from ....core import dtypes
 from ....core.problem import Access, Problem
 
 SECTOR_BYTES = 32
+_MUCH_LARGER = 4
 
 
 class Method(IntEnum):
@@ -135,7 +136,9 @@ def orders(problem: Problem, modes: Sequence[int], a: Access, b: Access) -> list
     """The ways to count through these modes that suit two tensors which have them."""
     leaders = [tensor for tensor in (a, b) if tensor.modes and tensor.modes[0] in modes]
     if len({tensor.modes[0] for tensor in leaders}) < 2:
-        return [ordered(problem, modes, (leaders or [a])[0])]
+        # Even if its fastest mode is not among these, a much larger tensor gains from longer runs.
+        larger = [b] * (problem.size(b) > _MUCH_LARGER * problem.size(a))
+        return list(dict.fromkeys(ordered(problem, modes, tensor) for tensor in [(leaders or [a])[0], *larger]))
     found = [ordered(problem, modes, tensor) for tensor in leaders]
     return list(dict.fromkeys([*found, _crossed(problem, found[0], a, b), _crossed(problem, found[1], b, a)]))
 

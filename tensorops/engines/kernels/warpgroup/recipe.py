@@ -41,6 +41,10 @@ class Layout:
     def loads(self) -> tuple[Move, ...]:
         return (self.left, self.right, self.onward) if self.onward else (self.left, self.right)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.groups, *(move.own for move in self.loads)
+
     @cached_property
     def parts(self) -> int:
         return 1 + dtypes.is_complex(self.problem.dtype)
@@ -117,7 +121,8 @@ class Layout:
         if method == Method.AS_PIECES:
             numbers += self.row_blocks * self.left.terms * self.parts // 4 * self.pieces
         factors = self.result._replace(tensors=self.result.tensors[1:], loader=Loader.GATHERED).held_registers
-        multiplying = round_up(numbers + factors + _SPARE_REGISTERS + 32 * (method == Method.AS_DOUBLES), 8)
+        spare = _SPARE_REGISTERS + 32 * (method == Method.AS_DOUBLES) + 24 * bool(self.onward)
+        multiplying = round_up(numbers + factors + spare, 8)
         held = sum(move.held_registers for move in moves if move.way in (Loader.COPIED, Loader.GATHERED))
         loading = round_up(max(_LOADER_REGISTERS[move.way] for move in moves) + held, 8)
         even = 65536 // (128 * (1 + self.groups) * self.blocks_per_processor) // 8 * 8
@@ -128,7 +133,8 @@ class Layout:
             return even, even
         total = even * (1 + self.groups)
         # What is left over goes to the multiplying threads first, since they can least afford to spill.
-        most = min((total - loading) // self.groups // 8 * 8, multiplying + 16, 232)
+        possible, generous = ((total - loading - kept) // self.groups // 8 * 8 for kept in (0, 32))
+        most = min(possible, max(multiplying + 16, generous), 232)
         return (total - most * self.groups, most) if most >= max(multiplying, even) else None
 
 
