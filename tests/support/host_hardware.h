@@ -50,11 +50,13 @@ inline BFloat to_bfloat(float x) {
     return {(unsigned short)(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
 
+constexpr bool HAS_ASYNC_COPIES = true;
 // A copy spoils its destination at once and lands only when awaited, so a missing wait or barrier shows.
 struct Copy { void* to; const void* from; unsigned bytes, group; };
 static struct { Copy copies[MAX_COPIES]; unsigned first, end, group; } queues[MAX_THREADS];
 
-template <bool> void await_predecessor() {}
+inline void await_predecessor() {}
+inline void admit_successor() {}
 inline unsigned short load_2_bytes_ahead(const void* global, bool wanted, unsigned short otherwise) {
     return wanted ? *(const unsigned short*)global : otherwise;
 }

@@ -22,7 +22,7 @@ template <int COUNT, class T> INLINE Vector<T, COUNT> load_item(const T* from, b
 
 template <int HELD, int COUNT> INLINE void multiply_boxes(const Arguments& p) {
     const Places<HELD> places(p.walk, false);
-    await_predecessor<false>();
+    await_predecessor();
     for (unsigned number = blockIdx.x; number < p.walk.boxes; number += gridDim.x) {
         const Box box(p.walk, number);
         Vector<A, COUNT> a[HELD] = {};

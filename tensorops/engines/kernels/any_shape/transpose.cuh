@@ -35,7 +35,7 @@ template <class T, int ITEMS> INLINE void move_boxes(const Arguments& p) {
                 items[i] = static_cast<const T*>(p.from)[box.offsets[FIRST] + source.offsets[FIRST][i]];
     };
     Box box(p.walk, blockIdx.x);
-    await_predecessor<false>();
+    await_predecessor();
     load(box);
     for (unsigned next = blockIdx.x + gridDim.x;; next += gridDim.x) {
 #pragma unroll

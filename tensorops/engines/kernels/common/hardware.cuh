@@ -33,14 +33,17 @@ INLINE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 #endif
 
 // On Hopper a kernel starts while its predecessor in the stream is finishing, and must wait before it touches memory.
-// A kernel whose blocks are short-lived lets its own successor start at once.
-template <bool ADMITS_SUCCESSOR> INLINE void await_predecessor() {
+// The successor starts once every block has admitted it, or has ended. Its blocks go wherever there is room just then,
+// so a kernel that fills the GPU admits it only near its end, lest they all land on a few multiprocessors.
 #if __CUDA_ARCH__ >= 900
-    if constexpr (ADMITS_SUCCESSOR) asm volatile("griddepcontrol.launch_dependents;");
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+INLINE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void admit_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+INLINE void await_predecessor() {}
+INLINE void admit_successor() {}
 #endif
-}
 
+constexpr bool HAS_ASYNC_COPIES = __CUDA_ARCH__ >= 800;
 // Starts a copy of 4, 8 or 16 bytes to shared memory, if it is wanted. Behind a branch of its own, each copy
 // would have its addresses computed from scratch. AHEAD has the second-level cache fetch 256 bytes at a time.
 template <int BYTES, bool THROUGH_L1, bool AHEAD, class T>

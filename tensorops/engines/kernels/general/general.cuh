@@ -1,6 +1,6 @@
 // Any problem of one or two inputs. The shape arrives at run time, so one compilation serves them all.
 // Needs: Sum, A, B, Out, Index, INPUTS, RANK, REDUCE, COMBINE, nothing().
-constexpr int THREADS = 256, BATCH = 4;
+constexpr int THREADS = 256, BATCH = 4, FEW_BLOCKS = 64;
 // A long running total loses digits, so one that rounds is set aside after this many batches.
 constexpr unsigned BATCHES_PER_SUBTOTAL = 256;
 constexpr bool HAS_SUBTOTALS = (is_float<Sum> || is_complex<Sum>) && (REDUCE == ADD || REDUCE == LOGADDEXP);
@@ -65,11 +65,6 @@ INLINE Sum reduce_terms(const Arguments& p, const A* a, const B* b, Index first,
 
 // Each result has 2^lane_bits threads in each of `splits` blocks. All sums run in a fixed order.
 extern "C" __global__ void __launch_bounds__(THREADS) general(const __grid_constant__ Arguments p) {
-    await_predecessor<false>();
-    const A* const a = tensor_at<const A>(p.a);
-    const B* const b = tensor_at<const B>(p.b);
-    Scaling scaling = (Scaling)p.scaling;
-    const Scalars<Sum> scalars = p.block.scalars.resolved(scaling);
     Sum* const partial = reinterpret_cast<Sum*>(shared_memory);
     const int thread = threadIdx.x, lanes = 1 << p.lane_bits, rows = THREADS >> p.lane_bits;
     const int lane = p.lanes_are_neighbours ? thread & (lanes - 1) : thread >> (8 - p.lane_bits);
@@ -86,6 +81,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) general(const __grid_const
 #pragma unroll
             for (int t = 0; t < 3; t++) at[t] += digit * (Index)p.axes[n].strides[t];
         }
+        await_predecessor();  // Only now, so that the arguments and this code have arrived by then.
+        if (gridDim.x <= FEW_BLOCKS) admit_successor();
+        const A* const a = tensor_at<const A>(p.a);
+        const B* const b = tensor_at<const B>(p.b);
+        Scaling scaling = (Scaling)p.scaling;
+        const Scalars<Sum> scalars = p.block.scalars.resolved(scaling);
         Out& out = tensor_at<Out>(p.out)[at[2] + split * p.split_stride];
         if (INPUTS == 1 && p.is_plain_copy) {
             if (is_real) out = convert<Out>(a[at[0]]);

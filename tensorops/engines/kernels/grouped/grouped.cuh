@@ -26,7 +26,7 @@ INLINE void stage(Sum* shared, const T* from, long long line_stride, long long t
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) grouped(const __grid_constant__ Arguments arguments) {
-    await_predecessor<false>();
+    await_predecessor();
     Sum* const left = reinterpret_cast<Sum*>(shared_memory);
     Sum* const right = left + DEPTH * PITCH;
     const Job job = arguments.jobs[blockIdx.x];

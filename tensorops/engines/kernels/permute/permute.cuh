@@ -4,7 +4,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) permute(const __grid_const
     using T = In::T;
     const Box box = locate(blockIdx.x, 0);
     const unsigned lane = threadIdx.x;
-    await_predecessor<true>();
+    admit_successor();
+    await_predecessor();
     if constexpr (IS_DIRECT) {
         // Both tensors have the same fastest mode, so the output's far side is the input itself.
         const T* const from = tensor_at<const T>(arguments.tensors[0]) + box.origin[0];

@@ -29,7 +29,7 @@ INLINE Sum peak_of(const Sum* values, Index first, Index count, Index step) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) rescale(const __grid_constant__ Arguments p) {
-    await_predecessor<false>();
+    await_predecessor();
     const Index first = (Index)blockIdx.x * THREADS, step = (Index)gridDim.x * THREADS;
     if (p.job == MEASURE) {
         const Sum peak = peak_of(p.source, first, p.count, step);

@@ -59,7 +59,7 @@ INLINE Sum term_by_term(const Arguments& p, const Index* start) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) shifted(const __grid_constant__ Arguments p) {
-    await_predecessor<false>();
+    await_predecessor();
     for (Index index = (Index)blockIdx.x * THREADS + threadIdx.x; index < (Index)p.outputs; index += (Index)gridDim.x * THREADS) {
         Index at[TENSORS] = {};
         locate<TENSORS>(p, 0, p.kept, index, at);

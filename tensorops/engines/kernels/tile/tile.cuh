@@ -72,7 +72,7 @@ template <int COUNT> INLINE Vector<Sum, Out::VECTOR> reduce_parts(const Sum* fir
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
 tile(const __grid_constant__ Arguments arguments) {
     Cursor ahead;
-    await_predecessor<!IS_PERSISTENT>();
+    await_predecessor();
     fetch<true>(Inputs{}, arguments, ahead.box(), 0);
 #pragma unroll 1
     for (int slot = 0; slot < DEPTH - 1; slot++) fetch_next(arguments, ahead, slot);
@@ -101,6 +101,7 @@ tile(const __grid_constant__ Arguments arguments) {
             if (threadIdx.x < Last::ITEMS) sums.write(threadIdx.x);
             __syncthreads();
         }
+        if (!IS_PERSISTENT || now.job + gridDim.x >= JOBS) admit_successor();
         store_box<Out, 1>(arguments, now.box(), [](unsigned pass) {
             return reduce_parts<PARTS>(place<Last::C>(0) + Out::far(threadIdx.x, pass, 0));
         });

@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + GROUPS), 3 - GROUPS) pro
         publish_shared();
     }
     __syncthreads();
-    await_predecessor<false>();
+    await_predecessor();
     const unsigned warpgroup = same_in_warp(threadIdx.x / 128);
     if (warpgroup == 0) {
         if constexpr (LOADING_REGISTERS < MULTIPLYING_REGISTERS) keep_registers<LOADING_REGISTERS>();
@@ -124,7 +124,7 @@ template <class Side> INLINE void pack_slot(const Arguments& arguments, unsigned
 
 #if PACKS
 extern "C" __global__ void __launch_bounds__(128) pack(const __grid_constant__ Arguments arguments) {
-    await_predecessor<false>();
+    await_predecessor();
     constexpr unsigned BOTH = PACKED_SLOTS<Left> + PACKED_SLOTS<Right>;
     if (blockIdx.x < PACKED_SLOTS<Left>) pack_slot<Left>(arguments, blockIdx.x);
     else if (!HAS_ONWARD || blockIdx.x < BOTH) pack_slot<Right>(arguments, blockIdx.x - PACKED_SLOTS<Left>);
@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(128) pack(const __grid_constant__ A
 
 #if ADDS_SPLITS
 extern "C" __global__ void __launch_bounds__(128) add_splits(const __grid_constant__ Arguments arguments) {
-    await_predecessor<false>();
+    await_predecessor();
     const unsigned number = blockIdx.x * 128 + threadIdx.x;
     if (number >= RESULT_SIZE) return;
     Sum total = partial_sums(arguments, 0)[number];
