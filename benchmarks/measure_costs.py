@@ -31,6 +31,7 @@ from tensorops.cuda.nvrtc import compile_cubin
 from tensorops.engines import ENGINES, kernels
 from tensorops.engines.base import Candidate, Declined
 from tensorops.engines.kernels import permute, tile, warpgroup
+from tensorops.planner import paths
 from tensorops.planner.planning import Planning, find_paths
 
 POOL_BYTES = 2**32
@@ -72,7 +73,7 @@ def prepare(job: tuple[Case, Target, list[str]]) -> tuple[str, Offers]:
     request = specification.request(
         [t._layout() for t in tensors], specification.output._layout(), False, Scaling.NONE, False
     )
-    planning = Planning(request, target, Options(), {}, find_paths(request, "auto")[0])
+    planning = Planning(request, target, Options(), {}, find_paths(request, paths.frozen(case.path or "auto"))[0])
     router, offers = planning.router, defaultdict[Problem, list[Candidate]](list)
     for node in planning.steps:
         routes = router.routes([child.tensor for child in node.children], node.tensor)

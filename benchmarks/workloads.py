@@ -1,5 +1,6 @@
 """Seeded random problems of several kinds, to which the cost model is fitted."""
 
+import itertools
 import math
 import random
 import string
@@ -12,9 +13,11 @@ from tensorops.core.dtypes import ITEMSIZE
 
 _TYPES = ["float32"] * 4 + ["float64"] * 3 + ["bfloat16", "float16", "complex64", "complex128"]
 _MATRIX_TYPES = ["bfloat16"] * 3 + ["float32"] * 3 + ["float64"] * 2 + ["complex64", "complex128"]
+_NETWORK_TYPES = ["float32", "float64", "float64", "complex64", "complex128"]
 # The powers of two near which a product's batch, rows, columns and sum may lie.
 Scales = list[list[int]]
 _THIN = [[0, 0, 3, 8, 18], [2, 5, 10, 14, 20], [0, 2, 4, 6, 10], [0, 2, 4, 6, 10, 18]]
+_WIDE = [[0, 0, 0, 3], [9, 11, 13], [9, 11, 13], [5, 6]]
 _THICK = [[0, 0, 0, 3, 7, 10], [6, 8, 11, 13, 17], [5, 6, 7, 9, 12], [5, 6, 7, 9, 12, 15]]
 
 
@@ -24,9 +27,11 @@ def _factorise(rng: random.Random, size: float, modes: int) -> list[int]:
     return [extent + -extent % 8 if extent > 12 and rng.random() < 0.6 else extent for extent in extents]
 
 
-def _case(terms: list[list[str]], extents: dict[str, int], dtype: str) -> Case:
+def _case(terms: list[list[str]], extents: dict[str, int], dtype: str, in_order: bool = False) -> Case:
+    """`in_order` gives it the path that takes in one operand after another."""
     *inputs, output = map("".join, terms)
-    return make_case("", ",".join(inputs) + "->" + output, [[extents[m] for m in term] for term in inputs], dtype)
+    path = [(0, 1), *((0, n) for n in range(len(inputs) - 2, 0, -1))] if in_order else None
+    return make_case("", ",".join(inputs) + "->" + output, [[extents[m] for m in term] for term in inputs], dtype, path)
 
 
 def _permutation(rng: random.Random, dtype: str) -> Case:
@@ -79,13 +84,63 @@ def _chain(rng: random.Random, dtype: str) -> Case:
     return _case([list(term) for term in subscripts.replace("->", ",").split(",")], extents, dtype)
 
 
+def _two_products(rng: random.Random, dtype: str) -> Case:
+    """Matrices transformed on both sides, or a tall one through two others."""
+    subscripts = rng.choice(["nrs,rk,sl->nkl", "nsr,kr,ls->nkl", "nrs,rk,sl->nlk", "nr,rs,sl->nl", "knr,krs,kls->knl"])
+    extents = {mode: round(2 ** rng.uniform(4, 8.5)) for mode in "rskl"} | {"n": int(2 ** rng.uniform(7, 17))}
+    extents = {mode: extent + -extent % 8 if rng.random() < 0.7 else extent for mode, extent in extents.items()}
+    return _case([list(term) for term in subscripts.replace("->", ",").split(",")], extents, dtype, in_order=True)
+
+
+def _absorption(rng: random.Random, dtype: str) -> Case:
+    """As in a network: a large tensor of many short modes takes in small ones, one after another."""
+    labels, extent = iter(string.ascii_letters), rng.choice([2, 2, 2, 3, 4, 6])
+    state = list(itertools.islice(labels, round(rng.uniform(14, 24) / math.log2(extent))))
+    terms = [state]
+    for _ in range(rng.randint(2, 6)):
+        taken = rng.sample(state, rng.randint(1, 3 if extent < 4 else 2))
+        given = list(itertools.islice(labels, max(1, len(taken) + rng.choice([-1, 0, 0, 0, 1]))))
+        terms.append(rng.sample(taken + given, len(taken + given)))
+        place = state.index(taken[0])
+        state = [mode for mode in (*state[:place], *given, *state[place:]) if mode not in taken]
+    return _case([*terms, state], dict.fromkeys(string.ascii_letters, extent), dtype, in_order=True)
+
+
+def _link(rng: random.Random, dtype: str) -> Case:
+    """A product of a few microseconds, as in a chain of matrix product states."""
+    subscripts = rng.choice(["ik,kj->ij", "ki,kj->ij", "ik,jk->ij", "kip,kjp->ij", "ik,kpj->ipj", "apk,kqj,pqr->arj"])
+    extents = {mode: round(2 ** rng.uniform(3, 7)) * rng.choice([1, 8]) for mode in "aijk"}
+    extents |= {mode: rng.randint(2, 6) for mode in "pqr"}
+    return _case([list(term) for term in subscripts.replace("->", ",").split(",")], extents, dtype, in_order=True)
+
+
+def _is_worth_timing(case: Case, least_bytes: int, most_bytes: int) -> bool:
+    extents, terms, itemsize = (
+        case.extents,
+        [*(t.modes for t in case.tensors), case.output],
+        case.tensors[0].dtype.itemsize,
+    )
+    nbytes = itemsize * sum(math.prod(extents[m] for m in term) for term in terms)
+    is_quick = bool(case.path) or math.prod(extents.values()) * itemsize**1.5 < 1e12
+    return least_bytes <= nbytes <= most_bytes and is_quick
+
+
 def random_cases(seed: int) -> Iterator[Case]:
     rng = random.Random(seed)
     for number in range(10**9):
         make: Callable[[random.Random, str], Case]
-        if (share := rng.random()) < 0.25:
+        sizes = (2**24, 48 * 2**24) if number % 6 else (2**12, 2**24)
+        if (share := rng.random()) < 0.15:
             make, dtype = _layer, rng.choice(["bfloat16", "bfloat16", "float16", "float32"])
-        elif share < 0.6:
+        elif share < 0.22:
+            make, dtype = _two_products, rng.choice(["bfloat16", "bfloat16", "float64", "float64", "complex128"])
+        elif share < 0.34:
+            make, dtype, sizes = _absorption, rng.choice(_NETWORK_TYPES), (2**18, 2**29)
+        elif share < 0.42:
+            make, dtype, sizes = _link, rng.choice(_NETWORK_TYPES), (2**17, 2**23)
+        elif share < 0.48:
+            make, dtype = partial(_product, scales=_WIDE), rng.choice(["bfloat16", "float64", "float64", "complex128"])
+        elif share < 0.68:
             make, dtype = partial(_product, scales=_THICK, is_weighted=rng.random() < 0.15), rng.choice(_MATRIX_TYPES)
         else:
             make, dtype = rng.choice([_permutation, *[_product] * 4, _chain]), rng.choice(_TYPES)
@@ -94,10 +149,6 @@ def random_cases(seed: int) -> Iterator[Case]:
                 case = make(rng, dtype)
             except TensorOpsError:  # A tensor is too large to describe.
                 continue
-            extents, terms = case.extents, [*(tensor.modes for tensor in case.tensors), case.output]
-            nbytes = ITEMSIZE[dtype] * sum(math.prod(extents[m] for m in term) for term in terms)
-            least = 2**24 if number % 6 else 2**12
-            is_quick = math.prod(extents.values()) * ITEMSIZE[dtype] ** 1.5 < 1e12
-            if least <= nbytes <= least * (48 if number % 6 else 4096) and is_quick:
+            if _is_worth_timing(case, *sizes):
                 yield case._replace(name=f"random_{seed}_{number}")
                 break
