@@ -30,7 +30,8 @@ from tensorops.engines.kernels.warpgroup import pricing
 RANKING_WEIGHT = 2.0
 # The libraries are harder to predict than our kernels, and the planner would pick out each lucky estimate.
 LIBRARY_OPTIMISM = 2.0
-PULL_TO_ONE = 0.08
+# Few timings leave many weights open, and those then stay near what earlier timings gave.
+PULL_TO_PRESENT = 0.3
 
 
 class Row(NamedTuple):
@@ -96,6 +97,8 @@ def fit(rows: list[Row]) -> dict[str, float]:
 
     optimism = LIBRARY_OPTIMISM if rows[0].family in ("cublas", "cutensor") else 1
 
+    present = np.log([weights.WEIGHTS.get(rows[0].family, {}).get(name, 1.0) for name in names])
+
     def residuals(logs: np.ndarray) -> np.ndarray:
         weighted = values * np.exp(logs)
         seconds = weighted @ serial + np.linalg.norm(weighted @ overlapping, costs.SHARPNESS, axis=1)
@@ -105,11 +108,11 @@ def fit(rows: list[Row]) -> dict[str, float]:
             [
                 errors * stakes * np.where(errors < 0, optimism, 1),
                 RANKING_WEIGHT * (errors - means[problems]) * importance,
-                PULL_TO_ONE * logs,
+                PULL_TO_PRESENT * (logs - present),
             ]
         )
 
-    found = least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=0.1, max_nfev=40).x
+    found = least_squares(residuals, present, loss="soft_l1", f_scale=0.1, max_nfev=40).x
     return {name: float(f"{weight:.3g}") for name, weight in zip(names, np.exp(found))}
 
 

@@ -6,7 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.problems import Case
-from support.programs import plan_case, run_program
+from support.programs import TINY, plan_case, run_program
+
+from tensorops.engines.kernels import tile
+from tensorops.engines.kernels.tile.stages import lane_stages
 
 
 @pytest.mark.parametrize(
@@ -17,10 +20,12 @@ def test_a_thread_keeps_no_long_running_total(dtype, semiring, most_roundings, r
     case = Case("ij->j", [np.tile(row, (terms, 1))], options={"semiring": semiring})
     want = row * terms if semiring == "sum-product" else row.astype(float) + math.log(terms)
     case.expected, case.check = lambda: want.astype(dtype), lambda *_: None
-    programs = (plan_case(case, rng, "tile", semiring=semiring) for _ in range(50))
-    program = next(own for own in programs if own.tasks[0].candidate.recipe.stages[-1].parts == 1)
+    program = plan_case(case, rng, "tile", semiring=semiring)
     (task,) = program.tasks
-    unsplit = task.candidate.recipe._replace(splits=1, finish=None, blocks=1, is_persistent=True)
+    structure, box = tile.Structure(task.problem, TINY), (64, 32)
+    stage = next(own for own in lane_stages(structure, structure.last, box) if own.parts == 1)
+    tilings = tile.BoxPlan(structure, box).tilings(128, [stage], padded=True)
+    unsplit = next(priced.tiling for priced in tilings if priced.tiling.splits == 1)
     program = replace(program, tasks=(replace(task, candidate=replace(task.candidate, recipe=unsplit)),))
     got = run_program(program, case, on_gpu)
     assert np.abs(got / want - 1).max() / np.finfo(dtype).eps <= most_roundings

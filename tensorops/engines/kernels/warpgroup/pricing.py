@@ -12,7 +12,7 @@ from ....core.units import ceil_div
 from ...costs import Terms
 from .moves import LINE_BYTES, Loader, Move
 from .product import SECTOR_BYTES, Method, Order, steps
-from .recipe import SPARING_BYTES, Layout, Recipe
+from .recipe import SPARING_BYTES, Recipe
 from .source import BAND
 
 # Real multiply-adds that one processor's matrix units do in a clock.
@@ -59,10 +59,10 @@ def _traffic(move: Move) -> Traffic:
     return Traffic(requests, lines, sectors, shortness, wasted)
 
 
-def _split_share(layout: Layout) -> float:
-    """Of the result's bytes, those in sectors that a tile fills only in part. Memory must read such a sector first."""
-    output, (_, rows, columns) = layout.problem.output, layout.result.indices
-    _, run_bytes = _stretch(output, (rows, layout.left.own), (columns, layout.loads[-1].own))
+def _split_share(result: Move) -> float:
+    """Of the result's bytes, those in sectors that a strip fills only in part. Memory must read such a sector first."""
+    output, (_, rows, columns) = result.tensors[0], result.indices
+    _, run_bytes = _stretch(output, (rows, result.own), (columns, result.terms))
     starts = (stride * output.itemsize for stride in output.strides if abs(stride) * output.itemsize >= run_bytes)
     return min(1, (SECTOR_BYTES - math.gcd(SECTOR_BYTES, run_bytes, *starts)) / run_bytes)
 
@@ -141,7 +141,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
     strips = rows / result.own * result_tiles * ceil_div(layout.loads[-1].own, result.terms)
     terms["memory.writes"] = written * byte
     terms["memory.short_writes"] = layout.tiles * strips * shortness * byte * 0.5
-    terms["memory.split_writes"] = written * byte * 4 * _split_share(layout)
+    terms["memory.split_writes"] = written * byte * 4 * _split_share(result)
     terms["cache.writes"] = per_tile * strips * sectors / _CACHE_BYTES_PER_CLOCK
     terms["cache.wasted_writes"] = layout.tiles * strips * wasted * byte
     terms[f"pipe.stores_{layout.groups}"] = per_tile * strips * sectors / 64
