@@ -5,10 +5,12 @@ from typing import Any
 
 from ....core.units import ceil_div, round_up
 from .sides import OUT, A, B, Sides, volume
+from .way import Way
 
 _LEAST_RUN_BYTES, _LONGEST_RUN_BYTES = 128, 8192
 # A tensor that is this many times smaller than the largest does not shape the boxes.
 _NEGLIGIBLE = 16
+_FEWEST_PANEL_COLUMNS = 36
 
 
 class Box:
@@ -82,14 +84,16 @@ class Box:
                 is_first = False
 
 
-def shared_out(sides: Sides, box: Sequence[int], jobs: int, run: Sequence[int]) -> tuple[int, ...]:
+def shared_out(sides: Sides, way: Way, jobs: int) -> tuple[int, ...]:
     """Halve the kept modes until there are so many boxes. No sum changes its order, and so no bit changes."""
-    sizes, extents, kept = list(box), sides.extents, sides.problem.kept
-    first = run[0] if run else None
+    sizes, extents, kept = list(way.box), sides.extents, sides.problem.kept
+    first = way.run[0] if way.run else None
 
     def spare(mode: int) -> float:
         """Cutting a batch costs nothing, and cutting a tensor's fastest mode costs most."""
         is_fastest = any(modes[:1] == [mode] for modes in sides.modes) or mode == first
+        if way.has_panels and mode in sides.columns:  # Each range of columns packs the panels again.
+            return sizes[mode] / _FEWEST_PANEL_COLUMNS
         return sizes[mode] / (3 * sides.lanes if is_fastest else 1 if mode in sides.batch else 4)
 
     while volume([ceil_div(extent, size) for extent, size in zip(extents, sizes)], kept) < jobs:

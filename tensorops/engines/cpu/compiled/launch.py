@@ -22,8 +22,8 @@ from .records import Place, program_bytes, step_words
 from .sides import Sides
 from .way import COPY, Way
 
-# With several jobs each, threads finish together even if some start late.
-_FEWEST_JOBS_PER_THREAD, _MOST_JOBS_PER_THREAD, _JOB_NANOSECONDS = 3, 10, 1e6
+# With several jobs each, threads finish together even if some start late. Smaller jobs would pack more often.
+_JOBS_PER_THREAD = 4
 # The allocator keeps smaller blocks than this for the next call, with their pages.
 _PAGE_BYTES, _FEWEST_PAGES = 2**21, 16
 
@@ -69,8 +69,7 @@ def step_launch(problem: Problem, way: Way, places: Sequence[tuple[int, int]], i
     """`places` are those of the problem's tensors among the addresses of a call with so many inputs."""
     sides, most = Sides(problem, way.vector_bytes, way.is_swapped), useful_threads(way.nanoseconds)
     if most > 1 and (threads := min(most, allowed_threads())) > 1:
-        each = min(max(_FEWEST_JOBS_PER_THREAD, way.nanoseconds / threads / _JOB_NANOSECONDS), _MOST_JOBS_PER_THREAD)
-        way = way._replace(box=shared_out(sides, way.box, int(each * threads) // way.parts, way.run))
+        way = way._replace(box=shared_out(sides, way, _JOBS_PER_THREAD * threads // way.parts))
     words, scratch_bytes = step_words(sides, way, sides.arranged([Place(*p) for p in places], Place(input_count + 2)))
     return _launch(problem, program_bytes([words], scratch_bytes), way.vector_bytes, most, scratch_bytes)
 
