@@ -14,6 +14,18 @@ from .common.launch import KernelLaunch
 from .common.printing import C_TYPES
 from .common.spec import KernelSpec
 
+# A search for tiles seldom beats its bound by more than this.
+_LUCKIEST_TILES = 1.75
+
+
+def _outclass_tiles(offers: list[Candidate], problem: Problem, target: Target) -> bool:
+    """Whether the search for tiles, which takes far the longest, is in vain, even under a limit on memory."""
+    frugal = [offer for offer in offers if warpgroup.is_frugal(offer.workspace_bytes, problem)]
+    if not frugal or not (bounds := tile.propose(problem, target, False)):
+        return False
+    best, best_frugal = (min(offer.seconds for offer in own) for own in (offers, frugal))
+    return max(best * _LUCKIEST_TILES, best_frugal) < bounds[0].seconds
+
 
 def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] | Declined:
     for dtype in (problem.dtype, *(tensor.dtype for tensor in problem.tensors)):
@@ -21,8 +33,10 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
             return Declined(f"GPUs have no {dtype}")
     candidates = [] if problem.stages else general.propose(problem, target)
     if not needs.unmet("tiled kernels", target) and 0 not in problem.extents:
-        candidates += (permute if problem.is_copy else tile).propose(problem, target, search)
-        candidates += warpgroup.propose(problem, target, search)
+        on_hopper = warpgroup.propose(problem, target, search)
+        if not (search and _outclass_tiles(on_hopper, problem, target)):
+            candidates += (permute if problem.is_copy else tile).propose(problem, target, search)
+        candidates += on_hopper
     if problem.indirect:  # The repeats would share the workspace.
         candidates = [candidate for candidate in candidates if not candidate.workspace_bytes]
     return candidates or Declined(needs.unmet("tiled kernels", target) or "the fused steps do not fit shared memory")

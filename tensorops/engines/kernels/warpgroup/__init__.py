@@ -65,6 +65,10 @@ def product_of(problem: Problem, target: Target) -> Product | None:
     return product if is_thick and max(rows, terms, problem.volume(product.batch)) < _MOST_INDEX else None
 
 
+def is_frugal(workspace_bytes: int, problem: Problem) -> bool:
+    return workspace_bytes < problem.bytes_moved / 16
+
+
 def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]:
     product = product_of(problem, target)
     if product is None:
@@ -73,7 +77,7 @@ def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]
         return [Candidate("kernels", "warpgroups", _bound(problem, product, target), None, 0, COMPILE_SECONDS)]
     found = search(problem, product, target)
     # The quickest that packs nothing is offered too, since a limit on memory may rule out the others.
-    frugal = [entry for entry in found if entry.recipe.workspace_bytes(problem) < problem.bytes_moved / 16][:1]
+    frugal = [entry for entry in found if is_frugal(entry.recipe.workspace_bytes(problem), problem)][:1]
     # The model errs alike on recipes with one shape of tile, so the clock gains more from other shapes.
     by_shape = {entry.recipe.layout.shape: entry for entry in reversed(found)}
     unlike = sorted(by_shape.values(), key=lambda entry: entry.seconds)
