@@ -109,6 +109,11 @@ def soft_max(*seconds: float, sharpness: float = 3.0) -> float:
     return sum(time**sharpness for time in seconds) ** (1 / sharpness)
 
 
+def uncached_share(problem: Problem, target: Target) -> float:
+    """Tensors that fit the L2 cache stay there from call to call, so fewer bytes come from memory."""
+    return min(1.0, 0.3 + problem.bytes_moved / (2 * target.cache_bytes))
+
+
 def multiply_adds(problem: Problem) -> float:
     """Real ones."""
     return problem.flops / 2 * (4 if dtypes.is_complex(problem.dtype) else 1)

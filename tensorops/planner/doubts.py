@@ -12,9 +12,11 @@ from .tree import Node
 
 # A rival must have a chance to save these shares of its step's time, and of the program's.
 _LEAST_OF_STEP, _LEAST_OF_PROGRAM = 0.25, 0.08
-# A step that takes at worst this many times as long as a copy of its bytes is worth no search and no compiling.
+# A step that takes at worst this many times as long as a copy of its bytes is worth only rivals that are nearly free.
 _NEAR_FLOOR = 1.55
-_OFFERS_OF_A_KIND = 4
+# Reading alone is quicker than copying, so a step may take this little of a copy's time.
+_LEAST_OF_FLOOR = 0.9
+_OFFERS_OF_A_KIND = 6
 
 
 class Rival(NamedTuple):
@@ -31,6 +33,13 @@ def _kind(pick: Pick) -> tuple[object, ...]:
     """The model errs alike on the picks of one kind."""
     offer = pick.route.candidate
     return offer.engine, offer.name.split()[0], pick.sources, len(pick.route.tasks) > 1
+
+
+def _is_nearly_free(pick: Pick, holder: Pick) -> bool:
+    """cuBLAS needs no compiling, and other kernels for the holder's own problem are compiled beside its kernel."""
+    (task, *others), held = pick.route.tasks, holder.route.tasks[holder.route.main]
+    is_alike = not others and task.problem == held.problem and task.candidate.engine == held.candidate.engine
+    return is_alike or all(task.candidate.engine == "cublas" for task in pick.route.tasks)
 
 
 class Doubts:
@@ -52,7 +61,8 @@ class Doubts:
     def _might_win(self, pick: Pick, node: Node) -> bool:
         holder, totals = self._chosen[node], self._totals
         at_best = sum(
-            max(self._floor(t), t.candidate.seconds / ENGINES[t.candidate.engine].doubt) for t in pick.route.tasks
+            max(_LEAST_OF_FLOOR * self._floor(task), task.candidate.seconds / ENGINES[task.candidate.engine].doubt)
+            for task in pick.route.tasks
         )
         fed, holder_fed = (sum(totals.get(source, 0.0) for source in one.sources) for one in (pick, holder))
         gain = _at_worst(holder) + holder_fed - at_best - fed
@@ -63,7 +73,7 @@ class Doubts:
         is_near_floor = _at_worst(holder) < _NEAR_FLOOR * self._floor(holder.route.tasks[holder.route.main])
         kinds = defaultdict(list)
         for pick in planning.picks(node):
-            is_affordable = not is_near_floor or all(task.candidate.engine == "cublas" for task in pick.route.tasks)
+            is_affordable = not is_near_floor or _is_nearly_free(pick, holder)
             if is_affordable and not pick.route.candidate.is_fallback and self._might_win(pick, node):
                 kinds[_kind(pick)].append(pick)
         for kind, alike in kinds.items():

@@ -33,18 +33,17 @@ def test_a_library_and_our_kernels_are_rivals_on_a_large_product():
     assert len({pick.route.name for pick in picks}) == len(picks) and not any(pick.has_bounds for pick in picks)
 
 
-def test_a_step_at_the_speed_of_memory_has_only_rivals_that_need_no_compiling():
-    assert not rivals_of(described("nij,njk->nik", [(3_000_000, 3, 3)] * 2, "float32"), H100)[2]
-    planning, chosen, rivals = rivals_of(described("bik,bkj->bij", [(10_000, 32, 32)] * 2, "float64"), H100)
-    picks = [chosen[planning.steps[0]], *(rival.changes[planning.steps[0]] for rival in rivals)]
-    assert [pick.route.candidate.engine for pick in picks] == ["kernels", "cublas"]
+def test_a_step_at_the_speed_of_memory_has_no_rivals_that_copy_or_need_cutensor():
+    planning, _, rivals = rivals_of(described("bik,bkj->bij", [(10_000, 32, 32)] * 2, "float64"), H100)
+    routes = [rival.changes[planning.steps[0]].route for rival in rivals]
+    assert {(route.form, route.candidate.engine) for route in routes} == {("direct", "kernels"), ("direct", "cublas")}
 
 
-def test_rival_tilings_differ_in_their_boxes():
+def test_rival_tilings_differ_in_their_boxes_or_in_whether_blocks_stay():
     shapes = [(20, 22, 19, 21), (23, 21, 18, 22)]
     planning, _, rivals = rivals_of(described("amji,cbkm->kjicba", shapes, "float32"), H100)
     offers = [rival.changes[planning.steps[0]].route.candidate for rival in rivals]
-    boxes = [offer.recipe.box for offer in offers if offer.name.startswith("tile")]
+    boxes = [(offer.recipe.box, offer.recipe.is_persistent) for offer in offers if offer.name.startswith("tile")]
     assert len(set(boxes)) == len(boxes) > 1
 
 

@@ -8,7 +8,7 @@ from ....core.formulas import pack, reciprocal
 from ....core.problem import Access, Problem, Scaling, packed
 from ....core.target import Target
 from ....core.units import ceil_div
-from ...base import Candidate
+from ...base import Candidate, uncached_share
 from ...costs import Terms, predict
 from ..common import printing
 from ..common.spec import OUTPUT, WORKSPACE, KernelSpec
@@ -138,7 +138,7 @@ def terms_of(problem: Problem, recipe: General, target: Target) -> Terms:
     waves = max(1.0, warps / (48 * target.processors))
     words = max(1, dtypes.ITEMSIZE[problem.dtype] // 4)
     return {
-        "memory.bytes": problem.bytes_moved / target.bytes_per_second,
+        "memory.bytes": problem.bytes_moved * uncached_share(problem, target) / target.bytes_per_second,
         "cache.sectors": loads * missing * 32 / target.bytes_per_second,
         "cache.lines": loads * sum(sectors) * clock,
         "issue.threads": warps * (30 + 4 * len(problem.kept)) * clock,

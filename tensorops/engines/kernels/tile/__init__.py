@@ -65,7 +65,7 @@ def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]
             tiling,
             tiling.workspace_bytes(problem),
             COMPILE_SECONDS,
-            likeness=tiling.box,
+            likeness=(tiling.box, tiling.is_persistent),
         )
         for variants in search(structure, *(_FUSED_EFFORT if len(structure.stages) > 2 else _EFFORT))
         for seconds, tiling in variants[:_OFFERS_PER_FINALIST]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ....core.problem import Problem, packed
 from ....core.units import ceil_div, round_up
-from ...base import soft_max
+from ...base import soft_max, uncached_share
 from ...costs import Terms, predict
 from .. import general
 from ..common import boxes
@@ -279,8 +279,7 @@ class BoxPlan:
             unit_moves = unit_jobs if is_output else tiling.blocks / target.processors if is_once else unit_rounds
             block_moves = block_jobs if is_output else starts if is_once else block_rounds
             seconds = nbytes / target.bytes_per_second
-            # Tensors that fit the L2 cache stay there from call to call, so fewer bytes come from memory.
-            uncached = seconds * min(1.0, 0.3 + problem.bytes_moved / (2 * target.cache_bytes))
+            uncached = seconds * uncached_share(problem, target)
             terms[f"memory.{side}s"] += uncached * (2 if is_output and problem.scaling.reads_out else 1)
             terms[f"memory.short_{side}s"] += uncached * 16 / max(run_bytes, 8)
             terms[f"memory.far_{side}s"] += uncached * 0.5 / math.sqrt(run_bytes)
