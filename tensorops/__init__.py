@@ -1,5 +1,7 @@
 """A fast einsum for NumPy, CuPy, PyTorch and JAX arrays, on NVIDIA GPUs and the CPU."""
 
+import sys as _sys
+
 from . import blas, distributed
 from .api.backend_names import abs, array, log10, max, reshape, stack, sum  # noqa: F401
 from .api.contraction import contract, plan
@@ -16,6 +18,10 @@ from .core.errors import LibraryError, TensorOpsError
 from .core.version import __version__
 from .cuda.device import device_count
 from .cuda.streams import Stream
+
+# Pickles from release b91bee3 look for our public classes in the modules that held them then.
+for _moved in ("descriptor", "verification", "builder.operation", "builder.plans", "builder.preference"):
+    _sys.modules[f"{__name__}.{_moved}"] = _sys.modules[__name__]
 
 __all__ = [
     "DeviceArray",

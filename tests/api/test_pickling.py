@@ -86,6 +86,20 @@ def test_a_stored_pickle_still_opens():
     np.testing.assert_array_equal(plan(x), x @ b @ c)
 
 
+def test_descriptors_and_other_values_that_the_first_release_pickled_still_open():
+    file = ROOT / "tests/stored/values_b91bee3.pickle"
+    # This process has not imported the package when it meets the first old name.
+    subprocess.run([sys.executable, "-c", "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))", file], check=True)
+    descriptor, operation, preference, step, verification = pickle.loads(file.read_bytes())
+    assert descriptor == to.TensorDescriptor("ij", (2, 3), "complex64", order="F").conj()
+    assert preference == to.PlanPreference(optimize="greedy", device="cpu")
+    assert isinstance(step, to.Step)
+    assert (step.subscripts, step.bytes_moved) == ("ij->ji", 96)
+    assert verification == to.Verification(1e-8, 1e-6)
+    a, b = np.arange(6, dtype="complex64").reshape(3, 2).T * 1j, np.arange(12, dtype="complex64").reshape(3, 4)
+    np.testing.assert_array_equal(operation.plan(preference)(a, b), (a.conj() @ b).T)
+
+
 def test_a_saved_module_runs_in_a_process_with_no_gpu(rng, device, tmp_path):
     torch = pytest.importorskip("torch")
     arrays = chain(rng)
