@@ -22,6 +22,8 @@ from .cuda.streams import Stream
 # Pickles from release b91bee3 look for our public classes in the modules that held them then.
 for _moved in ("descriptor", "verification", "builder.operation", "builder.plans", "builder.preference"):
     _sys.modules[f"{__name__}.{_moved}"] = _sys.modules[__name__]
+for _moved, _now in (("errors", "core.errors"), ("builder.cache", "calls.cache")):
+    _sys.modules[f"{__name__}.{_moved}"] = _sys.modules[f"{__name__}.{_now}"]
 
 __all__ = [
     "DeviceArray",

@@ -10,7 +10,10 @@ def _bar_type() -> Any:
     from tqdm import tqdm
 
     # tqdm's monitor is a thread, and it warns where none can be started. Our bars are updated often enough without.
-    return type("Bar", (tqdm,), {"monitor_interval": 0})
+    bar_type: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+    # tqdm's own lock is multiprocessing's, and making it fixes the program's start method.
+    bar_type.set_lock(threading.RLock())
+    return bar_type
 
 
 def progress_bar(doing: str, unit: str, total: int | None) -> Any:

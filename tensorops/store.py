@@ -8,23 +8,30 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from .core.errors import unless_the_system_refuses
+
 _LIMIT_BYTES = 256 * 2**20
 # Entries are spread over this many folders, so that a write need only scan one of them.
 _SHARDS = 16
 _DIGEST_BYTES = 32
 
 
-def directory() -> Path:
+def directory() -> Path | None:
+    """None for a user with no home, as in a container that is started with a bare number."""
     if chosen := os.environ.get("TENSOROPS_CACHE_DIR"):
         return Path(chosen)
     import platformdirs
 
-    return platformdirs.user_cache_path("tensorops")
+    try:
+        usual = platformdirs.user_cache_path("tensorops")
+    except RuntimeError:
+        return None
+    return usual if usual.is_absolute() else None
 
 
-def _path(section: str, key: str) -> Path:
-    name = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
-    return directory() / section / f"{int(name[:2], 16) % _SHARDS:x}" / name
+def _path(section: str, key: str) -> Path | None:
+    name, root = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest(), directory()
+    return root and root / section / f"{int(name[:2], 16) % _SHARDS:x}" / name
 
 
 def _digest(path: Path, content: bytes) -> bytes:
@@ -32,22 +39,20 @@ def _digest(path: Path, content: bytes) -> bytes:
 
 
 def read(section: str, key: str) -> bytes | None:
-    path = _path(section, key)
-    try:
+    if (path := _path(section, key)) is None:
+        return None
+    stored = b""
+    with unless_the_system_refuses():
         stored = path.read_bytes()
-    except OSError:
-        return None
-    content = stored[_DIGEST_BYTES:]
-    if stored[:_DIGEST_BYTES] != _digest(path, content):
-        return None
-    with contextlib.suppress(OSError):
         os.utime(path)  # Eviction takes the least recently used.
-    return content
+    content = stored[_DIGEST_BYTES:]
+    return content if stored[:_DIGEST_BYTES] == _digest(path, content) else None
 
 
 def write(section: str, key: str, content: bytes) -> None:
-    path = _path(section, key)
-    with contextlib.suppress(OSError):
+    if (path := _path(section, key)) is None:
+        return
+    with unless_the_system_refuses():
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         replace_file(path, _digest(path, content) + content)
         _evict(path.parent)

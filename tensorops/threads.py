@@ -4,12 +4,15 @@ concurrent.futures refuses work once the main thread has ended, and a process ma
 at shutdown from Python 3.12 on, or by its limits. Here the caller always takes part, and does whatever is left.
 """
 
+import os
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from .core.process_limits import own_cores
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -19,7 +22,13 @@ def try_to_start(work: Callable[[], Any], name: str) -> threading.Thread | None:
     """A running daemon thread, or None if the process can have no more."""
     if sys.is_finalizing():  # Python 3.11 would wait for ever for the thread to start.
         return None
-    thread = threading.Thread(target=work, name=name, daemon=True)
+
+    def work_on(cores: frozenset[int]) -> None:
+        if hasattr(os, "sched_setaffinity"):  # OpenMP may have pinned the caller, and a thread inherits that.
+            os.sched_setaffinity(0, cores)
+        work()
+
+    thread = threading.Thread(target=work_on, args=[own_cores()], name=name, daemon=True)
     try:
         thread.start()
     except RuntimeError:

@@ -30,6 +30,15 @@ def _order(order: Any) -> Any:
     return order.upper() if isinstance(order, str) and len(order) == 1 else order or "K"
 
 
+def _as_numpy_reads(subscripts: str, arrays: Sequence[Any]) -> str:
+    ranks = tuple([len(array.shape) if hasattr(array, "shape") else np.ndim(array) for array in arrays])
+    if is_dynamo_reading():
+        from .autograd import for_dynamo
+
+        return for_dynamo.as_numpy_reads(subscripts, ranks)
+    return notation.as_numpy_reads(subscripts, ranks)
+
+
 def einsum(
     *operands: Any, out: Any = None, dtype: Any = None, order: str = "K", casting: str = "safe", optimize: Any = False
 ) -> Any:
@@ -45,6 +54,8 @@ def einsum(
     else:
         subscripts, arrays = notation.split_arguments(first, arrays)
     notation.check_operand_count(len(arrays))
+    if isinstance(subscripts, str) and notation.may_have_two_readings(subscripts):
+        subscripts = _as_numpy_reads(subscripts, arrays)
     if not is_traced and handing_over.is_for_numpy_einsum(arrays, out, dtype):
         return handing_over.einsum(subscripts, arrays, out, dtype, order, casting, optimize)
     if (order := _order(order)) in ("K", "A"):

@@ -21,8 +21,9 @@ LOW_BITS = FULL_ALIGNMENT - 1
 Key = tuple[Any, ...]
 # Given a stream, makes a fresh array and tells its address.
 Maker = Callable[[int], tuple[Any, int]]
-# A function of a shape, strides and a type that makes a dense array on the current GPU, and the type to give it.
-Allocator = tuple[Callable[[tuple[int, ...], tuple[int, ...], Any], Any], Any]
+# A function of a shape, strides and a type that makes a dense array on the current GPU; the type to give it;
+# and what it raises when memory is short.
+Allocator = tuple[Callable[[tuple[int, ...], tuple[int, ...], Any], Any], Any, type[Exception]]
 
 
 class ArrayInfo(NamedTuple):
@@ -49,6 +50,7 @@ class ArrayAdapter:
     # Whether arrays are always ready on the current stream, and freed in its order.
     follows_current_stream = False
     c_order_only = False
+    why_read_only = "is not"
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         """An object that keeps the memory alive, the first element's address, and a key."""

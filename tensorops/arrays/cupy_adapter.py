@@ -51,7 +51,7 @@ class CuPyAdapter(ArrayAdapter):
         return make
 
     def allocator(self, dtype: str) -> Allocator:
-        return self._empty, dtypes.to_numpy(dtype)
+        return self._empty, dtypes.to_numpy(dtype), MemoryError
 
     def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
         data = self._cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)

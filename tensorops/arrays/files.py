@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ..core.errors import unless_the_system_refuses
 from ..core.layout import FULL_ALIGNMENT, Layout
 from .adapter import HOST, ArrayInfo, host_viewer
 from .stored import STORED
@@ -18,6 +19,7 @@ from .stored import STORED
 # A larger copy goes to a temporary file, since an array in a file may not fit memory or memory_limit.
 _PIECE_BYTES = 2**16
 _MOST_NESTED = 8
+_MAPS, _PAGES = "/proc/self/maps", "/proc/self/pagemap"
 _IS_PRESENT, _IS_IN_A_FILE = 1 << 63, 1 << 61  # in an entry of Linux's pagemap
 
 
@@ -42,7 +44,7 @@ class _Mapping(NamedTuple):
     offset: int
 
 
-_known: WeakKeyDictionary[mmap.mmap, list[_Mapping]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[mmap.mmap, list[_Mapping] | None] = WeakKeyDictionary()
 
 
 def _root(owner: Any) -> Any:
@@ -67,35 +69,33 @@ def may_lie_in_a_file(owner: Any) -> bool:
 def _is_anonymous(address: int) -> bool:
     """Whether the page is known to belong to no file, which is far quicker to learn than the list of mappings."""
     ctypes.string_at(address, 1)  # Only a page that has been touched has flags.
-    try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as pages:
-            entry = int.from_bytes(os.pread(pages.fileno(), 8, address // mmap.PAGESIZE * 8), sys.byteorder)
-    except OSError:
-        return False
-    return entry & (_IS_PRESENT | _IS_IN_A_FILE) == _IS_PRESENT
+    with unless_the_system_refuses(), open(_PAGES, "rb", buffering=0) as pages:
+        entry = int.from_bytes(os.pread(pages.fileno(), 8, address // mmap.PAGESIZE * 8), sys.byteorder)
+        return entry & (_IS_PRESENT | _IS_IN_A_FILE) == _IS_PRESENT
+    return False
 
 
-def _mappings() -> list[_Mapping]:
-    """Empty on a system other than Linux."""
-    try:
-        with open("/proc/self/maps", "rb") as listing:
-            rows = [line.split() for line in listing]
-    except OSError:
-        return []
-    spans = ((*row[0].split(b"-"), row[4], row[2]) for row in rows if row[4] != b"0")
-    return [_Mapping(int(start, 16), int(end, 16), int(inode), int(offset, 16)) for start, end, inode, offset in spans]
+def _mappings(low: int, high: int) -> list[_Mapping] | None:
+    """List the files that are mapped between two addresses. None on a system that does not tell."""
+    with unless_the_system_refuses(), open(_MAPS, "rb") as listing:
+        spans = ((*row[0].split(b"-"), row[4], row[2]) for row in map(bytes.split, listing) if row[4] != b"0")
+        every = (_Mapping(int(start, 16), int(end, 16), int(inode), int(at, 16)) for start, end, inode, at in spans)
+        return [mapping for mapping in every if mapping.start < high and low < mapping.end]
+    return None
 
 
 def _mapped_regions(owner: Any, low: int, high: int) -> list[_Region]:
     if low == high or not may_lie_in_a_file(owner):
         return []
     if isinstance(root := _root(owner), mmap.mmap):
-        if not any(known.start <= low < known.end for known in _known.get(root, ())):
+        if not any(known.start <= low < known.end for known in _known.get(root) or ()):
             start = np.frombuffer(root, np.uint8).ctypes.data
-            _known[root] = [m for m in _mappings() if m.start < start + len(root) and start < m.end]
+            _known[root] = _mappings(start, start + len(root))
         mappings = _known[root]
     else:
-        mappings = [] if _is_anonymous(low) else _mappings()
+        mappings = [] if _is_anonymous(low) else _mappings(low, high)
+    if mappings is None:
+        return [_Region(None)]
     origins = ((m, m.start - m.offset) for m in mappings if m.start < high and low < m.end)
     return [_Region(m.inode, max(low, m.start) - origin, min(high, m.end) - origin, origin) for m, origin in origins]
 

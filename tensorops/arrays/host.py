@@ -84,6 +84,9 @@ def unwrapped(value: Any) -> Any:
 
 
 def refuse_loss(value: Any) -> None:
+    if (xarray := sys.modules.get("xarray")) and isinstance(value, (xarray.DataArray, xarray.Variable)):
+        refuse_loss(value.data)
+        return
     if hasattr(value, "mask") and np.ma.is_masked(value):
         raise ArrayError("a masked array would lose its mask; pass array.filled(0)")
     # A unit on an array that NumPy treats as any other is only a note, which NumPy drops too.

@@ -1,11 +1,12 @@
 """PyTorch's tensors. The adapter is made when the first one is seen, so PyTorch is never imported first."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from itertools import accumulate, chain
-from operator import attrgetter
+from operator import attrgetter, ge
 from typing import Any
 
 import numpy as np
@@ -24,14 +25,31 @@ class TracedTensorError(ArrayError):
     """PyTorch is following this tensor, so a call that can must go through `autograd`."""
 
 
+# The end of a key: aligned, not conjugated, not negated, and writable.
+_PLAIN = 0, False, False, True
 _name_of = cache(dtypes.name_of)
 _UNTRACED_USES = "out=, beta, stream=, workspace=, constants, batches, or an Operation that is no contraction"
+
+
+def _span(tensor: Any) -> float:
+    """Count the elements from a tensor's first to its last. An empty tensor fits any storage."""
+    if not (count := tensor.numel()):
+        return -math.inf
+    if tensor.is_contiguous():
+        return count
+    return 1 + sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
+
+
+def _stored(tensor: Any) -> int:
+    """Count the elements from a tensor's first to the end of its storage. Sharded training frees that under views."""
+    return tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
 
 
 class TorchAdapter(ArrayAdapter):
     name = "PyTorch"
     rank = 4
     follows_current_stream = True
+    why_read_only = "is an inference tensor, and inference mode is off"
 
     def __init__(self) -> None:
         import torch
@@ -48,37 +66,52 @@ class TorchAdapter(ArrayAdapter):
                 "pass tensor.detach(), or call under torch.no_grad()"
             )
         try:
-            pointer = array.data_ptr()
-            dtype, device = array.dtype, array.get_device()
-            key = (
-                self,
-                array.shape,
-                array.is_contiguous() or array.stride(),
-                dtype,
-                device if device >= 0 and self._has_cuda else array.device,
-                pointer & LOW_BITS,
-                dtype.is_complex and array.is_conj(),
-                array.is_neg(),
-            )
+            pointer, key = self._address_and_key(array)
+            stored = _stored(array)
         except RuntimeError as error:
-            if self._internals.is_vectorised(array):
-                raise ArrayError("vectorize=True is not supported in forward mode; use torch.func") from None
-            error_type = TracedTensorError if self._internals.is_transformed(array) else ArrayError
-            raise error_type(f"only dense tensors with memory of their own can be read: {error}") from None
+            self._refuse_unreadable(array, error)
+            raise
         if not pointer and array.numel():
             if self._internals.is_all_zeros(array):  # Autograd's stand-in for a gradient of zeros.
-                return self.read(self._torch.zeros(array.shape, dtype=dtype, device=array.device))
+                return self.read(self._torch.zeros(array.shape, dtype=array.dtype, device=array.device))
             raise ArrayError(f"a {type(array).__name__} on device '{array.device}' has no memory to read")
+        if stored < _span(array):
+            raise ArrayError(f"a tensor of shape {tuple(array.shape)} reaches past its storage, which has been freed")
         if self._internals.may_have_tangents() and self._internals.is_forward_mode_enabled():
             self._refuse_tangent(array)
         return array, pointer, key
+
+    def _address_and_key(self, array: Any) -> tuple[int, Key]:
+        pointer, dtype, device = array.data_ptr(), array.dtype, array.get_device()
+        return pointer, (
+            self,
+            array.shape,
+            array.is_contiguous() or array.stride(),
+            dtype,
+            device if device >= 0 and self._has_cuda else array.device,
+            pointer & LOW_BITS,
+            dtype.is_complex and array.is_conj(),
+            array.is_neg(),
+            not array.is_inference() or self._torch.is_inference_mode_enabled(),
+        )
+
+    def _refuse_unreadable(self, array: Any, error: RuntimeError) -> None:
+        """Return if the tensor can be read after all, since the error then came from a signal's handler."""
+        with suppress(RuntimeError):
+            self._address_and_key(array)
+            array.untyped_storage()
+            return
+        if self._internals.is_vectorised(array):
+            raise ArrayError("vectorize=True is not supported in forward mode; use torch.func") from None
+        error_type = TracedTensorError if self._internals.is_transformed(array) else ArrayError
+        raise error_type(f"only dense tensors with memory of their own can be read: {error}") from None
 
     def outline(self, array: Any) -> tuple[int, ArrayInfo]:
         try:
             return super().outline(array.detach())
         except TracedTensorError:  # Under torch.func it has no address.
             device = array.get_device() if array.is_cuda else array.device
-            return id(array), self.describe((self, array.shape, array.stride(), array.dtype, device, 0, False, False))
+            return id(array), self.describe((self, array.shape, array.stride(), array.dtype, device, *_PLAIN))
 
     def _refuse_tangent(self, array: Any) -> None:
         if self._torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
@@ -87,7 +120,7 @@ class TorchAdapter(ArrayAdapter):
             )
 
     def describe(self, key: Key) -> ArrayInfo:
-        _, shape, strides, dtype, device, low_bits, conj, negated = key
+        _, shape, strides, dtype, device, low_bits, conj, negated, writable = key
         if not isinstance(device, int) and device.type != "cpu":
             raise ArrayError(f"a tensor is on device '{device}'; tensorops reads 'cpu' and 'cuda'")
         name = _name_of(dtype)
@@ -97,10 +130,10 @@ class TorchAdapter(ArrayAdapter):
         else:
             byte_strides = tuple([stride * itemsize for stride in strides])
         layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
-        return ArrayInfo(self, layout, device if isinstance(device, int) else HOST)
+        return ArrayInfo(self, layout, device if isinstance(device, int) else HOST, writable)
 
     def allocator(self, dtype: str) -> Allocator:
-        return self._internals.empty_on_gpu, getattr(self._torch, dtype, None)
+        return self._internals.empty_on_gpu, getattr(self._torch, dtype, None), self._torch.cuda.OutOfMemoryError
 
     def _empty_on_host(self, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
         return self._torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
@@ -142,7 +175,9 @@ class TorchAdapter(ArrayAdapter):
             and not (first.is_complex() and any(map(tensor.is_conj, arrays)))
             and not any(map(tensor.is_neg, arrays))
             and not self._internals.may_have_tangents()
+            and (self._torch.is_inference_mode_enabled() or not any(map(tensor.is_inference, arrays)))
             and all(pointers)
+            and all(map(ge, map(_stored, arrays), map(_span, arrays)))
         )
         if not is_plain:
             return super().read_column(arrays)
@@ -156,7 +191,7 @@ class TorchAdapter(ArrayAdapter):
             return super().column_keys(signature)
         _, ranks, extents, strides, dtype, device = signature
         axes = [slice(end - rank, end) for rank, end in zip(ranks, accumulate(ranks))]
-        return [(self, extents[own], strides is True or strides[own], dtype, device, 0, False, False) for own in axes]
+        return [(self, extents[own], strides is True or strides[own], dtype, device, *_PLAIN) for own in axes]
 
     def column_maker(self, layouts: Sequence[Layout], device: int) -> Callable[[int], tuple[list[Any], Any]]:
         """Parts of one allocation, cut in few calls: a tensor of its own would cost several times as much."""

@@ -52,7 +52,9 @@ class Compiler:
         if out is not None:
             self.specification.check_out(out.layout)
             if not out.writable:
-                raise ArrayError(f"out must be a writable array; this {out.adapter.name} one is not")
+                raise ArrayError(
+                    f"out must be a writable array; this {out.adapter.name} one {out.adapter.why_read_only}"
+                )
 
     def request(
         self, inputs: Sequence[ArrayInfo], out: ArrayInfo | None, device: int, scaling: Scaling, overlaps: bool = False

@@ -1,6 +1,7 @@
 """Processes that share the searches of one large plan, and end with it."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -23,7 +24,7 @@ class _Processes(Searchers):
 
     def __init__(self) -> None:
         self._waiting: SimpleQueue[tuple[dict[int, Any], int, Callable[[], Any]] | None] = SimpleQueue()
-        self._answered = threading.Condition()
+        self._answered: SimpleQueue[None] = SimpleQueue()
         self._crew: list[tuple[threading.Thread, Any]] = []
 
     def expect(self, count: int) -> None:
@@ -41,8 +42,7 @@ class _Processes(Searchers):
             worker.ask(int)  # It takes no job until it has started.
             for answers, number, job in iter(self._waiting.get, None):
                 answers[number] = worker.ask(job)
-                with self._answered:
-                    self._answered.notify()
+                self._answered.put(None)
         worker.close()
 
     def run(self, jobs: Sequence[Callable[[], Any]], advance: Callable[[], Any] = int) -> list[Any]:
@@ -56,8 +56,10 @@ class _Processes(Searchers):
                 while reported < len(answers):  # The processes' answers count too.
                     advance()
                     reported += 1
-        with self._answered:
-            self._answered.wait_for(lambda: len(answers) == len(jobs), _PATIENCE_SECONDS)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        with suppress(Empty):
+            while len(answers) < len(jobs):
+                self._answered.get(timeout=max(0.0, deadline - time.monotonic()))
         return [answers[number] if number in answers else job() for number, job in enumerate(jobs)]
 
     def close(self) -> None:

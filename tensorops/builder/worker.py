@@ -1,12 +1,17 @@
 """The background process: a fresh Python that never touches a GPU, and never imports the user's `__main__`."""
 
+import glob
+import inspect
+import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.machinery import ModuleSpec
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -17,14 +22,50 @@ from ..core.process_limits import usable_cores
 _NICENESS = 19
 # A process is replaced after so many jobs, which bounds what its caches and the compiler hold.
 _MOST_JOBS = 200
+# The process takes each module from where the program took it, and any other from what is installed.
 _START = f"""
-import os, sys
+import json, os, sys
+from importlib.machinery import PathFinder
 os.nice({_NICENESS})
-sys.path[:] = sys.argv[2:]
+folders, more = json.loads(sys.argv[2])
+class AsInTheProgram:
+    def find_spec(name, path=None, target=None):
+        return PathFinder.find_spec(name, [folders[name]]) if name in folders else None
+sys.meta_path.insert(0, AsInTheProgram)
+sys.path += more
 from {__name__} import serve
 serve(int(sys.argv[1]))
 """
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
+_FLAGS = {"isolated": "-I", "ignore_environment": "-E", "no_user_site": "-s", "no_site": "-S"}
+
+
+def _module_folders() -> dict[str, str]:
+    """Find the folder of each top-level module that the program has imported. No lazy module is woken by this."""
+    folders = {}
+    for name, module in sys.modules.copy().items():
+        spec = inspect.getattr_static(module, "__spec__", None) if "." not in name else None
+        if isinstance(spec, ModuleSpec) and spec.name == name and spec.has_location and spec.origin:
+            is_package = spec.submodule_search_locations is not None
+            folders[name] = os.path.dirname(os.path.dirname(spec.origin) if is_package else spec.origin)
+    return folders
+
+
+def _library_folders() -> list[str]:
+    """List the folders of the program's path that packages are installed in. The others hold the user's own files."""
+    folders = (entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry))
+    return [folder for folder in folders if next(glob.iglob("*.dist-info", root_dir=folder), None)]
+
+
+def _command(descriptor: int) -> list[str]:
+    flags = [flag for name, flag in _FLAGS.items() if getattr(sys.flags, name)] + ["-B"] * sys.dont_write_bytecode
+    places = json.dumps([_module_folders(), _library_folders()])
+    return [sys.executable, *flags, "-P", "-c", _START, str(descriptor), places]
+
+
+def _environment() -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return inherited | dict.fromkeys(_ONE_THREAD, "1") | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def take_seat() -> IO[bytes] | None:
@@ -44,7 +85,7 @@ def take_seat() -> IO[bytes] | None:
 
 
 class Worker:
-    """The caller's end. The process starts when it is first asked, and again if it has died."""
+    """The caller's end, for one helper thread. The process starts when it is first asked, and again if it has died."""
 
     def __init__(self, seat: IO[bytes] | None) -> None:
         self._seat, self._jobs = seat, 0
@@ -52,11 +93,13 @@ class Worker:
         self._pipe: Any = None
 
     def _start(self) -> None:
+        # Writing to a process that has died must not end a program that has restored SIGPIPE's default action.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         self._pipe, far_end = Pipe()
         with far_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(far_end.fileno()), *map(str, sys.path)],
-                env=os.environ | dict.fromkeys(_ONE_THREAD, "1") | {"CUDA_VISIBLE_DEVICES": ""},
+                _command(far_end.fileno()),
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -41,8 +41,9 @@ def _introduce(framework: str) -> None:
     else:
         private, exchange = internals(), getattr(module.Tensor, "__dlpack_c_exchange_api__", None)
         watchers = private.dispatch_modes, private.is_tracing, private.is_transforming, private.may_have_tangents
-        settings = private.is_deterministic, module.is_grad_enabled, private.is_autocasting, private.autocast_state
-        call_path.know_torch(module.Tensor, module.nn.Parameter, exchange, *settings, watchers)
+        settings = private.is_deterministic, module.is_grad_enabled, module.is_inference_mode_enabled
+        autocast = private.is_autocasting, private.autocast_state
+        call_path.know_torch(module.Tensor, module.nn.Parameter, exchange, *settings, *autocast, watchers)
 
 
 def key_of(front: Any, operands: Sequence[Any], out: Any, is_exact: bool, ignores_autocast: bool = True) -> Any:

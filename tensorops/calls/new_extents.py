@@ -30,7 +30,8 @@ def in_formulas(recipe: Recipe, arrays: Sequence[ArrayInfo], sheet: Worksheet) -
         # This leaves the guards that keep other structures out.
         if look_of(array._replace(layout=layouts[-1])) != look:
             return None
-    return recipe.bind(layouts)
+    bound = recipe.bind(layouts)
+    return bound if sheet.fits_words else None
 
 
 def take_up(front: Any, operands: Sequence[Any], arrays: Sequence[ArrayInfo], recipe: Recipe) -> bool:

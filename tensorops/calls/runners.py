@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..arrays import DEVICE_ARRAY, HOST, NUMPY, STORED, ArrayInfo, files, transfer
+from ..arrays.torch_adapter import TorchAdapter
 from ..builder.placement import home_of, leading_adapter
 from ..core.exponents import EXPONENT
 from ..core.problem import Scaling
 from ..cuda import lifetimes, memory, streams
 from ..cuda.device import get_device
 from ..runtime.linking import Executable
+from ..thread_limits import is_on_tensors
 from .scalars import BorrowedArray
 from .stream_order import on_stream
 
@@ -107,7 +109,11 @@ class CpuRunner(Runner):
         address = 0
         if self._make_scratch is not None:
             _scratch, address = borrowed[:2] if borrowed and self._usable(borrowed) else self._make_scratch(0)
-        self.executable.run(pointers, address, 0, alpha, beta)
+        before = is_on_tensors.set(isinstance(self._lead, TorchAdapter))
+        try:
+            self.executable.run(pointers, address, 0, alpha, beta)
+        finally:
+            is_on_tensors.reset(before)
 
     def _run_on_mirrors(
         self,

@@ -55,7 +55,7 @@ class TieredBinding(Binding):
     _seconds = 0.0  # roughly what a plan might save on one call
     _awaited: Recipe | None = None  # its kernels are being compiled
     _successor: Successor | None = None
-    _asked: tuple[int, bool] | None = None  # the device and the effort of the latest plan
+    _answered: tuple[int, bool] | None = None  # the device and the effort of the latest plan that came
     _job: background.Job | None = None
     _challenger: Challenger | None = None
     _trial: Trial | None = None
@@ -100,11 +100,9 @@ class TieredBinding(Binding):
     def _launch(self, stream: Any, arguments: tuple[Any, ...]) -> Any:
         if self.calls < self._review_at or self.runner.is_capturing(stream):
             return self.runner.run(*arguments)
-        if _reviewing.acquire(blocking=False):
-            try:
+        if not _reviewing.locked():  # Only `with` is sure to release a lock after an interrupt.
+            with _reviewing:
                 self._review()
-            finally:
-                _reviewing.release()
         if (trial := self._trial) is None:
             return self.runner.run(*arguments)
         try:
@@ -172,13 +170,13 @@ class TieredBinding(Binding):
         if not is_hot or spent < min(_LONG_SECONDS, _LEAST_SHARE * (time.monotonic() - self._born)):
             return
         wanted = self.runner.device if is_on_gpu else self.fitting.device(calls), spent >= _THOROUGH_SECONDS
-        if wanted != self._asked:
-            self._asked, self._last_seen, me = wanted, time.monotonic(), weakref.ref(self)
+        if wanted != self._answered:
+            self._last_seen, me = time.monotonic(), weakref.ref(self)
             self._job = background.submit(partial(_specialise, me, *wanted), partial(_weigh, me))
 
-    def offer(self, challenger: Challenger | None) -> None:
-        """From the background's thread."""
-        self._challenger = challenger
+    def offer(self, challenger: Challenger | None, wanted: tuple[int, bool]) -> None:
+        """The background's thread calls this."""
+        self._challenger, self._answered = challenger, wanted
         self._review_in(0)
 
     def worth(self) -> float:
@@ -188,7 +186,6 @@ class TieredBinding(Binding):
         self._last_seen = time.monotonic() if calls else self._last_seen
         if not self.is_retired and time.monotonic() - self._last_seen < _STALE_SECONDS:
             return self._worth
-        self._asked = None
         self._review_in(1)
         return -1.0
 
@@ -200,4 +197,5 @@ def _weigh(reference: "weakref.ref[TieredBinding]") -> float:
 
 def _specialise(reference: "weakref.ref[TieredBinding]", device: int, is_thorough: bool, ask: background.Ask) -> None:
     if binding := reference():
-        binding.offer(ahead.challenger(binding.fitting, binding.runner.executable, device, is_thorough, ask))
+        challenger = ahead.challenger(binding.fitting, binding.runner.executable, device, is_thorough, ask)
+        binding.offer(challenger, (device, is_thorough))

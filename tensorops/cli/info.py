@@ -1,6 +1,7 @@
 """What is installed, and what is missing."""
 
 import platform
+import sys
 
 from .. import native, store
 from ..core import needs
@@ -14,9 +15,21 @@ from ..cuda.device import driver_only, get_device, survey
 from ..engines.cpu.compiled.types import widest_vector_bytes
 
 _FRAMEWORKS = ("numpy", "opt_einsum", "torch", "cupy-cuda13x", "cupy-cuda12x", "jax")
-_BUILT = "compiled call path: in use"
-_NOT_BUILT = "compiled call path: not built, so small calls are slower; install a C compiler, and tensorops again"
-_NO_LOOPS = "compiled CPU loops: not built, so NumPy does the CPU's work; install a C compiler, and tensorops again"
+
+
+def _why_not_built() -> str:
+    if native.IS_FREE_THREADED:
+        return "the extensions need a Python with the GIL"
+    if sys.platform == "win32":
+        return "the extensions do not build on Windows, but they do in WSL"
+    return "install a C compiler, and tensorops again"
+
+
+def _extensions() -> list[str]:
+    path = "in use" if native.call_path else f"not built, so small calls are slower; {_why_not_built()}"
+    loops = f"not built, so NumPy does the CPU's work; {_why_not_built()}"
+    loops = f"in use, on {8 * widest_vector_bytes()}-bit vectors" if native.cpu_loops else loops
+    return [f"compiled call path: {path}", f"compiled CPU loops: {loops}"]
 
 
 def _lacks(target: Target) -> list[str]:
@@ -39,10 +52,7 @@ def info() -> list[str]:
     installed = [f"{name} {found.version}" for name in _FRAMEWORKS for found in metadata.distributions(name=name)]
     lines = [f"tensorops {__version__} on Python {platform.python_version()}", ", ".join(installed)]
     lines.append(f"CPU: {usable_cores()} core(s) and {format_bytes(free_host_bytes())} of free memory may be used")
-    lines.append(_BUILT if native.call_path else _NOT_BUILT)
-    lines.append(
-        f"compiled CPU loops: in use, on {8 * widest_vector_bytes()}-bit vectors" if native.cpu_loops else _NO_LOOPS
-    )
+    lines += _extensions()
     (count, reason), machine = survey(), driver_only()
     if machine.driver:
         lines.append(f"driver for CUDA {needs.show(machine.driver)}")
@@ -52,4 +62,5 @@ def info() -> list[str]:
     for index in range(count):
         lines += _gpu(index, lacking)
     lines += [f"{name} {version}" for key, name in libraries.NAMES.items() if (version := libraries.version(key))]
-    return [*lines, *(lack for lack in lacking if lack != reason), f"cache: {store.directory()}"]
+    cache = store.directory() or "none, since there is no home directory; set TENSOROPS_CACHE_DIR"
+    return [*lines, *(lack for lack in lacking if lack != reason), f"cache: {cache}"]

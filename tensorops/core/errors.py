@@ -1,5 +1,8 @@
 """Every error derives from TensorOpsError and from the built-in that NumPy would raise."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TensorOpsError(Exception):
     """The base of all errors that tensorops raises."""
@@ -54,3 +57,13 @@ class LibraryError(TensorOpsError, RuntimeError):
 
     def __str__(self) -> str:
         return f"{self.library} failed with {self.status}" + (f": {self.detail}" if self.detail else "")
+
+
+@contextmanager
+def unless_the_system_refuses() -> Iterator[None]:
+    """Suppress the OSError of a system call. One with no errno is passed on: a signal's handler has raised it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise

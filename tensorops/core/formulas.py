@@ -39,6 +39,10 @@ class Worksheet:
             self.registers.append(value)
         return register
 
+    @property
+    def fits_words(self) -> bool:
+        return all(-(2**63) <= value < 2**63 for value in self.registers)
+
     def as_words(self) -> tuple[bytes, bytes]:
         """The registers, and the lines."""
         lines = [word for line, result in self._lines.items() for word in (*line, result)]

@@ -114,10 +114,10 @@ def parse(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> tuple[tupl
         raise SubscriptError(
             f"the subscripts have {len(subscripts):,} characters, past the limit of {MAX_CHARACTERS:,}"
         )
+    has_words = _SPACED_WORDS.search(subscripts)
     try:
-        return _fit(*_read_string(subscripts, _read_term), shapes)
+        in_letters = _fit(*_read_string(subscripts, _read_term), shapes)
     except SubscriptError as as_letters:
-        has_words = _SPACED_WORDS.search(subscripts)
         if has_words and "->" not in subscripts:
             raise SubscriptError(
                 f"{as_letters}; if the words are names of modes, they need '->' and an output"
@@ -129,6 +129,42 @@ def parse(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> tuple[tupl
             return _fit(*_read_string(subscripts, _read_names), shapes)
         except SubscriptError as as_names:
             raise (as_names if has_words else as_letters) from None
+    if has_words and may_have_two_readings(subscripts):
+        _refuse_second_reading(subscripts, shapes, in_letters)
+    return in_letters
+
+
+def may_have_two_readings(subscripts: Subscripts) -> bool:
+    """Only an ellipsis can take up the axes that a word has fewer than its letters."""
+    return isinstance(subscripts, str) and "..." in subscripts and " " in subscripts and "->" in subscripts
+
+
+def _refuse_second_reading(text: str, shapes: Sequence[Sequence[int]], in_letters: tuple[Sequence[Term], Term]) -> None:
+    try:
+        in_words = _fit(*_read_string(text, _read_names), shapes)
+    except SubscriptError:
+        return
+    if numbered(*in_words) != numbered(*in_letters):
+        word = next(mode for term in in_words[0] for mode in map(str, term) if len(mode) > 1 and mode.isidentifier())
+        raise SubscriptError(
+            f"in {text!r:.80}, {word!r:.40} may be one axis or {len(word)}, and the results differ; for one axis, "
+            f"write a single letter or a name such as '{word:.40}_'; for {len(word)}, remove the spaces"
+        )
+
+
+def as_numpy_reads(text: str, ranks: Sequence[int]) -> str:
+    """Drop the spaces if the letters fit these ranks, so that no word can be read in them."""
+    try:
+        _fit(*_read_string(text, _read_term), [(1,) * rank for rank in ranks])
+    except SubscriptError:
+        return text
+    return text.replace(" ", "")
+
+
+def numbered(terms: Sequence[Term], output: Term) -> tuple[list[tuple[int, ...]], tuple[int, ...], int]:
+    """Give the terms and the output with numbers for modes, and how many modes there are."""
+    number = {mode: n for n, mode in enumerate(dict.fromkeys(mode for term in terms for mode in term))}
+    return [tuple([number[mode] for mode in term]) for term in terms], tuple([number[m] for m in output]), len(number)
 
 
 def _fit(

@@ -1,11 +1,15 @@
 """The cores and the memory that this process may use, which in a container are less than the machine's."""
 
+import ctypes
 import math
 import os
 import sys
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
+from .errors import unless_the_system_refuses
+
+_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 _MEMBERSHIPS, _GROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
 # The files that hold a group's limit and its use, and the prefix of its statistics, in cgroup v2 and in v1.
 _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
@@ -13,11 +17,9 @@ _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes",
 
 def _text(*path: str) -> str:
     """Empty where the system has no such file."""
-    try:
-        with open(os.path.join(*path), encoding="utf-8", errors="surrogateescape") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
+    with unless_the_system_refuses(), open(os.path.join(*path), encoding="utf-8", errors="surrogateescape") as file:
+        return file.read().strip()
+    return ""
 
 
 def _groups(controller: str) -> Iterator[str]:
@@ -40,9 +42,30 @@ def _core_quota() -> float:
     return min(quotas)
 
 
+@lru_cache(1)
+def _with_openmp_places(affinity: frozenset[int]) -> frozenset[int]:
+    """An OpenMP that binds its threads pins the main one to the first of its places. The others are ours too."""
+    from threadpoolctl import ThreadpoolController
+
+    cores = set(affinity)
+    for runtime in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        for place in range(runtime.dynlib.omp_get_num_places()):
+            members = (ctypes.c_int * runtime.dynlib.omp_get_place_num_procs(place))()
+            runtime.dynlib.omp_get_place_proc_ids(place, members)
+            cores.update(members)
+    return frozenset(cores)
+
+
+def own_cores() -> frozenset[int]:
+    """The numbers of the cores on which threads that work for the calling one may run."""
+    if not hasattr(os, "sched_getaffinity"):
+        return frozenset(range(os.cpu_count() or 1))
+    affinity = frozenset(os.sched_getaffinity(0))
+    return _with_openmp_places(affinity) if any(map(os.environ.get, _BINDING_VARIABLES)) else affinity
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(min(cores, _core_quota()))
+    return int(min(len(own_cores()), _core_quota()))
 
 
 def _room_in_groups() -> Iterator[int]:

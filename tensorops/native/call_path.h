@@ -6,6 +6,9 @@
 #include <Python.h>
 #include <stdbool.h>
 
+// In some releases' headers this macro takes no reference, and a build with those would crash Python 3.11.
+#undef Py_RETURN_NONE
+
 #include "foreign.h"
 
 // A call has one room for each ROOM_ARRAYS operands, with space for so many bytes of its look and so many numbers.
@@ -24,7 +27,8 @@ typedef struct {
 } Call;
 
 bool intern_names(void);
-// False if the call is not for this path. It leaves no exception set. Either way, end_call must follow.
+// False if the call is not for this path. An exception is then set if Python code has raised one, as a signal's
+// handler may. Either way, end_call must follow.
 bool read_call(Call *call, PyObject *operands, PyObject *out, bool ignores_autocast);
 void end_call(Call *call);
 // Of a PyTorch or CuPy array. False with an exception set if it has none.

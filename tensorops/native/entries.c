@@ -106,12 +106,18 @@ static PyObject *tuple_of(const int64_t *numbers, Py_ssize_t count) {
     return tuple;
 }
 
-// An allocator is a function of a shape, strides and a type, paired with that type.
+// An allocator is a function of a shape, strides and a type; that type; and the error for too little memory.
+// After that error it gives None, and Python finds a way that needs less, or says why not.
 static PyObject *allocate(PyObject *allocator, const int64_t *extents_then_strides, Py_ssize_t rank, uintptr_t *address) {
     PyObject *shape = tuple_of(extents_then_strides, rank), *strides = shape ? tuple_of(extents_then_strides + rank, rank) : NULL;
     PyObject *type = strides ? PyTuple_GetItem(allocator, 1) : NULL;
     PyObject *array = type ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(allocator, 0), shape, strides, type, NULL) : NULL;
     if (array && !read_address(array, address)) Py_CLEAR(array);
+    PyObject *shortage = array || !type ? NULL : PyTuple_GetItem(allocator, 2);
+    if (shortage && PyErr_ExceptionMatches(shortage)) {
+        PyErr_Clear();
+        array = Py_NewRef(Py_None);
+    }
     Py_XDECREF(shape);
     Py_XDECREF(strides);
     return array;
@@ -134,17 +140,15 @@ static bool is_ordinary(const Entry *entry, const Script *script, const Call *ca
 static PyObject *launch_on(const Entry *entry, const Script *script, Call *call, PyObject *out, PyObject *stream_number) {
     void *stream = PyLong_AsVoidPtr(stream_number);
     if (PyErr_Occurred()) return NULL;
-    if (!is_ordinary(entry, script, call, out, stream)) Py_RETURN_NONE;
+    if (!is_ordinary(entry, script, call, out, stream)) return Py_NewRef(Py_None);
     uintptr_t *destination = &call->addresses[call->operand_count], *address = destination + 1;
     const int64_t bytes[] = {script->workspace_bytes, 1};
     *address = 0;
-    PyObject *workspace = bytes[0] ? allocate(entry->make_workspace, bytes, 1, address) : Py_NewRef(Py_None), *result = NULL;
-    if (workspace) result = out != Py_None ? Py_NewRef(out) : allocate(entry->make_result, script->rest, script->rank, destination);
+    PyObject *workspace = bytes[0] ? allocate(entry->make_workspace, bytes, 1, address) : PyTuple_New(0);
+    if (!workspace || workspace == Py_None) return workspace;
+    PyObject *result = out != Py_None ? Py_NewRef(out) : allocate(entry->make_result, script->rest, script->rank, destination);
     const Words records = records_of(script, entry->script.count);
-    if (!result && PyErr_ExceptionMatches(PyExc_Exception)) {  // Python finds a way that needs less, or says why not.
-        PyErr_Clear();
-        result = Py_NewRef(Py_None);
-    } else if (result && !run_records(records, entry->functions, call->addresses, call->operand_count + 2, stream)) {
+    if (result && result != Py_None && !run_records(records, entry->functions, call->addresses, call->operand_count + 2, stream)) {
         Py_CLEAR(result);
     } else if (result && out != Py_None) {
         PyObject *answer = PyObject_CallFunctionObjArgs(entry->note_written, out, out, stream_number, NULL);
@@ -193,7 +197,7 @@ static PyObject *launch_by_formulas(Entry *entry, Call *call, PyObject *out, boo
 
 PyObject *run_entry(PyObject *self, Call *call, PyObject *operands, PyObject *out, bool only_asks) {
     Entry *entry = (Entry *)self;
-    if (entry->calls >= entry->limit) Py_RETURN_NONE;
+    if (entry->calls >= entry->limit) return Py_NewRef(Py_None);
     PyObject *result = entry->formulas.registers.count ? launch_by_formulas(entry, call, out, only_asks)
                        : only_asks                     ? Py_NewRef(Py_None)
                        : entry->function               ? PyObject_CallObject(entry->function, operands)

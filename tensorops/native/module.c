@@ -4,6 +4,9 @@
 
 #include <string.h>
 
+// What to give for a call that could not be read.
+static PyObject *unless_raised(PyObject *answer) { return PyErr_Occurred() ? NULL : Py_NewRef(answer); }
+
 static PyObject *key_of(Call *call, PyObject *front, bool is_exact) {
     const Py_ssize_t more = is_exact ? call->number_count * (Py_ssize_t)sizeof(int64_t) + 1 : 0;
     if (is_exact) memcpy(call->look + call->look_bytes, call->numbers, (size_t)more - 1);
@@ -20,7 +23,7 @@ static PyObject *key(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     if (count != 5) return PyErr_Format(PyExc_TypeError, "key takes five arguments");
     const bool is_exact = arguments[4] == Py_True;
     const bool has_key = read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True) && (!is_exact || call.is_launchable);
-    PyObject *found = has_key ? key_of(&call, arguments[0], is_exact) : Py_NewRef(Py_None);
+    PyObject *found = has_key ? key_of(&call, arguments[0], is_exact) : unless_raised(Py_None);
     end_call(&call);
     return found;
 }
@@ -30,7 +33,7 @@ static PyObject *numbers(PyObject *Py_UNUSED(module), PyObject *operands) {
     Call call;
     PyObject *found = read_call(&call, operands, Py_None, true) && call.is_launchable
                           ? PyBytes_FromStringAndSize((const char *)call.numbers, call.number_count * (Py_ssize_t)sizeof(int64_t))
-                          : Py_NewRef(Py_None);
+                          : unless_raised(Py_None);
     end_call(&call);
     return found;
 }
@@ -57,7 +60,7 @@ static PyObject *look_up(PyObject *const *arguments, Py_ssize_t count, bool only
     Call call;
     if (count != 5 || !PyDict_Check(arguments[4])) return PyErr_Format(PyExc_TypeError, "the fifth argument must be a table");
     const bool is_read = read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True);
-    PyObject *result = is_read && call.is_launchable ? run_under(&call, arguments, true, only_asks) : Py_NewRef(Py_NotImplemented);
+    PyObject *result = is_read && call.is_launchable ? run_under(&call, arguments, true, only_asks) : unless_raised(Py_NotImplemented);
     if (is_read && result == Py_NotImplemented) {
         Py_DECREF(result);
         result = run_under(&call, arguments, false, only_asks);
@@ -71,7 +74,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     PyObject *result = look_up(arguments, count, false);
     if (result != Py_NotImplemented) return result;
     Py_DECREF(result);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *has_entry(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {

@@ -9,15 +9,20 @@ enum { FEWEST_TO_SHARE = 4, LOW_ADDRESS_BITS = 15 };
 
 static struct { PyObject *type; Py_ssize_t most_elements; } numpy;
 static struct {
-    PyObject *type, *parameter_type, *capsule, *is_deterministic, *is_grad_enabled, *is_autocasting, *autocast_state, *watchers;
+    PyObject *type, *parameter_type, *capsule, *is_deterministic, *is_grad_enabled, *is_inference_mode, *is_autocasting, *autocast_state,
+        *watchers;
     const ExchangeTable *exchange;
 } torch;
 static PyObject *cupy_type;
-static struct { PyObject *torch, *requires_grad, *is_neg, *is_conj, *data, *ptr, *device_id, *shape, *strides, *dtype, *num; } names;
+static struct {
+    PyObject *torch, *requires_grad, *is_neg, *is_conj, *is_inference, *untyped_storage, *nbytes, *storage_offset;
+    PyObject *data, *ptr, *device_id, *shape, *strides, *dtype, *num;
+} names;
 
 bool intern_names(void) {
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
-    return INTERN(torch) && INTERN(requires_grad) && INTERN(is_neg) && INTERN(is_conj) && INTERN(data) && INTERN(ptr) &&
+    return INTERN(torch) && INTERN(requires_grad) && INTERN(is_neg) && INTERN(is_conj) && INTERN(is_inference) &&
+           INTERN(untyped_storage) && INTERN(nbytes) && INTERN(storage_offset) && INTERN(data) && INTERN(ptr) &&
            INTERN(device_id) && INTERN(shape) && INTERN(strides) && INTERN(dtype) && INTERN(num);
 }
 
@@ -31,18 +36,19 @@ PyObject *know_numpy(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *type;
     if (!PyArg_ParseTuple(arguments, "On", &type, &numpy.most_elements)) return NULL;
     keep(&numpy.type, type);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 PyObject *know_cupy(PyObject *Py_UNUSED(module), PyObject *type) {
     keep(&cupy_type, type);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 PyObject *know_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *type, *parameter_type, *capsule, *is_deterministic, *is_grad_enabled, *is_autocasting, *autocast_state, *watchers;
-    if (!PyArg_ParseTuple(arguments, "OOOOOOOO!", &type, &parameter_type, &capsule, &is_deterministic, &is_grad_enabled,
-                          &is_autocasting, &autocast_state, &PyTuple_Type, &watchers))
+    PyObject *type, *parameter_type, *capsule, *is_deterministic, *is_grad_enabled, *is_inference_mode, *is_autocasting, *autocast_state,
+        *watchers;
+    if (!PyArg_ParseTuple(arguments, "OOOOOOOOO!", &type, &parameter_type, &capsule, &is_deterministic, &is_grad_enabled,
+                          &is_inference_mode, &is_autocasting, &autocast_state, &PyTuple_Type, &watchers))
         return NULL;
     const ExchangeTable *exchange = NULL;
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -50,6 +56,7 @@ PyObject *know_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
     keep(&torch.capsule, capsule);
     keep(&torch.is_deterministic, is_deterministic);
     keep(&torch.is_grad_enabled, is_grad_enabled);
+    keep(&torch.is_inference_mode, is_inference_mode);
     keep(&torch.is_autocasting, is_autocasting);
     keep(&torch.autocast_state, autocast_state);
     keep(&torch.watchers, watchers);
@@ -84,10 +91,20 @@ static int64_t number_of(PyObject *value) {
     return number;
 }
 
+// For an error that no Python code has raised. The dispatcher meets the same trouble, and says what it is.
+static bool left_to_python(void) {
+    PyErr_Clear();
+    return false;
+}
+
+static PyObject *ask(PyObject *object, PyObject *method) {
+    return PyErr_Occurred() ? NULL : PyObject_CallMethodObjArgs(object, method, NULL);
+}
+
 // A small array's extents are left out, since its entry takes any but 0.
 static bool read_numpy(Call *call, PyObject *array) {
     Py_buffer view;
-    if (PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)) return false;
+    if (PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)) return left_to_python();
     const char look[] = {(char)view.ndim, (char)PyBuffer_IsContiguous(&view, 'C'), (char)PyBuffer_IsContiguous(&view, 'F')};
     const bool is_read = view.len > 0 && view.len <= numpy.most_elements * view.itemsize && add(call, look, sizeof look) && add_text(call, view.format);
     PyBuffer_Release(&view);
@@ -107,21 +124,35 @@ static bool add_stride(Call *call, int64_t stride) {
     return true;
 }
 
+// Sharded training frees the storage under its views.
+static bool is_stored(PyObject *tensor, int64_t span, int64_t itemsize) {
+    PyObject *storage = ask(tensor, names.untyped_storage);
+    const int64_t bytes = storage ? number_of(ask(storage, names.nbytes)) : -1;
+    Py_XDECREF(storage);
+    return bytes >= 0 && (number_of(ask(tensor, names.storage_offset)) + span) * itemsize <= bytes && !PyErr_Occurred();
+}
+
 static bool read_torch(Call *call, PyObject *tensor, uintptr_t *address) {
     TensorView view;
-    if (!torch.exchange || torch.exchange->view(tensor, &view) || !view.data || (view.rank && !view.strides)) return false;
+    if (!torch.exchange || torch.exchange->view(tensor, &view)) return left_to_python();
+    if (!view.data || (view.rank && !view.strides)) return false;
     *address = (uintptr_t)view.data + view.byte_offset;
     const int16_t look[] = {view.rank, view.device_type, view.device_id, view.type_code, view.type_bits, *address & LOW_ADDRESS_BITS};
     // The view points into the tensor, so it is read before any Python code can run.
     bool is_read = add(call, look, sizeof look);
+    int64_t span = 1;
+    for (int32_t n = 0; n < view.rank; n++) span += (view.shape[n] - 1) * view.strides[n];
     for (int32_t n = 0; is_read && n < view.rank; n++) is_read = add_extent(call, view.shape[n]);
     for (int32_t n = 0; is_read && n < view.rank; n++) is_read = add_stride(call, view.strides[n] * (view.type_bits / 8));
-    if (!is_read || truth_of(PyObject_CallMethodObjArgs(tensor, names.is_neg, NULL))) return false;
+    if (!is_read || truth_of(ask(tensor, names.is_neg)) || !is_stored(tensor, span, view.type_bits / 8)) return false;
     const bool wants_gradient = truth_of(PyObject_GetAttr(tensor, names.requires_grad)) && is_true(torch.is_grad_enabled);
-    if (PyErr_Occurred()) return false;
-    const char marks[] = {wants_gradient, view.type_code == DLPACK_COMPLEX && truth_of(PyObject_CallMethodObjArgs(tensor, names.is_conj, NULL))};
+    const char marks[] = {wants_gradient, view.type_code == DLPACK_COMPLEX && truth_of(ask(tensor, names.is_conj))};
     call->is_launchable = call->is_launchable && view.device_type == DLPACK_CUDA && !wants_gradient;
-    return add(call, marks, sizeof marks);
+    return !PyErr_Occurred() && add(call, marks, sizeof marks);
+}
+
+static bool may_be_written(PyObject *tensor) {
+    return !truth_of(ask(tensor, names.is_inference)) || (is_true(torch.is_inference_mode) && !PyErr_Occurred());
 }
 
 static bool add_all(Call *call, PyObject *array, PyObject *name, bool (*add_one)(Call *, int64_t)) {
@@ -202,7 +233,7 @@ static bool read_arrays(Call *call, PyObject *operands, PyObject *out, bool igno
         } else if (type == torch.type || type == torch.parameter_type) {
             if (!has_tensors && !read_modes(call, ignores_autocast)) return false;
             has_tensors = true;
-            if (!read_torch(call, array, address)) return false;
+            if (!read_torch(call, array, address) || (n == count && !may_be_written(array))) return false;
         } else if (type != cupy_type || !read_cupy(call, array, address)) {
             return false;
         }
@@ -229,11 +260,6 @@ bool read_call(Call *call, PyObject *operands, PyObject *out, bool ignores_autoc
     call->operand_count = PyTuple_Size(operands);
     call->look_bytes = call->number_count = 0;
     call->is_launchable = true;
-    const bool is_read = call->operand_count <= MAX_OPERANDS && make_rooms(call) &&
-                         read_arrays(call, operands, out, ignores_autocast) && read_settings(call);
-    if (!PyErr_Occurred()) return is_read;
-    // The Python dispatcher meets the same trouble, and says what it is. An interrupt must not be lost, though.
-    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-    PyErr_Clear();
-    return false;
+    return call->operand_count <= MAX_OPERANDS && make_rooms(call) && read_arrays(call, operands, out, ignores_autocast) &&
+           read_settings(call) && !PyErr_Occurred();
 }

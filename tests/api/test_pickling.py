@@ -127,3 +127,12 @@ def test_a_plan_for_jax_arrays_loads_quietly_in_any_order(order, rng):
         operands = [jax.device_put(array, jax.devices("cpu")[0]) for array in arrays]
         twin = pickle.loads(pickle.dumps(to.plan(subscripts, *operands, order=order, device="cpu")))
         np.testing.assert_array_equal(twin(*operands), np.einsum(subscripts, *arrays))
+
+
+def test_errors_and_cache_counts_under_the_first_releases_names_still_open():
+    for value, now, then in (
+        (to.LibraryError("cuBLAS", "FAILED"), b"tensorops.core.errors", b"tensorops.errors"),
+        (to.cache_info(), b"tensorops.calls.cache", b"tensorops.builder.cache"),
+    ):
+        stored = pickle.dumps(value, 0)
+        assert now in stored and repr(pickle.loads(stored.replace(now, then))) == repr(value)

@@ -47,6 +47,14 @@ def as_buffer(path):
         return np.frombuffer(mmap.mmap(file.fileno(), 0)).reshape(SHAPE)
 
 
+@pytest.fixture(params=["tells", "does not tell"])
+def any_system(request, monkeypatch):
+    """Only Linux tells which file a mapping shows."""
+    if request.param == "does not tell":
+        monkeypatch.setattr(files, "_MAPS", "/no/such/file")
+        monkeypatch.setattr(files, "_PAGES", "/no/such/file")
+
+
 WAYS = {
     "memmap": mapped,
     "plain view": lambda path: np.asarray(mapped(path))[...],
@@ -56,7 +64,7 @@ WAYS = {
 }
 
 
-@on_linux
+@pytest.mark.usefixtures("any_system")
 @pytest.mark.parametrize("limit", [None, "100KiB"])
 @pytest.mark.parametrize("way", WAYS)
 def test_two_mappings_of_one_file(way, limit, x, tmp_path, device):

@@ -101,3 +101,10 @@ def test_a_cluster_does_not_drop_a_mask():
     options = {"processes": False, "n_workers": 1, "dashboard_address": None, "protocol": "inproc://"}
     with distributed.Client(**options) as client, pytest.raises(TypeError, match="lose its mask"):
         to.distributed.contract("i->", lazy(np.ma.masked_greater([1.0, 2.0, 1e30], 10)), client=client)
+
+
+def test_a_quantity_inside_a_labelled_array_is_refused():
+    xarray, pint = pytest.importorskip("xarray"), pytest.importorskip("pint")
+    with pytest.raises(ValueError, match="lose its unit"):
+        to.contract("i->", xarray.DataArray(pint.Quantity(np.ones(3), "m")))
+    assert to.contract("i->", xarray.DataArray(np.ones(3))) == 3

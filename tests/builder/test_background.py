@@ -8,9 +8,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.processes import printed
 
 START = """
-import os, sys, time, numpy as np, psutil, tensorops as to
+import os, sys, threading, time, numpy as np, psutil, tensorops as to
 from support.tiers import hurry, is_planned, settle, tiered_bindings
 from tensorops.builder import background
 from tensorops.calls import trial
@@ -94,6 +95,7 @@ def test_it_goes_when_its_parent_goes_in_the_middle_of_a_job(run, end):
 def test_a_forked_child_gets_its_own_and_leaves_its_parents_alone(run):
     script = """
 busy = occupy()
+threading.Thread(target=time.sleep, args=[600], daemon=True).start()  # A program with none would end the job first.
 if not os.fork():
     print(specialises(), flush=True)
     sys.exit()
@@ -118,3 +120,70 @@ def test_programs_on_one_host_share_the_seats(tmp_path, monkeypatch):
     first.close()
     with worker.take_seat(), second:
         assert worker.take_seat() is None
+
+
+def test_it_runs_no_file_that_the_program_has_not_imported(run, tmp_path):
+    for folder, name in ("later", "numpy"), ("later", "sitecustomize"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / f"{name}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    script = f"""
+import importlib.util, functools
+os.chdir({str(tmp_path / "later")!r})
+sys.path[:0] = "", os.getcwd()
+os.environ["PYTHONPATH"] = os.getcwd()
+found = []
+background.submit(lambda ask: found.append(ask(functools.partial(eval, "__import__('sys').path"))))
+print(specialises(), any(folder.startswith({str(tmp_path)!r}) for folder in found[0]))
+"""
+    assert run(script) == ["True", "False"] and not (tmp_path / "ran").exists()
+
+
+def test_it_is_as_isolated_as_the_program():
+    script = """
+import functools
+background.submit(lambda ask: print(ask(functools.partial(eval, "__import__('sys').flags.isolated"))))
+settle()
+"""
+    assert printed(START + script, "-I") == ["1"]
+
+
+def test_its_death_does_not_end_a_program_that_heeds_sigpipe(run):
+    script = """
+import signal
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+specialises()
+(child,) = psutil.Process().children()
+child.kill()
+while child.status() != "zombie":
+    time.sleep(0.01)
+print(specialises(70_001))
+"""
+    assert run(script) == ["True"]
+
+
+def test_plans_still_come_after_an_interrupt_anywhere_in_asking_for_one(run):
+    script = """
+from tensorops.calls import tiers
+from tensorops.builder import ahead
+ahead.challenger = lambda *arguments: None
+
+def interrupt(frame, event, argument):
+    global left
+    is_waiting = frame.f_code.co_name in ("wait", "_release_save", "_acquire_restore")  # That is CPython's to mind.
+    if event in ("c_return", "return") and tiers._reviewing.locked() and not is_waiting and (left := left - 1) < 0:
+        raise KeyboardInterrupt
+
+for steps in range(60):
+    to.cache_clear()
+    a, left = np.ones((70_000, 2)), steps
+    try:
+        for _ in range(5):
+            sys.setprofile(interrupt)
+            to.contract("ij->ji", a)
+    except KeyboardInterrupt:
+        pass
+    sys.setprofile(None)
+    settle(20)
+print(tiers._reviewing.locked(), background._crew.lock._is_owned())
+"""
+    assert run(script) == ["False", "False"]

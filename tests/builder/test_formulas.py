@@ -64,11 +64,14 @@ def test_formulas_follow_the_extents(dtype, rng):
         subscripts, extents = random_expression(rng, int(rng.integers(1, 4)), (1, 2, 5, 16, 24, 40, 100), 5)
         terms = subscripts.split("->")[0].split(",")
         orders, gaps = [rng.permutation(len(term)).tolist() for term in terms], rng.random(len(terms)) < 0.2
+        # An axis may be expanded, or run backwards.
+        signs = [rng.choice([1, 0, -1], len(term), p=[0.7, 0.25, 0.05]).tolist() for term in terms]
 
-        def arrays_of(extents, terms=terms, orders=orders, gaps=gaps):
+        def arrays_of(extents, terms=terms, orders=orders, gaps=gaps, signs=signs):
             shapes = [tuple(extents[mode] for mode in term) for term in terms]
             layouts = [Layout.dense([n + int(gap) for n in s], dtype, o) for s, o, gap in zip(shapes, orders, gaps)]
-            return [ArrayInfo(DEVICE_ARRAY, layout._replace(shape=s), 0) for layout, s in zip(layouts, shapes)]
+            strides = [tuple(map(operator.mul, layout.byte_strides, own)) for layout, own in zip(layouts, signs)]
+            return [ArrayInfo(DEVICE_ARRAY, Layout(*pair, dtype), 0) for pair in zip(shapes, strides)]
 
         arrays, options = arrays_of(extents), checked(Options(), len(terms))
         structure = Structure(subscripts, options, [array.layout for array in arrays], False)
@@ -89,3 +92,9 @@ def test_formulas_follow_the_extents(dtype, rng):
                     subscripts
                 )
     assert passed > tried / 3
+
+
+def test_formulas_that_do_not_fit_words_leave_the_call_to_a_binding():
+    arrays = [ArrayInfo(DEVICE_ARRAY, Layout.dense((5, 6), "float32"), 0)]
+    recipe = SimpleNamespace(looks=list(map(look_of, arrays)), bind=lambda layouts: layouts[0].shape[0] < 2**63)
+    assert in_formulas(recipe, arrays, Worksheet(numbers_of(arrays))) is None

@@ -79,8 +79,8 @@ def script_of(rows=20, number=7, hazards=()):
     return script
 
 
-def entry_of(script, make_result=(fresh, 2000), sheet=None, repeats=10**6):
-    functions = lambda device: 4, (fresh, 3000), make_result, noting, tuple(script.functions)
+def entry_of(script, make_result=(fresh, 2000, MemoryError), sheet=None, repeats=10**6):
+    functions = lambda device: 4, (fresh, 3000, MemoryError), make_result, noting, tuple(script.functions)
     formulas = (*(sheet.as_words() if sheet else (b"", b"")), pack(f"{len(script.patches)}q", script.patches))
     return call_path.launch_entry(0, CONTEXT, *functions, bytes(script.text), *formulas, repeats, None)
 
@@ -113,8 +113,8 @@ assert run(entry) is None and entry.calls == 1
 into_out, far, near = entry_of(script_of(hazards=(0, -24, 24)), None), Array(2048), Array(1040)
 assert run(into_out, far) is far and notes[-1] == (far, far, 4)
 assert run(into_out, near) is None and run(into_out) is None
-assert run(entry_of(script_of(), (lambda *sizes: (_ for _ in ()).throw(MemoryError), 0))) is None
-assert run(entry_of(script_of(), (lambda *sizes: "no array", 0))) is None
+assert run(entry_of(script_of(), (lambda *sizes: (_ for _ in ()).throw(MemoryError), 0, MemoryError))) is None
+assert refused(run, entry_of(script_of(), (lambda *sizes: fail("a signal's handler"), 0, MemoryError)))
 
 
 def mixed(rows, columns):

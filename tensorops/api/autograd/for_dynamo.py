@@ -19,6 +19,11 @@ def terms_of(subscripts: notation.Subscripts, ranks: tuple[int, ...]) -> tuple[n
     return notation.parse(subscripts, [(1,) * rank for rank in ranks])[0]
 
 
+@torch.compiler.assume_constant_result
+def as_numpy_reads(subscripts: str, ranks: tuple[int, ...]) -> str:
+    return notation.as_numpy_reads(subscripts, ranks)
+
+
 @torch.compiler.disable
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     refuse_recording()

@@ -63,8 +63,8 @@ def read(equation: str, ranks: tuple[int, ...]) -> Equation | None:
     uses = Counter(mode for term in terms for mode in set(term))
     if len(ranks) == 2 and all(count == 1 or mode in kept for mode, count in uses.items()):
         return None
-    number = {mode: n for n, mode in enumerate(dict.fromkeys(mode for term in terms for mode in term))}
-    return tuple(tuple(map(number.__getitem__, term)) for term in terms), tuple(map(number.__getitem__, kept))
+    numbered_terms, numbered_output, _ = notation.numbered(terms, kept)
+    return tuple(numbered_terms), numbered_output
 
 
 def are_ours(operands: Sequence[Any], types: Any = _PLAIN) -> bool:

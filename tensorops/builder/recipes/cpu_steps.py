@@ -36,8 +36,8 @@ def _offer(problem: Problem, known: Candidate | None) -> Candidate:
 class Steps:
     """One path, with the latest offer for each of its steps."""
 
-    def __init__(self, structure: Structure, tree: StepTree, scaling: Scaling) -> None:
-        self._structure, self._tree, self._scaling = structure, tree, scaling
+    def __init__(self, structure: Structure, tree: StepTree, scaling: Scaling, is_deterministic: bool) -> None:
+        self._structure, self._tree, self._scaling, self._is_deterministic = structure, tree, scaling, is_deterministic
         self._offers: dict[int, Candidate] = {}
 
     def _access(self, layout: Layout, term: Sequence[int], conj: bool = False) -> Access:
@@ -71,7 +71,8 @@ class Steps:
             problem = normalised(own, inputs, accesses[-1], dtype, scaling=scaling)
             if types.unsupported(problem):
                 return None
-            offer = self._offers[number] = _offer(problem, self._offers.get(number))
+            known = None if self._is_deterministic else self._offers.get(number)
+            offer = self._offers[number] = _offer(problem, known)
             tasks.append(Task(problem, offer, tuple([Reference(buffers[v]) for v in (*reads, number)]), "", ()))
         return tasks
 

@@ -14,6 +14,7 @@ from ...core import dtypes
 from ...core.layout import Layout, axis_order
 from ...core.problem import Scaling
 from ...engines.base import Launch
+from ...engines.cpu.blas_threads import MOST_WORK_ON_ONE_THREAD, WithinThreadLimit
 from ...program.launches import whole_call
 from . import on_numpy
 from .cpu_steps import Steps
@@ -26,8 +27,8 @@ _MOST_SECONDS = 0.02
 _SETUP_SECONDS = 8e-4
 # NumPy adds to `out` by way of a temporary as large.
 _MOST_TEMPORARY_BYTES = 2**16
-# With more multiply-adds a step wakes BLAS's threads. They go on spinning, and PyTorch's threads then wait for a core.
-_MOST_WORK_ON_ONE_THREAD = 2**18
+# NumPy's calls hold a result several times, so a larger one goes to the loops or to the planner.
+_MOST_COPIED_BYTES = 2**22
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +60,7 @@ class _Form(NamedTuple):
     seconds: float  # in NumPy
     steps: Steps | None
     setup_seconds: float  # of the steps
-    disturbs_torch: bool
+    wakes_blas: bool
 
 
 class CpuRecipe(Recipe):
@@ -79,27 +80,32 @@ class CpuRecipe(Recipe):
         if not structure.has_out:
             shape = [extents[mode] for mode in structure.output]
             layouts = [*layouts, Layout.dense(shape, structure.dtype, axis_order(len(shape), self.order))]
-        seconds, successor = form.seconds, None
+        seconds, successor, is_large = form.seconds, None, layouts[-1].nbytes > _MOST_COPIED_BYTES
         if form.steps:
             successor = Successor(partial(form.steps.bind, extents, layouts), form.setup_seconds)
-            needs_no_copy = self.scaling.reads_out and layouts[-1].nbytes > _MOST_TEMPORARY_BYTES
-            is_urgent = needs_no_copy or form.disturbs_torch or seconds / 2 > successor.setup_seconds
+            needs_no_copy = is_large or (self.scaling.reads_out and layouts[-1].nbytes > _MOST_TEMPORARY_BYTES)
+            # BLAS's threads go on spinning, and PyTorch's threads then wait for a core.
+            disturbs_torch = form.wakes_blas and self.serves_torch
+            is_urgent = needs_no_copy or disturbs_torch or seconds / 2 > successor.setup_seconds
             if is_urgent and (executable := successor.make()):
                 return Bound(executable, seconds / 2, seconds / 8)
+        if is_large:
+            return None
         scalar_type = dtypes.to_numpy(self.scalar_type)
-        launch = NumPyLaunch(form.in_numpy, list(map(_viewer, layouts)), self.scaling, scalar_type)
+        launch: Launch = NumPyLaunch(form.in_numpy, list(map(_viewer, layouts)), self.scaling, scalar_type)
+        launch = WithinThreadLimit(launch) if form.wakes_blas else launch
         executable = executable_of([whole_call(launch, len(structure.terms))], layouts[-1], 0)
         return Bound(executable, seconds, seconds / 2, successor=successor)
 
     def _form(self, extents: Sequence[int], layouts: Sequence[Layout]) -> _Form | None:
         structure, tree = self.structure, self._tree(extents)
         sizes, count = [math.prod(layout.shape) for layout in layouts], max(1, len(tree.steps))
-        steps = Steps(structure, tree, self.scaling) if native.cpu_loops else None
+        steps = Steps(structure, tree, self.scaling, self.options.deterministic) if native.cpu_loops else None
         seconds = cpu_seconds(tree, sizes, structure.dtype)
         if (cpu_seconds(tree, sizes, "float32") / count if steps else seconds) > _MOST_SECONDS:
             return None
         *terms, output = (tuple([m for m in t if m != structure.one]) for t in (*structure.terms, structure.output))
         types = [dtypes.to_numpy(layout.dtype) for layout in layouts]
         in_numpy = on_numpy.contraction(tree, terms, output, types, structure.conj, structure.dtype)
-        wakes_blas = any(tree.work(step) > _MOST_WORK_ON_ONE_THREAD for step in tree.steps)
-        return _Form(in_numpy, seconds, steps, count * _SETUP_SECONDS, wakes_blas and self.serves_torch)
+        wakes_blas = any(tree.work(step) > MOST_WORK_ON_ONE_THREAD for step in tree.steps)
+        return _Form(in_numpy, seconds, steps, count * _SETUP_SECONDS, wakes_blas)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...arrays import STORED, ArrayInfo
 from ...core import dtypes, notation
 from ...core.layout import Layout
-from ...core.notation import Subscripts, Term
+from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.semirings import ORDINARY
 from ..specification import arithmetic_type
@@ -57,12 +57,6 @@ def look_of(array: ArrayInfo) -> Look | None:
     return Look(dtype, len(shape), tuple(axes), tuple(gaps), is_orderly, conj, alignment)
 
 
-def numbered(terms: Sequence[Term], output: Term) -> tuple[list[tuple[int, ...]], tuple[int, ...], int]:
-    """With numbers for modes, and how many modes there are."""
-    number = {mode: n for n, mode in enumerate(dict.fromkeys(mode for term in terms for mode in term))}
-    return [tuple([number[mode] for mode in term]) for term in terms], tuple([number[m] for m in output]), len(number)
-
-
 class Structure:
     """Axes of extent 1 belong to the mode `self.one`, and so take no part. That settles broadcasting."""
 
@@ -75,7 +69,7 @@ class Structure:
             types[: len(shapes)], types[-1] if has_out else None, options.dtype, options.casting
         )
         self.result_type = types[-1] if has_out else self.dtype
-        terms, output, self.one = numbered(named, named_output)
+        terms, output, self.one = notation.numbered(named, named_output)
         # For each axis of each array, the result included.
         self.terms = [tuple([m if n > 1 else self.one for m, n in zip(*pair)]) for pair in zip(terms, shapes)]
         present = {mode for term in self.terms for mode in term}

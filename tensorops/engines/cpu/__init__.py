@@ -7,8 +7,10 @@ from typing import Any
 from ... import native
 from ...core.problem import Problem
 from ...core.target import Target
-from ..base import Candidate, Compiled, Declined, Engine
+from ..base import Candidate, Compiled, Declined, Engine, multiply_adds
+from ..matrices import Product
 from . import arithmetic, compiled, copying
+from .blas_threads import MOST_WORK_ON_ONE_THREAD, WithinThreadLimit
 from .prices import page_seconds
 
 _LEAST_BLOCK, _BYTES_FOR_AN_ELEMENT = 2**11, 64
@@ -39,7 +41,9 @@ def compile(problem: Problem, recipe: Any, device: None, workspace_limit: int | 
         return compiled.compile(problem, recipe)
     # Elements in each of the temporaries that NumPy makes, which no workspace counts.
     room = sys.maxsize if workspace_limit is None else max(_LEAST_BLOCK, workspace_limit // _BYTES_FOR_AN_ELEMENT)
-    return Compiled(((copying if problem.is_copy else arithmetic).prepare(problem, recipe, room),))
+    launch = (copying if problem.is_copy else arithmetic).prepare(problem, recipe, room)
+    wakes_blas = isinstance(recipe, Product) and multiply_adds(problem) > MOST_WORK_ON_ONE_THREAD
+    return Compiled((WithinThreadLimit(launch) if wakes_blas else launch,))
 
 
 ENGINE = Engine(

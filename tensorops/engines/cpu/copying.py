@@ -10,9 +10,9 @@ import numpy as np
 
 from ...core import dtypes
 from ...core.problem import Problem, Scaling
-from ...core.process_limits import usable_cores
 from ...core.target import Target
 from ...core.units import ceil_div
+from ...thread_limits import allowed_threads
 from ...threads import Team
 from ..base import Candidate, Launch
 from .prices import PRICED_THREADS
@@ -96,7 +96,7 @@ class CopyLaunch(Launch):
                 for block in blocks[first : first + share]:
                     self._copy(values[block], target[block], alpha, beta)
 
-        with Team(min(threads, usable_cores())) as team:
+        with Team(min(threads, allowed_threads())) as team:
             team.map(copy_share, range(0, len(blocks), share))
 
 

@@ -172,8 +172,10 @@ Word job_count(const Program *program);
 bool begin_call(Worker *worker, const Call *call);
 bool run_jobs(Worker *worker, const Call *call, Word first, Word end);
 // team.c
+enum { MOST_CORES = 1024 };
+typedef struct { unsigned char bits[MOST_CORES / 8]; } Cores;
 bool set_up_team(void);
-bool run_on_team(const Call *call, int threads);
+bool run_on_team(const Call *call, int threads, const Cores *cores);
 
 // Into the second-level cache, which can wait for several times as many lines at once as the first.
 INLINE void ask_for(const char *address) { __builtin_prefetch(address, 0, 2); }

@@ -19,9 +19,10 @@ static const Loops *loops_for(long vector_bytes) {
     return vector_bytes == 16 ? &portable_loops : NULL;
 }
 
-// Takes the bytes of a vector, a program, a tuple of addresses, alpha and beta as bytes, and the most threads.
+// Takes the bytes of a vector, a program, a tuple of addresses, alpha and beta as bytes, the most threads,
+// and their cores as the bits of a bytes object.
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 5) return PyErr_Format(PyExc_TypeError, "run takes five arguments");
+    if (count != 6) return PyErr_Format(PyExc_TypeError, "run takes six arguments");
     char *addresses[MOST_ADDRESSES];
     const Call call = {loops_for(PyLong_AsLong(arguments[0])), (const Program *)PyBytes_AsString(arguments[1]),
                        addresses, PyBytes_AsString(arguments[3])};
@@ -29,12 +30,15 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     const long threads = PyLong_AsLong(arguments[4]);
     for (Py_ssize_t n = 0; n < least(address_count, MOST_ADDRESSES); n++)
         addresses[n] = PyLong_AsVoidPtr(PyTuple_GetItem(arguments[2], n));
+    const char *bits = PyBytes_AsString(arguments[5]);
     if (PyErr_Occurred()) return NULL;
+    Cores cores = {{0}};
+    memcpy(cores.bits, bits, (size_t)least(PyBytes_Size(arguments[5]), sizeof cores.bits));
     if (!call.loops) return PyErr_Format(PyExc_ValueError, "this processor has no vectors of %R bytes", arguments[0]);
     if (address_count > MOST_ADDRESSES)
         return PyErr_Format(PyExc_ValueError, "a program takes at most %d addresses", MOST_ADDRESSES);
     PyThreadState *state = PyEval_SaveThread();
-    const bool has_run = run_on_team(&call, (int)threads);
+    const bool has_run = run_on_team(&call, (int)threads, &cores);
     PyEval_RestoreThread(state);
     return has_run ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }

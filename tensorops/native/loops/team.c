@@ -1,6 +1,6 @@
 // The threads that share a call's jobs. The caller works too, and never waits for a helper that has yet to wake.
 // So a call is hardly slowed when another library's threads, or a refusal to start ours, leave it short of cores.
-#define _DEFAULT_SOURCE
+#define _GNU_SOURCE
 #include "loops.h"
 
 #include <fenv.h>
@@ -9,10 +9,11 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 // A thread stays awake for this long, which bridges the gap between two calls of one program.
-enum { WAKEFUL_NANOSECONDS = 400000 };
+enum { WAKEFUL_NANOSECONDS = 400000, MOST_HELPERS = MOST_CORES - 1 };
 
 typedef struct {
     const Call *call;
@@ -26,7 +27,10 @@ static struct Team {
     pthread_mutex_t lock;
     pthread_cond_t has_work, has_finished;
     atomic_bool is_taken;  // A second caller works alone.
+    atomic_bool is_dismissed;
     int helpers;
+    pthread_t threads[MOST_HELPERS];
+    Cores cores;  // on which the helpers may run
     Shift *shift;
     atomic_int vacancies, working;
 } team;
@@ -79,17 +83,32 @@ static bool spin_until(atomic_int *count, bool is_zero) {
     return false;
 }
 
+// A new thread has its maker's cores, and OpenMP may have pinned that one.
+static void keep_to(const Cores *cores) {
+#ifdef __linux__
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (int core = 0; core < MOST_CORES; core++)
+        if (cores->bits[core / 8] >> core % 8 & 1) CPU_SET(core, &set);
+    sched_setaffinity(0, sizeof set, &set);
+#else
+    (void)cores;
+#endif
+}
+
 // A helper counts as working before it takes a vacancy, so the caller cannot leave between the two.
 static void *help(void *unused) {
     (void)unused;
+    keep_to(&team.cores);
     for (;;) {
         if (!spin_until(&team.vacancies, false)) {
             pthread_mutex_lock(&team.lock);
             while (team.vacancies <= 0) pthread_cond_wait(&team.has_work, &team.lock);
             pthread_mutex_unlock(&team.lock);
         }
+        if (team.is_dismissed) return NULL;
         team.working++;
-        if (team.vacancies-- > 0) {
+        if (team.vacancies-- > 0 && !team.is_dismissed) {
             fesetenv(&team.shift->environment);
             work(team.shift);
         }
@@ -99,7 +118,6 @@ static void *help(void *unused) {
             pthread_mutex_unlock(&team.lock);
         }
     }
-    return NULL;
 }
 
 // Signals are for Python's threads.
@@ -107,12 +125,27 @@ static void hire(int helpers) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; team.helpers < helpers && !pthread_create(&thread, NULL, help, NULL); team.helpers++)
-        pthread_detach(thread);
+    while (team.helpers < helpers && !pthread_create(&team.threads[team.helpers], NULL, help, NULL)) team.helpers++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void work_with_helpers(Shift *shift, int helpers) {
+// The caller has taken the team. Late helpers may still count vacancies down, so there is one for each of them.
+static void dismiss(void) {
+    pthread_mutex_lock(&team.lock);
+    team.is_dismissed = true;
+    team.vacancies = team.helpers + 1;
+    pthread_mutex_unlock(&team.lock);
+    pthread_cond_broadcast(&team.has_work);
+    while (team.helpers) pthread_join(team.threads[--team.helpers], NULL);
+    team.vacancies = 0;
+    team.is_dismissed = false;
+}
+
+static void work_with_helpers(Shift *shift, int helpers, const Cores *cores) {
+    if (memcmp(cores, &team.cores, sizeof *cores)) {
+        dismiss();
+        team.cores = *cores;
+    }
     if (team.helpers < helpers) hire(helpers);
     fegetenv(&shift->environment);
     team.shift = shift;
@@ -130,16 +163,23 @@ static void work_with_helpers(Shift *shift, int helpers) {
     pthread_mutex_unlock(&team.lock);
 }
 
-bool run_on_team(const Call *call, int threads) {
+bool run_on_team(const Call *call, int threads, const Cores *cores) {
     Shift shift = {.call = call, .jobs = job_count(call->program), .threads = 1};
     if (least(threads, shift.jobs) > 1 && !atomic_exchange(&team.is_taken, true)) {
-        shift.threads = least(threads, shift.jobs);
-        work_with_helpers(&shift, (int)shift.threads - 1);
+        shift.threads = least(least(threads, shift.jobs), MOST_HELPERS + 1);
+        work_with_helpers(&shift, (int)shift.threads - 1, cores);
         team.is_taken = false;
     } else {
         work(&shift);
     }
     return shift.next == shift.jobs && !shift.has_failed;
+}
+
+// A program with no threads of its own must fork as one, or Python warns of deadlocks.
+static void before_fork(void) {
+    if (atomic_exchange(&team.is_taken, true)) return;
+    dismiss();
+    team.is_taken = false;
 }
 
 // A forked child has none of the helpers, and hires its own.
@@ -151,5 +191,5 @@ static void start_afresh(void) {
 
 bool set_up_team(void) {
     start_afresh();
-    return !pthread_key_create(&worker_key, free_worker) && !pthread_atfork(NULL, NULL, start_afresh);
+    return !pthread_key_create(&worker_key, free_worker) && !pthread_atfork(before_fork, NULL, start_afresh);
 }

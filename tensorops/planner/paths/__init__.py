@@ -2,6 +2,7 @@
 
 import math
 import operator
+import random
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from .step_tree import Modes, StepTree, by_number, subpath
 
 # Up to this many operands, dynamic programming finds the best path quickly.
 _EXACT_OPERANDS = {"auto": 8, "hq": 11}
+# opt_einsum's searches of these names reseed the `random` module, under the program's other threads too.
+_RANDOM_TRIALS = {"random-greedy": 32, "random-greedy-128": 128}
 
 
 def frozen(optimize: Any) -> Any:
@@ -62,6 +65,8 @@ def candidates(
     elif exhaustive.is_too_slow(optimize, count):
         best = exhaustive.least_arithmetic(terms, output, extents)
         found = [best] if best else networks.search(terms, output, extents, "auto", MANY_CALLS)
+    elif optimize in _RANDOM_TRIALS:
+        found = [networks.random_greedy(terms, output, extents, _RANDOM_TRIALS[optimize], seed=0)]
     else:
         found = [_ask(optimize, terms, output, extents)]
     distinct: dict[frozenset[int], Path] = {}
@@ -97,10 +102,13 @@ def _ask(optimiser: Any, terms: Sequence[Modes], output: Modes, extents: Sequenc
     search = opt_einsum.paths.get_path_fn(optimiser) if isinstance(optimiser, str) else optimiser
     *inputs, kept = (frozenset(map(opt_einsum.get_symbol, term)) for term in (*terms, output))
     sizes = {opt_einsum.get_symbol(mode): extents[mode] for term in terms for mode in term}
+    state = random.getstate()
     try:
         path = search(inputs, kept, sizes)
     except (TypeError, ValueError) as error:
         raise OptionError(f"the optimiser {optimiser!r:.80} failed: {error}") from error
+    finally:
+        random.setstate(state)  # Optimisers seed it with constants.
     try:
         return tuple(tuple(map(operator.index, step)) for step in path)
     except TypeError:

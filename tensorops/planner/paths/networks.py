@@ -41,19 +41,28 @@ def _measure(path: Any, terms: Sequence[Modes], output: Modes, extents: Sequence
     return _Found(sum(map(tree.work, tree.steps)), sum(sizes), max(sizes[:-1], default=0), path)
 
 
+def _in_symbols(terms: Sequence[Modes], output: Modes, extents: Sequence[int]) -> tuple[Any, Any, dict[str, int]]:
+    import opt_einsum
+
+    *inputs, kept = (tuple(map(opt_einsum.get_symbol, sorted(term))) for term in (*terms, output))
+    return inputs, kept, {opt_einsum.get_symbol(mode): extent for mode, extent in enumerate(extents)}
+
+
+def random_greedy(terms: Sequence[Modes], output: Modes, extents: Sequence[int], trials: int, seed: int) -> Any:
+    import cotengrust
+
+    network = _in_symbols(terms, output, extents)
+    return cotengrust.optimize_random_greedy_track_flops(*network, ntrials=trials, seed=seed)[0]
+
+
 def _improvers(
     terms: Sequence[Modes], output: Modes, extents: Sequence[int]
 ) -> Iterator[tuple[float, Callable[[Any], Any]]]:
     """Functions from a path to a better one, cheapest first, each with its estimated seconds for one operand."""
-    import opt_einsum
-
-    *inputs, kept = (tuple(map(opt_einsum.get_symbol, sorted(term))) for term in (*terms, output))
-    sizes = {opt_einsum.get_symbol(mode): extent for mode, extent in enumerate(extents)}
+    inputs, kept, sizes = _in_symbols(terms, output, extents)
 
     def restart(seed: int) -> Any:
-        import cotengrust
-
-        return cotengrust.optimize_random_greedy_track_flops(inputs, kept, sizes, ntrials=128, seed=seed)[0]
+        return random_greedy(terms, output, extents, 128, seed)
 
     def refine(path: Any, seed: int, temperatures: int) -> Any:
         from cotengra import ContractionTree

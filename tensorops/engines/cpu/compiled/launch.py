@@ -1,9 +1,8 @@
 """A call of the compiled loops."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,8 @@ from .... import native
 from ....arrays.host import out_of_host_memory
 from ....core import dtypes
 from ....core.problem import Access, Problem, packed
-from ....core.process_limits import usable_cores
+from ....core.process_limits import own_cores
+from ....thread_limits import allowed_threads
 from ...base import Launch
 from ..prices import useful_threads
 from . import types
@@ -28,15 +28,15 @@ _JOBS_PER_THREAD = 4
 _PAGE_BYTES, _FEWEST_PAGES = 2**21, 16
 
 
-def allowed_threads() -> int:
-    asked, cores = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip(), usable_cores()
-    return min(int(asked), cores) if asked.isdecimal() and int(asked) else cores
-
-
 @cache
 def _neutral(lane_type: str, combine: str) -> np.ndarray:
     """A vector that stands in for a second input. It lives as long as the process."""
     return np.full(64, 1 if combine == "mul" else -0.0).astype(dtypes.to_numpy(lane_type))
+
+
+@lru_cache(1)
+def _as_bits(cores: frozenset[int]) -> bytes:
+    return sum(1 << core for core in cores).to_bytes(max(cores) // 8 + 1, "little")
 
 
 @dataclass(slots=True, eq=False)
@@ -51,9 +51,10 @@ class CompiledLaunch(Launch):
     def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         scalars = np.array([alpha, beta], own[0]).astype(own[1]).tobytes() if (own := self.scalar_types) else b""
         threads = 1 if self.most_threads == 1 else min(self.most_threads, allowed_threads())
+        cores = _as_bits(own_cores()) if threads > 1 else b""
         try:
             every = *addresses, workspace, self.neutral_address
-            native.cpu_loops.run(self.vector_bytes, self.program, every, scalars, threads)
+            native.cpu_loops.run(self.vector_bytes, self.program, every, scalars, threads, cores)
         except MemoryError:
             raise out_of_host_memory(self.scratch_bytes) from None
 

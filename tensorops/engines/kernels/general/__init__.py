@@ -64,7 +64,7 @@ class General(NamedTuple):
 
 def _sum_order(problem: Problem) -> list[int]:
     largest = max(problem.inputs, key=problem.size)
-    return sorted(problem.summed, key=lambda mode: abs(largest.strides[mode]) or 2**63)
+    return sorted(problem.summed, key=lambda mode: (not largest.strides[mode], abs(largest.strides[mode])))
 
 
 def shares_bytes(problem: Problem, splits: int) -> int:
