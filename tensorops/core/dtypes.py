@@ -72,6 +72,16 @@ def arithmetic(name: str) -> str:
     return "float32" if name in HALVES else name
 
 
+def held_type(name: str, precision: str = "full", reduce: str = "add") -> str:
+    """The type of an intermediate.
+
+    In a sum of products float16 could overflow, while bfloat16 has float32's range. In the other semirings 16 bits
+    are too few: along a chain the values grow, and rounding them hides the differences that decide the result.
+    """
+    could_overflow = name == "float16" and precision != "fp16"
+    return arithmetic(name) if could_overflow or reduce != "add" else name
+
+
 def is_complex(name: str) -> bool:
     return KIND[name] == "c"
 

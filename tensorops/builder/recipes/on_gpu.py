@@ -136,8 +136,7 @@ class GpuRecipe(Recipe):
             self._given(count, False) if structure.has_out else None if order is None else Value(count, order, dtype)
         )
         final = Wish(structure.modes(structure.output), structure.result_type, given, self.scaling)
-        # Between steps float16 would overflow; bfloat16 has float32's range.
-        held = "float32" if dtype == "float16" and self.options.precision != "fp16" else dtype
+        held = dtypes.held_type(dtype, self.options.precision)
         reader = {value: number for number, reads in tree.steps.items() for value in reads}
         for number, reads in tree.steps.items():
             modes = tree.terms[number]
