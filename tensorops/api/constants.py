@@ -53,8 +53,9 @@ class PlanWithConstants(Plan):
         request = whole.request(inputs, out, device, Scaling.NONE)
         self._whole, self._positions = definition.specification, sorted(constants)
         variables = [array for n, array in enumerate(inputs) if n not in constants]
-        # What float16 constants fold to is held in float32, and a plan of that type would not round the other operands.
-        folds = self._whole.dtype != "float16" or all(dtypes.can_cast(v.layout.dtype, "float16") for v in variables)
+        # If the constants fold to a wider type, a plan of that type would not round the other operands.
+        dtype = self._whole.dtype
+        folds = self._whole.held_type == dtype or all(dtypes.can_cast(v.layout.dtype, dtype) for v in variables)
         self._path = folding.best_path(request, definition.options.optimize, constants if folds else ())
         subtrees, path = folding.split(self._path, len(inputs), constants, folds)
 
@@ -88,8 +89,8 @@ class PlanWithConstants(Plan):
     def _rest(self, definition: PlanDefinition, folded: Sequence[TensorDescriptor], path: Path) -> PlanDefinition:
         whole = self._whole
         variables = [tensor for n, tensor in enumerate(whole.inputs) if n not in self._positions]
-        is_widened = whole.dtype == "float16" and any(tensor._dtype == "float32" for tensor in folded)
-        rest = replace(whole, inputs=(*variables, *folded), dtype="float32" if is_widened else whole.dtype)
+        is_widened = any(tensor._dtype == whole.held_type for tensor in folded)
+        rest = replace(whole, inputs=(*variables, *folded), dtype=whole.held_type if is_widened else whole.dtype)
         return replace(definition, specification=rest, options=definition.options._replace(optimize=path))
 
     def _with_held(self, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -179,9 +180,8 @@ def _part(whole: Specification, operands: Sequence[int], sums: bool, is_folded: 
     inside = Counter(mode for tensor in inputs for mode in tensor.modes)
     # An empty sum stays, since it makes the whole result zero whatever the other operands hold.
     modes = [mode for mode, extent in extents.items() if whole.uses[mode] > inside[mode] or not extent or not sums]
-    # As between any two steps, float16 would overflow.
     is_computed = len(inputs) > 1 or len(modes) < len(extents)
-    dtype = dtypes.arithmetic(whole.dtype) if whole.dtype == "float16" and is_computed else whole.dtype
+    dtype = whole.held_type if is_computed else whole.dtype
     if is_folded:
         dtype = inputs[0]._dtype
     output = TensorDescriptor(modes, [extents[mode] for mode in modes], dtype)

@@ -105,6 +105,11 @@ class Specification:
         return semirings.SEMIRINGS[self.semiring][:2]
 
     @property
+    def held_type(self) -> str:
+        """Of what a part of the operation computes for the rest, whatever the precision."""
+        return dtypes.held_type(self.dtype, reduce=self._operators[0])
+
+    @property
     def subscripts(self) -> str:
         return notation.show_subscripts([tensor.modes for tensor in self.inputs], self.output.modes)
 

@@ -75,8 +75,7 @@ class Router:
     def __init__(self, request: Request, target: Target, options: Options, refusals: Refusals) -> None:
         self.request, self.target, self.options, self._refusals = request, target, options, refusals
         self.arithmetic = dtypes.arithmetic(request.dtype)
-        # float16 intermediates are held as float32, lest they overflow. bfloat16 has float32's range already.
-        self.held = "float32" if request.dtype == "float16" and options.precision != "fp16" else request.dtype
+        self.held = dtypes.held_type(request.dtype, options.precision, request.reduce)
         self.scaled: Buffer | None = None  # whichever task writes this applies alpha and beta
         self._stager = Stager(request.extents, self.arithmetic, target.is_gpu)
         self._library_seconds = _GRAPH_BREAK_SECONDS * (target.is_gpu and len(request.inputs) > _FEW_OPERANDS)

@@ -125,3 +125,22 @@ def test_a_large_step_is_searched_in_parts(device, rng):
     ours, theirs = to.contract("ik,kj->ij", a, b, semiring="max-plus"), enumerated("ik,kj->ij", [a, b], "max-plus")
     weights = (theirs.detach() > 3.5).double()
     torch.testing.assert_close(*(torch.autograd.grad(result, (a, b), weights) for result in (ours, theirs)))
+
+
+@pytest.mark.parametrize("semiring", ["max-plus", "min-plus", "log-sum-exp"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"memory_limit": 8000}])
+def test_16_bit_gradients_of_a_chain_with_large_partial_sums(semiring, dtype, options, device, rng):
+    scores = torch.tensor(rng.normal(0, 2, (9, 3, 3)), device=device)
+    scores[0] = -3000
+    factors = [x.to(dtype).requires_grad_() for x in scores]
+    subscripts = ",".join(map("".join, itertools.pairwise("abcdefghij"))) + "->"
+    result = to.contract(subscripts, *factors, semiring=semiring, optimize=False, **options)
+    exact = [x.detach().double().requires_grad_() for x in factors]
+    want = enumerated(subscripts, exact, semiring)
+    got = torch.stack(torch.autograd.grad(result, factors))
+    assert result.dtype == got.dtype == dtype and result == want.to(dtype)
+    if semiring == "log-sum-exp":
+        torch.testing.assert_close(got.double(), torch.stack(torch.autograd.grad(want, exact)), rtol=0, atol=5e-3)
+    else:
+        assert (got.double() * torch.stack(exact)).sum().item() == pytest.approx(want.item(), abs=1e-3)

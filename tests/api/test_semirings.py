@@ -1,6 +1,8 @@
 """Other sums and products, against brute force."""
 
 import functools
+import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from support.problems import Case, random_expression, scattered
 from support.programs import plan_case, run_program
 
 import tensorops as to
+from tensorops.core import dtypes
 
 # The sum, the product and the zero.
 DEFINITIONS = {
@@ -151,3 +154,26 @@ def test_a_saved_plan_keeps_its_semiring(tmp_path):
     a = np.array([1.0, 5.0])
     to.plan("i,i", a, a, semiring="min-plus").save(tmp_path / "plan.json")
     assert to.load_plan(tmp_path / "plan.json")(a, a) == 2
+
+
+def long_chain(rng, semiring, dtype):
+    """Its partial results need more digits than 16 bits have, though the whole is small."""
+    values = rng.uniform(0.5, 1.5, (12, 6, 6))
+    if semiring != "max-product":
+        values[0], values[-1] = values[0] + 2000, values[-1] - 2000
+    factors = list(values.astype(dtypes.to_numpy(dtype)))
+    add, multiply, _ = DEFINITIONS[semiring]
+    exact = functools.reduce(lambda a, b: add.reduce(multiply(a[..., None], b), 1), [x.astype(float) for x in factors])
+    return ",".join(map("".join, itertools.pairwise("abcdefghijklm"))) + "->am", factors, exact
+
+
+@pytest.mark.parametrize("semiring", ["max-plus", "min-plus", "max-product", "log-sum-exp"])
+@pytest.mark.parametrize("dtype", dtypes.HALVES)
+def test_16_bit_results_are_rounded_only_once(semiring, dtype, device, rng):
+    subscripts, factors, exact = long_chain(rng, semiring, dtype)
+    options = {"semiring": semiring, "device": device, "optimize": False, "precision": "fp16"}
+    folded = to.plan(subscripts, *factors, constants=range(5), **options)
+    results = [to.contract(subscripts, *factors, memory_limit=limit, **options) for limit in (None, 1024)]
+    for result in (*results, folded(*factors[5:]), pickle.loads(pickle.dumps(folded))(*factors[5:])):
+        assert result.dtype.name == dtype
+        np.testing.assert_allclose(result.astype(float), exact, 2**-8 if dtype == "bfloat16" else 2**-11, 1e-3)

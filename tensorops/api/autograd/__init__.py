@@ -22,7 +22,7 @@ from ...core import dtypes
 from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.notation import Subscripts
 from ...core.options import Options
-from ...core.semirings import ORDINARY
+from ...core.semirings import ORDINARY, SEMIRINGS
 from ...planner.paths.given_trees import SlicedPath
 from .function import apply, are_plain, as_operator, hint
 from .steps import Described, OperatorStep, Steps, steps_of
@@ -81,6 +81,9 @@ def _prepare(
     steps = steps_of(subscripts, given, options, has_gradient, is_planned=bool(planned))
     dtype = steps[-1][1].options.dtype
     result_type = planned[-1][1] if planned and cheaper is None else dtype
+    if len(steps) > 1:
+        held = dtypes.held_type(dtype, options.precision, SEMIRINGS[options.semiring].reduce)
+        steps = [(reads, step.changed(dtype=held)) for reads, step in steps]
     # As in a plain call, a sum is rounded last. In float16 it could overflow before alpha brought it down.
     if (dtype in dtypes.HALVES and result_type != dtype) or (dtype == "float16" and is_scaled):
         steps[-1] = steps[-1][0], steps[-1][1].changed(dtype="float32")

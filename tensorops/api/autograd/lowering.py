@@ -55,10 +55,8 @@ def _contracted(
     kind = dtypes.KIND[options.dtype]
     if kind == "b" or (kind in "iu" and semiring.reduce == "add"):
         working = torch.int64  # Few runtimes multiply narrower matrices, and sums wrap alike in any width.
-    elif options.dtype == "float16" and options.precision != "fp16" and len(tree.steps) > 1:
-        working = torch.float32  # An intermediate could overflow.
-    elif options.dtype in dtypes.HALVES and semiring.reduce != "add":
-        working = torch.float32
+    elif len(tree.steps) > 1 or semiring.reduce != "add":
+        working = getattr(torch, dtypes.held_type(options.dtype, options.precision, semiring.reduce))
     else:
         working = getattr(torch, options.dtype)
     values = [_Value(_as_type(tensor, working), modes) for tensor, modes in values]

@@ -151,7 +151,10 @@ def steps_of(
     # A sliced tree has left its path, and a limit on memory among the compiler's options.
     settled = compiler.options._replace(dtype=request.dtype, casting="safe", optimize=optimize, conj=())
     whole = OperatorStep(request.terms, request.output, settled._replace(strip_exponent=False), is_planned)
-    could_overflow = request.dtype == "float16" and options.precision != "fp16"
+    # The gradients of a sum of products would have to be held in the wider type too.
+    could_overflow = (
+        options.semiring == ORDINARY and dtypes.held_type(request.dtype, options.precision) != request.dtype
+    )
     # An empty sum is zero, which a later step could multiply by an infinity.
     if not has_steps or could_overflow or 0 in request.extents:
         return [(tuple(range(count)), whole)]

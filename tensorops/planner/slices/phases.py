@@ -40,10 +40,10 @@ class Phases:
         self.tree = StepTree(*modes_of(request)).follow(path)
         self._sizes = {step: self.tree.size(step) for step in self.tree.steps}
         self._readers = {value: step for step, values in self.tree.steps.items() for value in values}
-        is_widened = request.dtype == "float16" and options.precision != "fp16"
-        self.held = "float32" if is_widened else request.dtype
-        # A phase in float32 would not round its operands to float16 first.
-        must_round = is_widened and not all(dtypes.can_cast(x.dtype, "float16") for x in request.inputs)
+        self.held = dtypes.held_type(request.dtype, options.precision, request.reduce)
+        # A phase in float32 would not round its operands to 16 bits first.
+        is_widened = self.held != request.dtype
+        must_round = is_widened and not all(dtypes.can_cast(x.dtype, request.dtype) for x in request.inputs)
         self.can_cut = self._count > 2 and not must_round and 0 not in request.extents
 
     def ends(self, largest: float) -> tuple[int, ...]:
