@@ -90,7 +90,9 @@ class PlanWithConstants(Plan):
         whole = self._whole
         variables = [tensor for n, tensor in enumerate(whole.inputs) if n not in self._positions]
         is_widened = any(tensor._dtype == whole.held_type for tensor in folded)
-        rest = replace(whole, inputs=(*variables, *folded), dtype=whole.held_type if is_widened else whole.dtype)
+        dtype = whole.held_type if is_widened else whole.dtype
+        positions = *(n for n in range(len(whole.inputs)) if n not in self._positions), *self._positions[: len(folded)]
+        rest = replace(whole, inputs=(*variables, *folded), dtype=dtype, positions=positions)
         return replace(definition, specification=rest, options=definition.options._replace(optimize=path))
 
     def _with_held(self, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -185,7 +187,7 @@ def _part(whole: Specification, operands: Sequence[int], sums: bool, is_folded: 
     if is_folded:
         dtype = inputs[0]._dtype
     output = TensorDescriptor(modes, [extents[mode] for mode in modes], dtype)
-    return replace(whole, inputs=inputs, output=output, any_order=False)
+    return replace(whole, inputs=inputs, output=output, any_order=False, positions=tuple(operands))
 
 
 def _in_order(tensor: TensorDescriptor, fastest_first: Sequence[notation.Mode]) -> TensorDescriptor:

@@ -13,6 +13,8 @@ from ..core.lazy import cached_property
 from ..core.notation import Mode
 from ..core.problem import Scaling
 from ..planner.request import Request
+from ..planner.tensors import laid_over
+from ..program.steps import Buffer
 
 OPERATORS = ("add", "mul", "max", "min")
 
@@ -58,6 +60,7 @@ class Specification:
     any_order: bool = False
     semiring: str = semirings.ORDINARY  # any other takes the place of `reduce` and `combine`
     strip_exponent: bool = False
+    positions: tuple[int, ...] = ()  # if it is part of a larger operation: where that one has each of its operands
 
     def __post_init__(self) -> None:
         if not self.inputs:
@@ -136,6 +139,16 @@ class Specification:
                 f"out is {layout.dtype} but the plan is for {self.output._dtype}; pass such an out to plan"
             )
 
+    def _guards_signs(self, terms: Sequence[tuple[int, ...]], output: Sequence[int], inputs: Sequence[Layout]) -> bool:
+        """A lone step takes its maximum over whole terms, which is right for any values."""
+        if not semirings.needs_signs_checked(self.semiring, self.dtype) or 0 in self.extents.values():
+            return False
+        if self.positions or len(inputs) > 2:
+            return True
+        # A mode along which only one operand varies is summed first, in a step of its own.
+        tensors = (laid_over(Buffer(), term, layout) for term, layout in zip(terms, inputs))
+        return len({frozenset(tensor.strides).difference(output) for tensor in tensors}) > 1
+
     def request(
         self, inputs: Sequence[Layout], result: Layout, any_order: bool, scaling: Scaling, overlaps: bool
     ) -> Request:
@@ -144,9 +157,10 @@ class Specification:
         if scaling and self.strip_exponent:
             raise OptionError("strip_exponent=True takes no alpha or beta")
         number = {mode: index for index, mode in enumerate(self.extents)}
+        *terms, output = (tuple(number[mode] for mode in tensor.modes) for tensor in (*self.inputs, self.output))
         return Request(
-            terms=tuple(tuple(number[mode] for mode in tensor.modes) for tensor in self.inputs),
-            output=tuple(number[mode] for mode in self.output.modes),
+            terms=tuple(terms),
+            output=output,
             extents=tuple(self.extents.values()),
             names=tuple(self.extents),
             inputs=tuple(layout._replace(conj=layout.conj != t.conjugated) for t, layout in zip(self.inputs, inputs)),
@@ -158,4 +172,5 @@ class Specification:
             any_order=any_order,
             overlaps=overlaps,
             exponent=exponents.Goal.DECIMAL if self.strip_exponent else None,
+            guards_signs=self._guards_signs(terms, output, inputs),
         )

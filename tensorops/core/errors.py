@@ -32,6 +32,10 @@ class ArrayError(TensorOpsError, TypeError, ValueError):
     """An array cannot be read or written where it lies."""
 
 
+class DomainError(TensorOpsError, ValueError):
+    """An operand holds a value that the semiring does not take."""
+
+
 class UnsupportedError(TensorOpsError, ValueError):
     """Every permitted engine declined the problem."""
 

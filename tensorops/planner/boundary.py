@@ -4,6 +4,7 @@ from ..core import dtypes
 from ..core.layout import Layout
 from ..core.notation import show_subscripts
 from ..core.problem import Access, normalised
+from ..core.semirings import recast_zero
 from ..program.steps import Buffer, Reference, Task
 from .routes import Router
 from .tensors import Tensor, laid_over, temporary
@@ -45,7 +46,9 @@ class Boundary:
             buffer, layout = regular
         tensor = laid_over(buffer, term, layout)
         # A cast that loses something must happen before the arithmetic, as in NumPy.
-        if tensor.negated or not dtypes.can_cast(tensor.dtype, request.dtype):
+        # Only a copy keeps "no edge" what it is in another type.
+        has_other_zero = recast_zero(request.reduce, request.combine, tensor.dtype, request.dtype)
+        if tensor.negated or has_other_zero or not dtypes.can_cast(tensor.dtype, request.dtype):
             plain = temporary(request.extents, tensor.modes, request.dtype)
             self.before.append(self._router.copy(tensor, plain))
             return plain

@@ -11,6 +11,7 @@ from ..core.errors import UnsupportedError
 from ..core.notation import show_subscripts
 from ..core.options import Options
 from ..core.problem import Problem, Scaling, normalised
+from ..core.semirings import GUARDED_PRODUCT
 from ..core.target import Target
 from ..engines import ENGINES, engines_on
 from ..engines.base import Candidate, Declined, Engine, multiply_adds
@@ -114,7 +115,7 @@ class Router:
             scaling=scaling,
             precision=self.options.precision,
             reduce=request.reduce,
-            combine=request.combine,
+            combine=GUARDED_PRODUCT if request.guards_signs and self.target.is_gpu else request.combine,
             stages=stages,
             held=self.held if stages else "",
             indirect=request.repeats > 0,

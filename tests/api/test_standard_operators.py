@@ -239,3 +239,18 @@ def test_a_trace_takes_other_extents():
     )
     x = whole(5, 4, 4)
     same(program(x), (x @ w).reshape(-1, 2, 5).mT)
+
+
+def test_infinities_overflow_and_signs_in_semirings(lower):
+    def ours(a, b):
+        results = [to.contract("ik,kj->ij", a, b, semiring=name) for name in ("min-plus", "max-plus", "max-product")]
+        return [*results, to.contract("ik,kj->ij", a, b, semiring="min-plus", dtype="int64")]
+
+    def chain(x):
+        return [to.contract("ij,jk->i", x, x.abs(), semiring="max-product")]
+
+    values = torch.tensor([2**31 - 1, -(2**31), 2**31 - 2, 2**30, -(2**30) - 1, 46341, -3, 0, 5], dtype=torch.int32)
+    inputs = values[:, None].clone(), values[None].clone()
+    same(lower(Model(ours), inputs)(*inputs), ours(*inputs))
+    x = torch.tensor([[1.0, -5], [2, 3]])
+    same(lower(Model(chain), (x,))(x), [torch.tensor([torch.nan, 10])])

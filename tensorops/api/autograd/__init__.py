@@ -13,7 +13,7 @@ import torch
 
 from ... import caches
 from ...arrays import to_host
-from ...arrays.torch_private import internals
+from ...arrays.torch_private import internals, wants_gradient
 from ...builder.options import checked_once
 from ...builder.recipes.order import likeness
 from ...calls.cache import bindings
@@ -22,9 +22,11 @@ from ...core import dtypes
 from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.notation import Subscripts
 from ...core.options import Options
-from ...core.semirings import ORDINARY, SEMIRINGS
+from ...core.semirings import ORDINARY, SEMIRINGS, Semiring, needs_signs_checked, negative_operand
 from ...planner.paths.given_trees import SlicedPath
+from . import algebra
 from .function import apply, are_plain, as_operator, hint
+from .labelled import diagonal
 from .steps import Described, OperatorStep, Steps, steps_of
 from .stripping import follow_stripped
 
@@ -50,6 +52,8 @@ class _Prepared(NamedTuple):
     result_type: torch.dtype
     follows_autocast: bool  # by its own casts, or by those of what made its operands
     strips_exponent: bool
+    semiring: Semiring
+    guards_signs: bool  # where derivatives are taken
 
 
 _remembered: dict[Any, _Prepared] = {}
@@ -79,19 +83,19 @@ def _prepare(
     if is_scaled and options.strip_exponent:
         raise OptionError("strip_exponent=True takes no alpha or beta")
     steps = steps_of(subscripts, given, options, has_gradient, is_planned=bool(planned))
-    dtype = steps[-1][1].options.dtype
+    dtype, semiring = steps[-1][1].options.dtype, SEMIRINGS[options.semiring]
     result_type = planned[-1][1] if planned and cheaper is None else dtype
     if len(steps) > 1:
-        held = dtypes.held_type(dtype, options.precision, SEMIRINGS[options.semiring].reduce)
+        held = dtypes.held_type(dtype, options.precision, semiring.reduce)
         steps = [(reads, step.changed(dtype=held)) for reads, step in steps]
     # As in a plain call, a sum is rounded last. In float16 it could overflow before alpha brought it down.
     if (dtype in dtypes.HALVES and result_type != dtype) or (dtype == "float16" and is_scaled):
         steps[-1] = steps[-1][0], steps[-1][1].changed(dtype="float32")
     casts = {n: getattr(torch, dtype) for n, (_, name) in enumerate(given) if not dtypes.can_cast(name, dtype)}
     conjugated, strips = frozenset(options.conj), options.strip_exponent
-    return _Prepared(
-        casts, conjugated, steps, getattr(torch, result_type), is_open and is_narrow and not strips, strips
-    )
+    follows_autocast = is_open and is_narrow and not strips
+    guards = needs_signs_checked(options.semiring, dtype) and dtypes.KIND[dtype] == "f"
+    return _Prepared(casts, conjugated, steps, getattr(torch, result_type), follows_autocast, strips, semiring, guards)
 
 
 def _as_tensor(array: Any) -> torch.Tensor:
@@ -107,13 +111,30 @@ def _concrete(value: Any) -> Any:
     return int(value) if isinstance(value, torch.SymInt) else value
 
 
+def _guard_signs(steps: Steps, operands: list[torch.Tensor]) -> None:
+    """A step of two operands takes any signs, but the next step and the search for the best term do not."""
+    can_raise = are_plain(operands) and not internals().is_transforming()
+    for reads, step in steps:
+        for position, term in zip(reads, step.terms):
+            if position >= len(operands):
+                continue
+            operand = operands[position]
+            if not can_raise or operand.is_cuda:
+                operands[position] = algebra.guarded(operand.to(getattr(torch, step.options.dtype)))
+            elif (diagonal(operand.detach(), term)[0] < 0).any():
+                raise negative_operand(position)
+
+
 def _follow(prepared: _Prepared, values: list[torch.Tensor]) -> Any:
     for position, dtype in prepared.casts.items():
-        values[position] = values[position].to(dtype)
+        values[position] = algebra.cast(values[position], dtype, prepared.semiring)
     for position in prepared.conjugated:
         values[position] = values[position].conj()
     if prepared.strips_exponent:
         return follow_stripped(prepared.steps, values)
+    is_differentiated = prepared.guards_signs and (wants_gradient(values) or internals().may_have_tangents())
+    if is_differentiated or (prepared.guards_signs and len(prepared.steps) > 1):
+        _guard_signs(prepared.steps, values)
     for reads, step in prepared.steps:
         values.append(apply(step, *[values[n] for n in reads]))
     return values[-1]
@@ -195,7 +216,7 @@ def contract(
     if is_scaled:
         result = _scaled(result.to(torch.promote_types(result.dtype, prepared.result_type)), alpha, form[1].semiring)
     result = result.permute(_concrete(axes)) if axes else result
-    return result if result.dtype == prepared.result_type else result.to(prepared.result_type)
+    return algebra.cast(result, prepared.result_type, prepared.semiring)
 
 
 def _recorded_without_type(step: OperatorStep, tensors: list[torch.Tensor], alpha: Any) -> torch.Tensor:

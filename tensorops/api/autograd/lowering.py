@@ -12,12 +12,12 @@ import torch
 
 from ...builder.recipes.order import is_quick_to_order, quick_tree
 from ...core import dtypes
-from ...core.semirings import SEMIRINGS, Semiring
+from ...core.semirings import SEMIRINGS, Semiring, needs_signs_checked
+from . import algebra
 from .function import hint
 from .steps import OperatorStep
 
 _SUMS = {"add": torch.sum, "max": torch.amax, "min": torch.amin, "logaddexp": torch.logsumexp}
-_PRODUCTS = {"mul": torch.mul, "add": torch.add}
 
 
 class _Value(NamedTuple):
@@ -40,7 +40,7 @@ def lowered(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor
             number = {mode: n for n, mode in enumerate(extents)}
             values = [_Value(tensor, tuple(number[mode] for mode in modes)) for tensor, modes in values]
             output = tuple(number[mode] for mode in step.output)
-            result = _as_type(_contracted(step, values, output, list(map(hint, extents.values()))), dtype)
+            result = algebra.cast(_contracted(step, values, output, list(map(hint, extents.values()))), dtype, semiring)
         # What follows in the program may count on fresh memory with this layout.
         axes = list(range(result.ndim))[:: -1 if options.order == "F" else 1]
         return _permuted(_permuted(result, axes).clone(memory_format=torch.contiguous_format), axes)
@@ -59,7 +59,9 @@ def _contracted(
         working = getattr(torch, dtypes.held_type(options.dtype, options.precision, semiring.reduce))
     else:
         working = getattr(torch, options.dtype)
-    values = [_Value(_as_type(tensor, working), modes) for tensor, modes in values]
+    values = [_Value(algebra.cast(tensor, working, semiring), modes) for tensor, modes in values]
+    if len(tree.steps) > 1 and needs_signs_checked(options.semiring, options.dtype):
+        values = [_Value(algebra.guarded(tensor), modes) for tensor, modes in values]
     for number, reads in tree.steps.items():
         read, kept = [values[n] for n in reads], tree.terms[number]
         # PyTorch has no product of integer matrices on a GPU.
@@ -68,10 +70,6 @@ def _contracted(
         tensor, modes = _matrix_product(read[0], read[1], kept) if is_product else _every_term(read, kept, semiring)
         values.append(_Value(tensor.clamp(max=1) if kind == "b" else tensor, modes))
     return _arranged(values[-1], output)
-
-
-def _as_type(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _permuted(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
@@ -126,7 +124,9 @@ def _matrix_product(a: _Value, b: _Value, kept: Collection[int]) -> _Value:
 def _every_term(values: Sequence[_Value], kept: tuple[int, ...], semiring: Semiring) -> _Value:
     """It holds all the terms at once, and then sums them."""
     modes = list(dict.fromkeys([*kept, *(mode for value in values for mode in value.modes)]))
-    terms = reduce(_PRODUCTS[semiring.combine], [_arranged(value, modes) for value in values])
+    terms = reduce(
+        algebra.multiplication(semiring, values[0].tensor.dtype), [_arranged(value, modes) for value in values]
+    )
     summed = list(range(len(kept), len(modes)))
     return _Value(_SUMS[semiring.reduce](terms, summed) if summed else terms, kept)
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from ...core import dtypes
-from . import assignments, marginals
+from ...core.semirings import SEMIRINGS
+from . import algebra, assignments, marginals
 from .labelled import Labelled, aligned, simplified, spread
 from .steps import OperatorStep
 
@@ -16,7 +17,8 @@ def _prepared(
     """What weighs the terms, and the extents."""
     dtype = dtypes.arithmetic(step.options.dtype)
     device = max(tensors, key=lambda tensor: tensor.device.type != "cpu").device
-    operands = [simplified(x.to(device, getattr(torch, dtype)), term) for x, term in zip(tensors, step.terms)]
+    widened = (algebra.cast(x.to(device), getattr(torch, dtype), SEMIRINGS[step.options.semiring]) for x in tensors)
+    operands = [simplified(x, term) for x, term in zip(widened, step.terms)]
     extents = {mode: extent for x, modes in operands for mode, extent in zip(modes, x.shape)}
     terms, output = tuple(tuple(modes) for _, modes in operands), tuple(m for m in step.output if m in extents)
     kind = marginals.Marginals if step.options.semiring == "log-sum-exp" else assignments.Assignments

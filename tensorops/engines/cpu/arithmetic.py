@@ -13,7 +13,7 @@ from ...arrays.adapter import host_viewer
 from ...core import dtypes
 from ...core.layout import Layout
 from ...core.problem import Access, Problem, Scaling
-from ...core.semirings import UFUNCS
+from ...core.semirings import UFUNCS, saturates
 from ...core.target import Target
 from ..base import Candidate, Declined, Launch, multiply_adds
 from ..matrices import Product, as_product
@@ -114,7 +114,7 @@ def _loops(problem: Problem, room: int) -> tuple[_Viewers, Callable[..., Any]]:
     options: dict[str, Any] = {"dtype": dtypes.to_numpy(problem.dtype), "casting": "unsafe"}
     if 0 in problem.extents:
         return viewers, lambda *views: views[-1].fill(dtypes.identity(problem.reduce, problem.dtype))
-    if not problem.summed:
+    if not problem.summed and not saturates(problem.reduce, problem.dtype):
         return viewers, lambda a, b, out: UFUNCS[problem.combine](a, b, out=out, **options)
     if problem.is_sum_product:
         letters = string.ascii_letters[: len(every)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...core import dtypes
 from ...core.problem import Problem, Scaling
+from ...core.semirings import recast_zero
 from ...core.target import Target
 from ...core.units import ceil_div
 from ...thread_limits import allowed_threads
@@ -80,6 +81,8 @@ class CopyLaunch(Launch):
         if problem.scaling == Scaling.BETA:
             values = values + np.multiply(target, dtype.type(beta), dtype=dtype)
         target[...] = values.real if values.dtype.kind == "c" and target.dtype.kind not in "cb" else values
+        if zeros := recast_zero(problem.reduce, problem.combine, source.dtype, problem.output.dtype):
+            target[values == zeros[0]] = zeros[1]
 
     def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         problem, (box, threads) = self.problem, self.blocks
@@ -102,6 +105,7 @@ class CopyLaunch(Launch):
 
 def prepare(problem: Problem, recipe: Blocks, room: int) -> Launch:
     source = problem.inputs[0]
-    if (problem.scaling or source.conj or source.negated) and room < _BLOCK_ELEMENTS * recipe.threads:
+    is_recast = recast_zero(problem.reduce, problem.combine, source.dtype, problem.output.dtype)
+    if (problem.scaling or source.conj or source.negated or is_recast) and room < _BLOCK_ELEMENTS * recipe.threads:
         recipe = Blocks(_box(problem, min(room, _BLOCK_ELEMENTS)), 1)
     return CopyLaunch(problem, recipe, [viewer(problem, tensor, problem.kept[::-1]) for tensor in problem.tensors])

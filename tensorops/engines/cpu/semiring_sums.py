@@ -7,13 +7,15 @@ import numpy as np
 from ...core import dtypes
 from ...core.cascade import Cascade
 from ...core.problem import Problem
-from ...core.semirings import UFUNCS
+from ...core.semirings import UFUNCS, multiplication, saturates
 from .blocks import block_shape, blocks
 from .sums import sum_over
 
 # A block of this many terms stays in the second-level cache.
 _BLOCK_TERMS = 2**14
 _LEAST_SUM = 32
+# Saturating takes many calls, most of them on one factor, so its blocks are larger and have more rows and columns.
+_SATURATED_BLOCK = 2**16, 4
 
 
 def _log_sum_exp(terms: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
@@ -27,9 +29,11 @@ def _log_sum_exp(terms: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 def operation(problem: Problem, room: int) -> Callable[..., None]:
     """Takes the inputs, with an axis for each summed and then each kept mode, slowest first; and then the result."""
     kept, summed = ([problem.extents[mode] for mode in modes[::-1]] for modes in (problem.kept, problem.summed))
-    sizes = block_shape(summed, kept, min(room, _BLOCK_TERMS), _LEAST_SUM)
+    is_saturated = saturates(problem.reduce, problem.dtype)
+    most_terms, least_sum = _SATURATED_BLOCK if is_saturated else (_BLOCK_TERMS, _LEAST_SUM)
+    sizes = block_shape(summed, kept, min(room, most_terms), least_sum)
     axes, dtype = tuple(range(len(summed))), dtypes.to_numpy(problem.dtype)
-    reduce, combine = UFUNCS[problem.reduce], UFUNCS[problem.combine]
+    reduce, combine = UFUNCS[problem.reduce], multiplication(problem.reduce, problem.combine, problem.dtype)
     is_rounded = problem.reduce == "logaddexp"
     total_type = np.result_type(dtype, np.float64) if is_rounded else dtype
 
@@ -39,10 +43,7 @@ def operation(problem: Problem, room: int) -> Callable[..., None]:
             total: Cascade[np.ndarray] = Cascade(reduce)
             for terms in blocks(summed, sizes):
                 parts = [view[(*terms, *results)] for view in inputs]
-                if len(parts) == 2:
-                    block = combine(*parts, dtype=dtype, casting="unsafe", order="C")
-                else:
-                    block = parts[0].astype(dtype, order="C")
+                block = combine(*parts) if len(parts) == 2 else parts[0].astype(dtype, order="C")
                 part = _log_sum_exp(block, axes) if is_rounded else reduce.reduce(block, axes)
                 total.push(part.astype(total_type, copy=False))
             out[results] = total.total()

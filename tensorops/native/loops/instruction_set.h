@@ -35,6 +35,7 @@ typedef void Tile(const Product *product, const char *a, const char *b, char *ou
 #define T int32_t
 #define T_BYTES 4
 #define REAL int32
+#define ROUGH float
 #define LOWEST INT32_MIN
 #define HIGHEST INT32_MAX
 #include "arithmetics.h"
@@ -42,6 +43,7 @@ typedef void Tile(const Product *product, const char *a, const char *b, char *ou
 #define T int64_t
 #define T_BYTES 8
 #define REAL int64
+#define ROUGH double
 #define LOWEST INT64_MIN
 #define HIGHEST INT64_MAX
 #include "arithmetics.h"

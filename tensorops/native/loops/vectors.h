@@ -119,6 +119,26 @@ INLINE void store_part(char *target, Bytes value, Part part, int lane_bytes) {
 
 // Where a lane of `mask` is set, that of a; elsewhere that of b.
 #define CHOSEN(mask, a, b) ((__typeof__(a))(((Bytes)(mask) & (Bytes)(a)) | (~(Bytes)(mask) & (Bytes)(b))))
+// The same for integers, in a form that compilers turn into one instruction.
+#define BLENDED(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
+
+// Of signed integers with so many bytes. GCC does not find these instructions by itself.
+#if VECTOR_BYTES == 64
+#define LARGER_4(a, b) _mm512_max_epi32((__m512i)(a), (__m512i)(b))
+#define SMALLER_4(a, b) _mm512_min_epi32((__m512i)(a), (__m512i)(b))
+#define LARGER_8(a, b) _mm512_max_epi64((__m512i)(a), (__m512i)(b))
+#define SMALLER_8(a, b) _mm512_min_epi64((__m512i)(a), (__m512i)(b))
+#else
+#define LARGER_8(a, b) BLENDED((b) > (a), b, a)
+#define SMALLER_8(a, b) BLENDED((b) < (a), b, a)
+#if VECTOR_BYTES == 32
+#define LARGER_4(a, b) _mm256_max_epi32((__m256i)(a), (__m256i)(b))
+#define SMALLER_4(a, b) _mm256_min_epi32((__m256i)(a), (__m256i)(b))
+#else
+#define LARGER_4 LARGER_8
+#define SMALLER_4 SMALLER_8
+#endif
+#endif
 
 static const uint64_t SET_THEN_CLEAR[16] = {~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull};
 INLINE Bytes first_bytes(Word count) { return load((const char *)SET_THEN_CLEAR + 64 - count); }

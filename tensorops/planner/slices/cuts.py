@@ -12,6 +12,7 @@ from ...core.exponents import EXPONENT_BYTES
 from ...core.layout import Layout
 from ...core.options import Options
 from ...core.problem import Scaling
+from ...core.semirings import recast_zero
 from ...core.target import Target
 from ...core.units import round_up
 from ...program.arena import ARENA_ALIGNMENT
@@ -112,7 +113,10 @@ class Parts:
         return replace(self._on_partials(lengths, 2), combine=self._request.reduce)
 
     def finish(self, lengths: Sizes) -> Request:
-        return replace(self._on_partials(lengths, 1), result=self._layouts(lengths)[-1], scaling=self._request.scaling)
+        whole = self._request
+        copy = replace(self._on_partials(lengths, 1), result=self._layouts(lengths)[-1], scaling=whole.scaling)
+        is_recast = recast_zero(whole.reduce, whole.combine, self._arithmetic, whole.result.dtype)
+        return replace(copy, reduce=whole.reduce, combine=whole.combine) if is_recast else copy
 
 
 def choose_cut(

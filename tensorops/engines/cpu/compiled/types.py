@@ -5,6 +5,7 @@ from functools import cache
 from .... import native
 from ....core import dtypes
 from ....core.problem import Problem, Scaling
+from ....core.semirings import recast_zero
 
 NONE = -1
 # Sums and products wrap alike in every integer type, so the narrow ones borrow a wider one's loops.
@@ -55,6 +56,8 @@ def unsupported(problem: Problem) -> str:
     if problem.scaling == Scaling.DEVICE or any(t.negated or (t.conj and problem.is_copy) for t in problem.inputs):
         return "the compiled loops do not change signs in a copy, or read scalars on a GPU"
     lanes, out = lane_type(problem), problem.output.dtype
+    if problem.is_copy and recast_zero(problem.reduce, problem.combine, problem.inputs[0].dtype, out):
+        return "the compiled loops do not keep an infinity in a cast of integers"
     read = [tensor.dtype for tensor in problem.inputs] + [out] * problem.scaling.reads_out
     # A lane that is wider than the arithmetic holds only its low bits rightly, which is all that a narrow out keeps.
     keeps_too_much = dtypes.ITEMSIZE[out] > dtypes.ITEMSIZE[problem.dtype]

@@ -44,7 +44,7 @@ template <class M> INLINE void fetch_box(const Arguments& arguments, const Box& 
     const T* const from = lane_start<M>(arguments, box);
     // The second input is filled with COMBINE's identity. Combining two nothing()s, such as infinity times infinity
     // or twice the least integer, could give a term that changes the result.
-    const Sum overhang = M::IS_SECOND && REDUCE != ADD ? convert<Sum>(int(COMBINE == MUL)) : nothing();
+    const Sum overhang = M::IS_SECOND && REDUCE != ADD ? convert<Sum>(int(COMBINE == MUL || COMBINE == SATURATED_MUL)) : nothing();
     Vector<T, M::VECTOR> filler;
 #pragma unroll
     for (int j = 0; j < M::VECTOR; j++) filler.at[j] = convert<T>(overhang);

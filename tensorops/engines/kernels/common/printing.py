@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from ....core import dtypes
+from ....core import dtypes, semirings
 from ....core.layout import reach
 from ....core.problem import Problem, Scaling
 
@@ -43,8 +43,27 @@ def needs_wide_indices(problem: Problem, extents: Sequence[int]) -> bool:
     return any(high - low >= 2**31 for low, high in ranges)
 
 
+def _operators(problem: Problem) -> tuple[str, str]:
+    """How to reduce and how to combine, in the names of numbers.cuh."""
+    reduce, combine = problem.reduce.upper(), problem.combine.upper()
+    if problem.combine == semirings.GUARDED_PRODUCT:
+        return "GUARDED_MAX", combine
+    if semirings.saturates(problem.reduce, problem.dtype):
+        return reduce, "SATURATED_MUL" if problem.combine == "mul" else f"PLUS_UNDER_{reduce}"
+    return reduce, combine
+
+
+def _kept_infinity(problem: Problem) -> int:
+    """The sign of the semiring's zero, if the problem is a cast that must keep it."""
+    if not problem.is_copy:
+        return 0
+    zeros = semirings.recast_zero(problem.reduce, problem.combine, problem.inputs[0].dtype, problem.output.dtype)
+    return 0 if zeros is None else 1 if problem.reduce == "min" else -1
+
+
 def prelude(problem: Problem, wide_indices: bool) -> str:
-    nothing = dtypes.identity(problem.reduce, problem.dtype)
+    reduce, combine = _operators(problem)
+    nothing = 0 if reduce == "GUARDED_MAX" else dtypes.identity(problem.reduce, problem.dtype)
     if math.isinf(nothing):
         value = f"__uint_as_float({0xFF800000 if nothing < 0 else 0x7F800000:#x}u)"
     else:
@@ -52,10 +71,11 @@ def prelude(problem: Problem, wide_indices: bool) -> str:
     return (
         f"{header('common/hardware')}\n#define ALL_TYPES {', '.join(C_TYPES.values())}\n"
         + constants("constexpr bool", INDIRECT=problem.indirect, HAS_DEVICE_SCALARS=problem.scaling == Scaling.DEVICE)
+        + constants("constexpr int", KEPT_INFINITY=_kept_infinity(problem))
         + f"{header('common/numbers')}\nusing Sum = {C_TYPES[problem.dtype]};\n"
         f"using Index = {'long long' if wide_indices else 'int'};\n"
-        f"constexpr Operator REDUCE = {problem.reduce.upper()}, COMBINE = {problem.combine.upper()};\n"
-        f"INLINE Sum nothing() {{ return convert<Sum>({value}); }}\n"
+        f"constexpr Operator REDUCE = {reduce}, COMBINE = {combine};\n"
+        f"INLINE Sum nothing() {{ return plainly_converted<Sum>({value}); }}\n"
     )
 
 
