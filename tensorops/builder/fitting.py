@@ -9,9 +9,12 @@ from ..core.errors import OptionError
 from ..core.layout import Layout
 from ..core.options import Options
 from ..core.problem import Scaling
+from ..core.semirings import ORDINARY
+from ..engines.passes import signs
 from ..planner.request import MANY_CALLS, Aliases, Request
 from ..planner.slices.cuts import LONG_SECONDS
 from ..planner.slices.schedule import least_bytes
+from ..program.launches import whole_call
 from ..runtime.linking import Executable
 from . import budget
 from .compiler import Compiler
@@ -45,6 +48,16 @@ class Fitting:
         if request.any_order and result is not None:
             request = replace(request, result=result, any_order=False)
         return replace(request, aliases=aliases, calls=calls)
+
+    def guarded(self, executable: Executable) -> Executable:
+        """For the CPU: it refuses a negative value where that would make a max-product wrong."""
+        specification = self.source.specification if isinstance(self.source, Compiler) else None
+        if not specification or specification.semiring == ORDINARY or not self.request(HOST).guards_signs:
+            return executable
+        given = zip(specification.positions or range(len(self.inputs)), specification.inputs, self.inputs)
+        operands = [signs.Operand(position, tuple(tensor.modes), array.layout) for position, tensor, array in given]
+        check = whole_call(signs.SignCheck(operands, specification.dtype), len(operands))
+        return replace(executable, records=[check, *executable.records], schedule=[check, *executable.schedule])
 
     def device(self, calls: int) -> int:
         """Where so many calls are best run."""

@@ -49,7 +49,7 @@ class ProgramTimer:
         for term, layout, pointer in zip(request.terms, request.inputs, self._pointers):
             # This scale gives every sum a variance of one, so that nothing overflows.
             scale = math.prod(max(request.extents[mode], 1) ** (-0.5 / uses[mode]) for mode in set(term) if uses[mode])
-            self._fill(pointer, layout, max(scale, 1e-3))
+            self._fill(pointer, layout, max(scale, 1e-3), is_signed=not request.guards_signs)
         is_rough = precision != "full" or {request.dtype, result.dtype} & set(dtypes.HALVES)
         narrowest = min(dtypes.part_size(request.dtype), dtypes.part_size(result.dtype))
         self._tolerance = 3e-2 if is_rough else 3e-4 if narrowest == 4 else 1e-10
@@ -61,10 +61,11 @@ class ProgramTimer:
         self._held.append(owner)
         return base - low + (layout.alignment + low) % FULL_ALIGNMENT
 
-    def _fill(self, pointer: int, layout: Layout, scale: float) -> None:
+    def _fill(self, pointer: int, layout: Layout, scale: float, is_signed: bool = True) -> None:
         low, high = layout.reach
         count = min(_PATTERN_LENGTH, (high - low) // layout.itemsize + 1)
         real, imaginary = np.random.default_rng(self._pointers.index(pointer)).standard_normal((2, count), np.float32)
+        real = real if is_signed else abs(real)
         kind, dtype = dtypes.KIND[layout.dtype], dtypes.to_numpy(layout.dtype)
         values = (
             (real + 1j * imaginary) * scale if kind == "c" else real * scale if kind == "f" else abs(real) * 1.5 // 1

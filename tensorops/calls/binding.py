@@ -46,6 +46,7 @@ class Binding(Published):
 
     def runner_of(self, executable: Executable, device: int) -> Runner:
         fitting = self.fitting
+        executable = fitting.guarded(executable) if device == HOST else executable
         return (CpuRunner if device == HOST else GpuRunner)(
             executable, fitting.inputs, fitting.out, fitting.scaling, device
         )
