@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from .errors import OptionError
+from .exponents import Goal
 from .semirings import ORDINARY
 
 
@@ -21,7 +22,7 @@ class Options(NamedTuple):
     tune: bool = False
     semiring: str = ORDINARY
     deterministic: bool = False  # no argument sets this: the environment does, or PyTorch's own setting
-    strip_exponent: bool = False
+    strip_exponent: bool | Goal = False  # a part of a larger call asks for Goal.HIGH, and gets a binary exponent
 
 
 def check_choice(option: str, value: Any, allowed: tuple[Any, ...]) -> None:

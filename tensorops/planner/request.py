@@ -40,6 +40,7 @@ class Request:
     calls: int = MANY_CALLS  # over which the time to plan and compile is spread
     repeats: int = 0  # if not 0: about how many sets of operands each launch takes, through tables of addresses
     exponent: Goal | None = None  # if set, the result is a mantissa, and its exponent goes to one more address
+    headroom: int = 0  # that mantissa leaves so many doublings for the sum over slices
     guards_signs: bool = False  # it is a max-product that a negative value would make wrong
 
     @property
