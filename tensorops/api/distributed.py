@@ -17,8 +17,10 @@ from ..builder.compiler import Compiler
 from ..builder.definition import definition_of
 from ..builder.options import checked
 from ..builder.placement import can_take_host_arrays
+from ..calls.dispatcher import dispatcher_for
 from ..core import dtypes, notation
 from ..core.errors import OptionError
+from ..core.exponents import LOG10_2_HIGH, LOG10_2_LOW, Goal, ratio_of_powers
 from ..core.layout import Layout
 from ..core.options import Options, check_choice
 from ..core.problem import Scaling
@@ -30,6 +32,8 @@ from ..planner.slices.tasks import choose_tasks
 from . import contraction
 
 _FAN_IN = 4
+# It takes any mantissa to 0, and fits the integers that ldexp takes.
+_LARGEST_SHIFT = 2**12
 
 
 def contract(
@@ -116,14 +120,14 @@ def _totals(job: "_Job", request: Request, arrays: Sequence[Any], sizes: Sizes) 
 
 
 def _with_one_exponent(totals: Any) -> tuple[Any, Any]:
-    """From elements that each have an exponent of their own, to a mantissa whose largest lies from 1 to 10."""
+    """From elements that each have a binary exponent of their own, to a mantissa whose largest lies from 1 to 10."""
     import dask.array
 
     if not totals.size:
         return totals["mantissa"], dask.array.zeros(())
     greatest = totals.map_blocks(_own_exponents, meta=np.empty((0,) * totals.ndim)).max()
     exponent = dask.array.where(greatest > -np.inf, greatest, 0.0)
-    return dask.array.map_blocks(_levelled, totals, exponent, meta=totals["mantissa"]._meta), exponent
+    return dask.array.map_blocks(_in_decimal, totals, exponent, meta=totals["mantissa"]._meta), exponent
 
 
 def _fetched(client: Any, arrays: Sequence[Any]) -> list[Any]:
@@ -182,16 +186,15 @@ class _Job:
 
     def run(self, new_axes: int, *parts: Any) -> np.ndarray:
         operands = [NUMPY.read(_unwrapped(part))[0] for part in parts]
-        extents = notation.extents_of(self._terms, [operand.shape for operand in operands])
-        out = np.empty([extents[mode] for mode in self._output], self.dtype)
-        arguments = (*itertools.chain(*zip(operands, self._terms)), self._output)
         options = {"dtype": self._dtype, "casting": "unsafe", "device": self._own_device(), **self._options}
         if self.dtype.names:
-            out["mantissa"], exponent = contraction.contract(*arguments, strip_exponent=True, **options)
-            # A zero must not outweigh another partial result.
-            out["exponent"] = np.where(out["mantissa"] == 0, -np.inf, exponent)
+            binary = checked(Options(**options), len(operands))._replace(strip_exponent=Goal.HIGH)
+            mantissa, exponent = dispatcher_for((self._terms, self._output), binary).call(operands)
+            out = _by_element(mantissa, exponent, self.dtype)
         else:
-            contraction.contract(*arguments, out=out, **options)
+            extents = notation.extents_of(self._terms, [operand.shape for operand in operands])
+            out = np.empty([extents[mode] for mode in self._output], self.dtype)
+            contraction.contract(*itertools.chain(*zip(operands, self._terms)), self._output, out=out, **options)
         return out.reshape((1,) * new_axes + out.shape)
 
 
@@ -200,21 +203,43 @@ def _unwrapped(part: Any) -> Any:
     return _unwrapped(part[0]) if isinstance(part, list) else part
 
 
+def _sizes(mantissa: np.ndarray) -> np.ndarray:
+    """Of each element's larger finite part."""
+    return np.maximum(*(np.nan_to_num(abs(part), posinf=0) for part in (mantissa.real, mantissa.imag)))
+
+
+def _shifted(mantissa: np.ndarray, shifts: np.ndarray, factor: float = 1.0) -> np.ndarray:
+    """Times factor * 2**shifts. A complex product would spread an infinity to the other part."""
+    whole = np.nan_to_num(shifts).clip(-_LARGEST_SHIFT, _LARGEST_SHIFT).astype("int32")
+    result = np.array(np.ldexp(mantissa.real * factor, whole), mantissa.dtype)
+    if mantissa.dtype.kind == "c":
+        result.imag = np.ldexp(mantissa.imag * factor, whole)
+    return result
+
+
+@np.errstate(all="ignore")
+def _by_element(mantissa: np.ndarray, exponent: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Each element near 1, with an exponent of its own. That of a zero is -inf, so it never outweighs another."""
+    fractions, levels = np.frexp(_sizes(mantissa))
+    stripped = np.empty(mantissa.shape, dtype)
+    stripped["mantissa"] = _shifted(mantissa, -levels)
+    stripped["exponent"] = np.where(fractions > 0, exponent + levels, -np.inf)
+    return stripped
+
+
 @np.errstate(all="ignore")
 def _own_exponents(stripped: np.ndarray) -> np.ndarray:
-    """Of each element, were its mantissa from 1 to 10."""
-    sizes = np.maximum(abs(stripped["mantissa"].real), abs(stripped["mantissa"].imag))
-    return np.where(
-        np.isfinite(sizes), stripped["exponent"] + np.floor(np.log10(sizes, dtype="float64") + 1e-14), -np.inf
-    )
+    """Of each element, in base 10, were its mantissa from 1 to 10."""
+    binary, own = stripped["exponent"], np.log10(_sizes(stripped["mantissa"]), dtype="float64")
+    return np.floor(binary * LOG10_2_HIGH + (binary * LOG10_2_LOW + own) + 1e-14)
 
 
 @np.errstate(all="ignore")
-def _levelled(stripped: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-    """The mantissas that go with this exponent."""
-    mantissa = stripped["mantissa"]
-    scaled = mantissa * 10 ** (stripped["exponent"] - exponent)
-    return np.where(np.isfinite(mantissa) & (mantissa != 0), scaled, mantissa).astype(mantissa.dtype)
+def _in_decimal(stripped: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    """The mantissas that go with this base-10 exponent."""
+    decimal = int(exponent.item())
+    binary = round(decimal / (LOG10_2_HIGH + LOG10_2_LOW))
+    return _shifted(stripped["mantissa"], stripped["exponent"] - binary, ratio_of_powers(binary, decimal))
 
 
 @np.errstate(all="ignore")
@@ -225,7 +250,7 @@ def _total(operator: str, partials: np.ndarray, axis: Any, keepdims: bool) -> np
     elif not partials.dtype.names:
         total = UFUNCS[operator].reduce(partials, 0, partials.dtype, keepdims=True)
     else:
-        total = np.empty_like(partials[:1])
-        total["exponent"] = partials["exponent"].max(0)
-        total["mantissa"] = _levelled(partials, total["exponent"]).sum(0)
+        greatest = partials["exponent"].max(0, keepdims=True)
+        levelled = _shifted(partials["mantissa"], partials["exponent"] - greatest)
+        total = _by_element(levelled.sum(0, keepdims=True), greatest, partials.dtype)
     return total

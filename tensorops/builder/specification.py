@@ -59,7 +59,7 @@ class Specification:
     combine: str = "mul"
     any_order: bool = False
     semiring: str = semirings.ORDINARY  # any other takes the place of `reduce` and `combine`
-    strip_exponent: bool = False
+    strip_exponent: bool | exponents.Goal = False
     positions: tuple[int, ...] = ()  # if it is part of a larger operation: where that one has each of its operands
 
     def __post_init__(self) -> None:
@@ -171,6 +171,6 @@ class Specification:
             scaling=scaling,
             any_order=any_order,
             overlaps=overlaps,
-            exponent=exponents.Goal.DECIMAL if self.strip_exponent else None,
+            exponent=exponents.Goal.DECIMAL if self.strip_exponent is True else self.strip_exponent or None,
             guards_signs=self._guards_signs(terms, output, inputs),
         )

@@ -14,7 +14,7 @@ from ..core.options import Options
 from ..core.target import Target
 from ..core.units import format_bytes
 from ..program.arena import assemble, repacked
-from ..program.steps import Buffer, Choices, Path, Program, Task
+from ..program.steps import Choices, Path, Program, Task
 from . import paths, searches, stripping
 from .boundary import Boundary
 from .merging import merge
@@ -66,9 +66,8 @@ class Planning:
         self._boundary = boundary = Boundary(self.router)
         self._result = request.result
         self._shifter = Shifter(self.router, refusals) if Shifter.applies(self.router, refusals) else None
-        scaled = [stripping.scaled_operand(self.router, tensor) for tensor in boundary.inputs if request.exponent]
-        self._scalings = {tensor.buffer: tasks for tensor, tasks in scaled}
-        inputs = [tensor for tensor, _ in scaled] or boundary.inputs
+        self._stripper = stripping.Stripper(self.router, boundary.inputs if request.exponent else ())
+        inputs = self._stripper.inputs or boundary.inputs
         self.steps = [] if boundary.is_empty_sum else grow(inputs, boundary.output, path)
         searched_steps = 0
         self._position = {node: position for position, node in enumerate(self.steps)}
@@ -107,7 +106,7 @@ class Planning:
 
     def _merged(self, node: Node) -> list[Pick]:
         """The pick that merges a tiny step with its neighbours. Where there is one, no other is worth pricing."""
-        if self._request.exponent:  # Each step's result must be rescaled before the next step reads it.
+        if self._request.exponent:  # Each step's inputs must be scaled before it reads them.
             return []
         routes = self.router.merged([child.tensor for child in node.children], node.tensor)
         return [self._pick(route, node.children) for route in routes]
@@ -254,20 +253,12 @@ class Planning:
         return repacked(program) if is_tight else program
 
     def _rescaled(self, chosen: dict[Node, Pick], goal: Goal) -> tuple[list[Task], list[Task]]:
-        """The steps with their rescalings; and apart from them the result's, which follows any copy."""
-        request, target, tasks = self._request, self.router.target, list[Task]()
-        exponents: dict[Node, Buffer] = {}
+        """The steps with the passes before them; and apart from them the result's, which follows any copy."""
+        tasks: list[Task] = []
         for node in self.steps:
-            for child in node.children:
-                if not child.children:
-                    tasks += map(self.router.settled, self._scalings[child.tensor.buffer])
-                    exponents[child] = tasks[-1].output
-            inherited = [(exponents[child], 1) for child in node.children]
-            tasks += chosen[node].route.tasks
-            if node.parent:
-                tasks.append(stripping.rescale(request, target, Goal.NEAR_ONE, inherited, node.tensor.buffer))
-                exponents[node] = tasks[-1].output
-        return tasks, [stripping.rescale(request, target, goal, inherited)]
+            before = self._stripper.before_step([child.tensor for child in node.children], node.tensor)
+            tasks += [*before, *chosen[node].route.tasks]
+        return tasks, [stripping.rescale(self._request, self.router.target, goal, [(before[-1].output, 1)])]
 
 
 def _lone_exponent(request: Request, target: Target) -> list[Task]:

@@ -74,6 +74,8 @@ def _has_batch_innermost(problem: Problem) -> bool:
 
 class Router:
     def __init__(self, request: Request, target: Target, options: Options, refusals: Refusals) -> None:
+        if request.exponent and options.precision == "fp16":  # Mantissas need float32's range. The digits are the same.
+            options = options._replace(precision="tf32")
         self.request, self.target, self.options, self._refusals = request, target, options, refusals
         self.arithmetic = dtypes.arithmetic(request.dtype)
         self.held = dtypes.held_type(request.dtype, options.precision, request.reduce)

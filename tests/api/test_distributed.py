@@ -117,6 +117,26 @@ def test_exponents_across_workers(output, compute, client, rng):
     np.testing.assert_allclose(mantissa * 10 ** (exponent + 600), np.einsum(f"ik,jk->{output}", a, b), 1e-12)
 
 
+def test_workers_keep_small_results_beside_large_ones_that_cancel(client):
+    a = np.zeros((2, 400), "float32")
+    a[0, 0], a[0, 399], a[1, 0] = 2.0**100, -(2.0**100), 5 * 2.0**-100
+    ones = np.ones(400, "float32")
+    mantissa, exponent = to.distributed.contract("ik,k->", a[:1], ones, client=client, strip_exponent=True)
+    assert mantissa == exponent == 0
+    mantissa, exponent = to.distributed.contract("ik,k->i", a, ones, client=client, strip_exponent=True)
+    np.testing.assert_allclose(mantissa * 10**exponent, [0, 5 * 2.0**-100], 1e-6)
+
+
+def test_workers_keep_missing_edges_and_name_a_negative_operand(client, rng):
+    edges = np.where(rng.random((30, 30)) < 0.1, rng.integers(-9, 9, (30, 30)), 127).astype("int8")
+    lengths = np.where(edges == 127, np.inf, edges)
+    options = {"client": client, "device": "cpu"}
+    got = to.distributed.contract("ik,kj->ij", edges, edges, semiring="min-plus", dtype="int32", **options)
+    np.testing.assert_array_equal(got, (lengths[:, :, None] + lengths).min(1).clip(max=2**31 - 1))
+    with pytest.raises(ValueError, match="operand 1 has a negative value"):
+        to.distributed.contract("ij,jk,kl->il", abs(edges), edges, abs(edges), semiring="max-product", **options)
+
+
 @pytest.mark.parametrize("has_tree", [False, True])
 def test_a_network_is_sliced_among_the_workers_and_within_them(has_tree, client, rng):
     case = lattice(rng, 5, 4)

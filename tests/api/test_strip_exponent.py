@@ -1,5 +1,6 @@
 """Results as a mantissa and an exponent."""
 
+import functools
 import itertools
 import math
 import pickle
@@ -7,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from conftest import needs_compiler
 from support.emulation import emulate
 from support.problems import make_case, random_expression, random_network, whole_numbers
 from support.programs import TINY, request_of
@@ -62,20 +64,135 @@ def test_random_expressions_out_of_range(backend, rng):
         check(answer, case.expected(), decimal)
 
 
+def emulated(subscripts, operands, path=None, **options):
+    """The GPU's program, on the host."""
+    request = replace(request_of(subscripts, operands, **options), exponent=Goal.DECIMAL, calls=1)
+    program = plan_program(request, TINY, Options(), [path] if path else find_paths(request, "auto"), {})
+    executable = link(program, [emulate(task) for task in program.tasks], len(operands))
+    answer = np.empty(request.result.shape, request.dtype), np.empty(())
+    workspace = np.full(executable.workspace_bytes + 256, 0x7B, "u1")
+    start = workspace.ctypes.data + -workspace.ctypes.data % 256
+    executable.run([array.ctypes.data for array in (*operands, *answer)], start, 0, 1, 0)
+    return answer
+
+
+@needs_compiler
 def test_the_gpus_kernels_on_the_host(rng):
     for dtype, extent in (("float32", 70), ("complex128", 3)):
         case = make_case(rng, "ab,bc,ca->ab", dict.fromkeys("abc", extent), dtype)
         operands, decimal = far_out(rng, case.operands)
-        request = replace(request_of(case.subscripts, operands, **case.options), exponent=Goal.DECIMAL, calls=1)
-        program = plan_program(request, TINY, Options(), find_paths(request, "auto"), {})
-        executable = link(program, [emulate(task) for task in program.tasks], 3)
-        answer, workspace = (
-            (np.empty_like(case.expected()), np.empty(())),
-            np.empty(executable.workspace_bytes + 256, "u1"),
+        check(emulated(case.subscripts, operands, **case.options), case.expected(), decimal)
+
+
+def opposed(rng, dtype, shapes, terms):
+    """Operands that fill their type's range, though each term of the whole is of one size; and those terms' digits.
+
+    Along every other summed mode, one operand grows as the next shrinks.
+    """
+    reach = np.finfo(dtype).maxexp - 8
+    digits = [whole_numbers(rng, shape, dtype) for shape in shapes]
+    operands = [x.copy() for x in digits]
+    for n in range(len(terms) - 1):
+        (mode,) = set(terms[n][-1:]) & set(terms[n + 1])
+        powers = rng.choice([-reach, 0, reach], shapes[n][-1]) * (n % 2 == 0)
+        operands[n] *= (2.0**powers).astype(dtype)
+        np.moveaxis(operands[n + 1], terms[n + 1].index(mode), -1)[...] *= (2.0**-powers).astype(dtype)
+    return operands, digits
+
+
+WIDE = [
+    ("k,k->", [(5000,), (5000,)]),
+    ("ik,kj->ij", [(90, 70), (70, 3)]),
+    ("bik,bkj->bji", [(30, 3, 100), (30, 100, 2)]),
+    ("ij,jk,kl,lm,m->i", [(5, 6), (6, 7), (7, 4), (4, 9), (9,)]),
+]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("subscripts", "shapes"), WIDE, ids=[subscripts for subscripts, _ in WIDE])
+def test_operands_that_fill_the_range(subscripts, shapes, dtype, device, rng):
+    operands, digits = opposed(rng, dtype, shapes, subscripts.split("->")[0].split(","))
+    for limit in (None, 1500 * np.dtype(dtype).itemsize):
+        answer = to.contract(
+            subscripts, *operands, strip_exponent=True, optimize=False, memory_limit=limit, device=device
         )
-        start = workspace.ctypes.data + -workspace.ctypes.data % 256
-        executable.run([array.ctypes.data for array in (*operands, *answer)], start, 0, 1, 0)
-        check(answer, case.expected(), decimal)
+        check(answer, np.einsum(subscripts, *digits))
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_the_gpus_kernels_on_operands_that_fill_the_range(dtype, rng):
+    for subscripts, shapes in WIDE:
+        operands, digits = opposed(rng, dtype, shapes, subscripts.split("->")[0].split(","))
+        path = ((0, 1), *((0, n) for n in range(len(shapes) - 2, 0, -1)))
+        check(emulated(subscripts, operands, path), np.einsum(subscripts, *digits))
+
+
+def selecting_chain(dtype):
+    """Its intermediates span nearly the whole range, and the last operand picks their smallest element."""
+    info = np.finfo(dtype)
+    large, small = 2.0 ** (info.maxexp - 8), 2.0 ** (info.minexp + 8)
+    first, turn = np.zeros((40, 40), dtype), np.roll(np.eye(40, dtype=dtype), 1, 1)
+    first[0, 0], first[0, 1] = large, 3 * small
+    last = np.zeros(40, dtype)
+    last[4], last[9] = 1 / small / 64, large
+    return "ab,bc,cd,de,e->", [first, turn, turn.copy(), turn.copy(), last], np.array(3 / 64, dtype)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("elements", [None, 700])
+@pytest.mark.parametrize("output", ["", "a"])
+def test_intermediates_that_fill_the_range(dtype, elements, output, device):
+    subscripts, operands, value = selecting_chain(dtype)
+    limit = elements and elements * np.dtype(dtype).itemsize + 2000
+    options = {"strip_exponent": True, "optimize": False, "memory_limit": limit, "device": device}
+    plan = to.plan(subscripts + output, *operands, **options)
+    assert not limit or "slice(s)" in plan.explain()
+    check(plan(*operands), np.eye(1, 40, dtype=dtype)[0] * value if output else value)
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("emulated", marks=needs_compiler)])
+def test_what_a_plain_call_flushes_is_lost_first(place):
+    """The first product spans the whole range, and the terms of the second would span more."""
+    a, b, c = (np.exp2(x, dtype="float32") for x in ([10, -120], [[100, -120]] * 2, [-np.inf, 110]))
+    subscripts, operands, path = "i,i,ij,j->i", [a, a, b, c], ((0, 1), (0, 2), (0, 1))
+    if place == "emulated":
+        answer = emulated(subscripts, operands, path)
+    else:
+        answer = to.contract(subscripts, *operands, strip_exponent=True, optimize=path, device="cpu")
+    check(answer, np.array([2.0**10, 0], "float32"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("limit", [None, 40_000])
+def test_derivatives_where_intermediates_fill_the_range(dtype, limit, device):
+    torch = pytest.importorskip("torch")
+    subscripts, operands, _ = selecting_chain(dtype)
+    first, *rest = (torch.tensor(x, device=device) for x in operands)
+
+    def ours(last):
+        options = {"strip_exponent": True, "optimize": False, "memory_limit": limit}
+        mantissa, exponent = to.contract(subscripts, first, *rest[:-1], last, **options)
+        return (mantissa * 10**exponent).real.to(last.real.dtype)
+
+    def plain(last):
+        return (functools.reduce(torch.matmul, rest[:-1], first.sum(0)) @ last).real
+
+    def by_backward(function):
+        last = rest[-1].clone().requires_grad_()
+        return (value := function(last)), *torch.autograd.grad(value, last)
+
+    transforms = [
+        by_backward,
+        lambda f: torch.func.grad_and_value(f)(rest[-1]),
+        lambda f: torch.func.jvp(f, (rest[-1],), (rest[-1],)),
+    ]
+    if dtype == "float32" and not limit:
+        model = type("Model", (torch.nn.Module,), {"forward": lambda self, last: ours(last)})()
+        exported = torch.export.export(model, (rest[-1],), strict=False).run_decompositions().module()
+        torch.testing.assert_close(exported(rest[-1]), plain(rest[-1]))
+    for transform in transforms:
+        torch.testing.assert_close(transform(ours), transform(plain), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("output", ["", "ad"])
@@ -167,8 +284,10 @@ def test_other_derivatives_and_transforms(options, rng):
         lambda f: torch.vmap(torch.func.grad_and_value(f))(a),
         lambda f: torch.func.jvp(torch.func.grad(f), (a[0],), (a[1],)),
         lambda f: torch.autograd.functional.hvp(f, a[0], a[1]),
+        lambda f: torch.autograd.grad(torch.vmap(f)(a).sum(), a),
     ]
     if not options:
+        transforms.append(lambda f: torch.autograd.functional.jacobian(f, a[0], vectorize=True))
         transforms.append(lambda f: torch.autograd.grad(torch.compile(f, backend="aot_eager", fullgraph=True)(a[0]), a))
     for transform in transforms:
         torch.testing.assert_close(

@@ -8,14 +8,17 @@ from multiprocessing import get_context
 import pytest
 from support.families import CHAINS, FAMILIES, draw
 from support.problems import make_case
-from support.programs import H100, plan_case
+from support.programs import H100, plan_case, request_for
 
 from tensorops import store
+from tensorops.core.exponents import Goal
 from tensorops.core.layout import Layout
+from tensorops.core.options import Options
 from tensorops.core.problem import Scaling
 from tensorops.cuda import libraries, nvrtc
 from tensorops.engines import kernels
 from tensorops.engines.kernels import grouped
+from tensorops.planner.planning import plan_program
 
 needs_nvrtc = pytest.mark.skipif(libraries.version("nvrtc") is None, reason="needs NVRTC, from the cu13 or cu12 extra")
 SOURCE = 'extern "C" __global__ void nothing() {}'
@@ -64,6 +67,30 @@ def test_the_passes_around_a_shifted_product_compile(rng):
     for task in tasks[1], tasks[-1]:
         (launch,) = kernels.specs(task.problem, task.candidate.recipe)
         assert launch.name == "shifted" and nvrtc.compile_cubin(launch.source, 80).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+def test_the_passes_of_strip_exponent_compile(rng):
+    for dtype in ("float32", "complex128"):
+        request = request_for(make_case(rng, "ik,kj->ij", dict.fromkeys("ijk", 80), dtype))
+        tasks = plan_program(replace(request, exponent=Goal.DECIMAL, calls=1), H100, Options(), [((0, 1),)], {}).tasks
+        for task, name in (tasks[0], "balance"), (tasks[-1], "rescale"):
+            launch = kernels.specs(task.problem, task.candidate.recipe)[0]
+            assert launch.name == name and nvrtc.compile_cubin(launch.source, 80).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+def test_saturating_and_guarded_kernels_compile(rng):
+    for subscripts, dtype, options in [
+        ("ik,kj->ij", "int64", {"semiring": "min-plus"}),
+        ("ik,kj->i", "int8", {"semiring": "max-product"}),
+        ("ik,kj->i", "float16", {"semiring": "max-product"}),
+        ("ik->ki", "uint8", {"semiring": "min-plus", "dtype": "float16"}),
+    ]:
+        case = replace(make_case(rng, subscripts, dict.fromkeys("ijk", 40), dtype), options=options)
+        for task in plan_case(case, rng, calls=1).tasks:
+            for launch in kernels.specs(task.problem, task.candidate.recipe):
+                assert nvrtc.compile_cubin(launch.source, 80).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])

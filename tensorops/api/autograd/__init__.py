@@ -92,7 +92,7 @@ def _prepare(
     if (dtype in dtypes.HALVES and result_type != dtype) or (dtype == "float16" and is_scaled):
         steps[-1] = steps[-1][0], steps[-1][1].changed(dtype="float32")
     casts = {n: getattr(torch, dtype) for n, (_, name) in enumerate(given) if not dtypes.can_cast(name, dtype)}
-    conjugated, strips = frozenset(options.conj), options.strip_exponent
+    conjugated, strips = frozenset(options.conj), bool(options.strip_exponent)
     follows_autocast = is_open and is_narrow and not strips
     guards = needs_signs_checked(options.semiring, dtype) and dtypes.KIND[dtype] == "f"
     return _Prepared(casts, conjugated, steps, getattr(torch, result_type), follows_autocast, strips, semiring, guards)

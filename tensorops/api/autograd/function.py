@@ -1,6 +1,6 @@
 """One step as a PyTorch function. Each of its derivatives is another step, so they can be taken again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import index as operator_index
 from typing import Any
@@ -104,6 +104,11 @@ def _gradient_step(text: str, position: int, axes: tuple[int, ...]) -> OperatorS
     return step.changed(terms=terms, output=output, order="C", optimize=step.path_toward(position))
 
 
+def gradient_step(step: OperatorStep, position: int, operand: torch.Tensor) -> OperatorStep:
+    axes = _long_axes(tuple(map(hint, operand.shape)), tuple(map(hint, operand.stride())))
+    return _gradient_step(step.text, position, axes)
+
+
 def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
     """The looks of only those operands whose gradients this pass wants. Forces, for one, need none of the weights'."""
     looks = ctx.looks
@@ -117,9 +122,7 @@ def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
     ]
 
 
-def gradients(
-    ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any], compute: Callable[..., torch.Tensor] = apply
-) -> list[torch.Tensor | None]:
+def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> list[torch.Tensor | None]:
     found: list[torch.Tensor | None] = [None] * len(ctx.looks)
     if gradient is None:
         return found
@@ -140,7 +143,7 @@ def gradients(
         )
         own = _gradient_step(step.text, position, axes)
         others = *saved[:position], *saved[position + 1 :]
-        values = vectorised.compute(own, (gradient, *others)) if is_vectorised else compute(own, gradient, *others)
+        values = vectorised.compute(own, (gradient, *others)) if is_vectorised else apply(own, gradient, *others)
         if values.dtype != dtype or values.device != device:
             values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
         is_whole = own.output == term and values.shape == shape
@@ -149,10 +152,7 @@ def gradients(
 
 
 def tangent_of(
-    step: OperatorStep,
-    tensors: Sequence[torch.Tensor],
-    tangents: Sequence[torch.Tensor | None],
-    compute: Callable[..., torch.Tensor] = apply,
+    step: OperatorStep, tensors: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]
 ) -> torch.Tensor:
     if step.options.semiring != ORDINARY:
         from . import semirings
@@ -160,7 +160,7 @@ def tangent_of(
         return semirings.tangent_of(step, tensors, tangents)
     given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
     rows, is_vectorised = ((*tensors[:n], t, *tensors[n + 1 :]) for n, t in given), internals().is_vectorised
-    terms = (vectorised.compute(step, row) if any(map(is_vectorised, row)) else compute(step, *row) for row in rows)
+    terms = (vectorised.compute(step, row) if any(map(is_vectorised, row)) else apply(step, *row) for row in rows)
     return reduce(torch.add, terms)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...core import dtypes
 from ...core.errors import OutOfMemoryError
-from ...core.exponents import EXPONENT_BYTES
+from ...core.exponents import EXPONENT_BYTES, Goal, growth_of
 from ...core.layout import Layout
 from ...core.options import Options
 from ...core.problem import Scaling
@@ -92,6 +92,10 @@ class Parts:
         *inputs, result = self._layouts(lengths)
         plain = replace(self._request, any_order=False, overlaps=False, aliases=(), moved=(), calls=self._calls)
         piece = replace(plain, extents=lengths, inputs=tuple(inputs), result=result)
+        if piece.exponent:
+            summed = set(range(len(lengths))).difference(piece.output)
+            headroom = growth_of(slice_count(self._request.extents, self._sizes, summed))
+            piece = replace(piece, exponent=Goal.PARTIAL, headroom=headroom)
         return replace(piece, result=self._partial(lengths), scaling=Scaling.NONE) if self._accumulates else piece
 
     def _on_partials(self, lengths: Sizes, count: int) -> Request:

@@ -58,7 +58,7 @@ class Phases:
         tree, request, count = self.tree, self.request, self._count
         roots = sorted({count + step for step in ends}.union([len(tree.terms) - 1]))
         floor = round_up(len(roots) * EXPONENT_BYTES, ARENA_ALIGNMENT) if request.exponent else 0
-        goal = request.exponent and Goal.NEAR_ONE
+        goal = request.exponent and Goal.HIGH
         if len(roots) == 1:
             places = tuple((position, 0) for position in range(count + 1))
             modes = tuple(range(len(request.extents)))

@@ -1,13 +1,12 @@
 // Multiplies a dense tensor of real numbers by a power of two, and notes the exponent that makes up for it.
-// Needs: Sum, Index, SLACK, LARGEST_SHIFT, PLAIN_EXPONENT, LOG10_2_HIGH, LOG10_2_LOW.
-constexpr int THREADS = 256;
-enum Job { NEAR_ONE, DECIMAL, LEVEL, MEASURE };
+// Needs: Sum, Index, TOP, LARGEST_SHIFT, PLAIN_EXPONENT, ZERO_OFFSET, LOG10_2_HIGH, LOG10_2_LOW.
+enum Job { HIGH, DECIMAL, LEVEL, PARTIAL, MEASURE };
 
 struct Arguments {
     unsigned char no_scalars[48];
     const Sum* source; const double* inherited[2]; Sum* target; double* exponent; Sum* peaks;
     long long count;
-    int lengths[2], job, is_in_place;
+    int lengths[2], job, is_in_place, headroom;
 };
 
 // The largest finite magnitude among the block's share of the values. Every thread gets it.
@@ -15,8 +14,8 @@ INLINE Sum peak_of(const Sum* values, Index first, Index count, Index step) {
     Sum peak = 0;
 #pragma unroll 8
     for (Index i = first + threadIdx.x; i < count; i += step) {
-        const Sum size = values[i] < 0 ? -values[i] : values[i];
-        if (size > peak && size - size == 0) peak = size;
+        const Sum size = finite_size(values[i]);
+        if (size > peak) peak = size;
     }
     Sum* const partial = reinterpret_cast<Sum*>(shared_memory);
     partial[threadIdx.x] = peak;
@@ -43,14 +42,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) rescale(const __grid_const
     int shift = 0;
     if (p.job == LEVEL) {
         exponent = given[0] > given[1] ? given[0] : given[1];
-        if (given[0] != exponent) shift = exponent - given[0] < LARGEST_SHIFT ? (int)(exponent - given[0]) : LARGEST_SHIFT;
+        if (given[0] != exponent) shift = exponent - given[0] < LARGEST_SHIFT ? (int)(given[0] - exponent) : -LARGEST_SHIFT;
     } else {
         const double peak = gridDim.x > 1 ? peak_of(p.peaks, 0, gridDim.x, THREADS) : peak_of(p.source, 0, p.count, THREADS);
-        const double fraction = frexp(peak, &shift);
-        if (p.job == NEAR_ONE && p.is_in_place && -SLACK <= shift && shift <= SLACK) shift = 0;
-        exponent = given[0] + given[1] + shift;
+        int level;
+        const double fraction = frexp(peak, &level);
+        shift = peak == 0 ? 0 : p.job == DECIMAL ? -level : TOP - p.headroom - level;
+        exponent = given[0] + given[1] - shift;
         if (peak == 0) {
-            exponent = p.job == DECIMAL ? 0 : __uint_as_float(0xff800000u);
+            exponent = p.job == DECIMAL ? 0 : p.job == PARTIAL ? exponent - ZERO_OFFSET : exponent;
         } else if (p.job == DECIMAL) {
             const double binary = exponent;
             exponent = floor(binary * LOG10_2_HIGH + (binary * LOG10_2_LOW + log10(fraction)) + 1e-14);
@@ -60,8 +60,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) rescale(const __grid_const
     }
     if (first + threadIdx.x == 0) *p.exponent = exponent;
     if (p.is_in_place && shift == 0 && factor == 1) return;
-    // In two halves, since the whole power of two may not fit the type.
-    const Sum one = ldexp(1.0, -(shift / 2)), other = ldexp(factor, shift / 2 - shift);
-#pragma unroll 4
-    for (Index i = first + threadIdx.x; i < p.count; i += step) p.target[i] = p.source[i] * one * other;
+    scale(p.source, p.target, p.count, shift, factor);
 }
