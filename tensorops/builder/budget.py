@@ -26,7 +26,7 @@ def room(device: int, allocator: ArrayAdapter) -> int:
 def apportion(
     arrays: Sequence[ArrayInfo], device: int, limit: int | None, allocator: ArrayAdapter
 ) -> tuple[tuple[int, ...], int | None]:
-    """Of the operands and the result: the positions of those to stream, and the limit on the workspace."""
+    """The positions of the arrays to stream, among the operands and the result, and the limit on the workspace."""
     away = [n for n, array in enumerate(arrays) if array.adapter is STORED or array.device == HOST != device]
     nbytes = sum(arrays[n].layout.nbytes for n in away)
     if any(array.adapter is STORED for array in arrays):

@@ -7,16 +7,21 @@ from ..core import dtypes
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import ArrayError, DeviceError, LibraryError
 from ..core.options import Options
+from ..core.process_limits import usable_cores
+from ..core.target import Target
 from ..cuda import libraries
 from ..cuda.device import current_index, device_count, get_device, gpu_index, is_started
-from ..program.steps import Program
+from ..engines.base import matrix_type, multiply_adds
+from ..engines.cpu.prices import seconds_on_cores
+from ..program.steps import Program, Task
 from .options import wanted_device
 
-# Copies from pageable memory, a modest GPU's arithmetic, a call with transfers, and starting CUDA.
+# Copies from pageable memory, a call with transfers, and starting CUDA.
 _TRANSFER_BYTES_PER_SECOND = 8e9
-_GPU_FLOPS_PER_SECOND = 5e12
 _ROUND_TRIP_SECONDS = 5e-4
 _START_SECONDS = 2.0
+# A GPU is taken to reach this share of its peak, and must then win by this factor.
+_SHARE_OF_PEAK, _MARGIN = 0.6, 1.5
 _ENOUGH_TO_STREAM_BYTES = 2**30
 
 
@@ -45,18 +50,33 @@ def required_device(options: Options, home: int) -> int | None:
     return gpu_index(device) if device != "auto" else None
 
 
+def _seconds_on_cpu(task: Task, cores: int) -> float:
+    seconds = task.candidate.seconds
+    is_on_one_thread = task.candidate.name == "loops"  # These are NumPy's own.
+    return task.runs * (seconds if is_on_one_thread else seconds_on_cores(seconds, cores))
+
+
+def _seconds_on_gpu(task: Task, card: Target) -> float:
+    """A rough time for the same work, from the card's rate in the task's type and from its bandwidth."""
+    problem = task.problem
+    lanes = card.matrix_lanes(matrix_type(problem)) if problem.is_sum_product else card.lanes(problem.dtype) / 2
+    arithmetic = multiply_adds(problem) / (_SHARE_OF_PEAK * lanes * card.clocks_per_second)
+    return task.runs * max(arithmetic, problem.bytes_moved / card.bytes_per_second)
+
+
 def gpu_that_wins(on_cpu: Program, arrays: Sequence[ArrayInfo], calls: int) -> int:
     """The GPU, if it beats the CPU with transfers included; else HOST. Small problems never ask the driver."""
-    nbytes = sum(array.layout.nbytes for array in arrays) + on_cpu.result.nbytes
-    gain = on_cpu.seconds - 1.5 * (
-        _ROUND_TRIP_SECONDS + nbytes / _TRANSFER_BYTES_PER_SECOND + on_cpu.flops / _GPU_FLOPS_PER_SECOND
-    )
-    if gain * calls <= (0 if is_started() else _START_SECONDS):
+    nbytes, cores = sum(array.layout.nbytes for array in arrays) + on_cpu.result.nbytes, usable_cores()
+    cpu_seconds = sum(_seconds_on_cpu(task, cores) for task in on_cpu.tasks)
+    transfer_seconds = _ROUND_TRIP_SECONDS + nbytes / _TRANSFER_BYTES_PER_SECOND
+    # The GPU's own work must take less than this. Once the card has been asked about, starting CUDA is paid for.
+    allowed_seconds = cpu_seconds / _MARGIN - transfer_seconds
+    if _MARGIN * allowed_seconds * calls <= (0 if is_started() else _START_SECONDS):
         return HOST
     if any(dtypes.part_size(t.dtype) > 8 for task in on_cpu.tasks for t in task.problem.tensors):
         return HOST
     gpu = willing_gpu()
-    if gpu == HOST:
+    if gpu == HOST or sum(_seconds_on_gpu(task, get_device(gpu).target) for task in on_cpu.tasks) >= allowed_seconds:
         return HOST
     try:
         free_bytes = get_device(gpu).free_bytes()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from . import dtypes
+from .cards import rates_of
 from .process_limits import usable_cores
 
 Version = tuple[int, ...]
@@ -20,14 +21,13 @@ class Library(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    name: str
+    name: str  # with the architecture, it gives a card's rates in core/cards.py
     architecture: int  # 90 for sm_90; 0 for the CPU
     processors: int
     clock_hz: float
     bytes_per_second: float  # of a large copy, counting reads and writes
     cache_bytes: int
     shared_bytes: int = 0  # of one multiprocessor
-    fast_float64: bool = True
     # core/needs.py decides from these which features the target has.
     driver: Version = ()  # the CUDA version that the driver supports; empty if unknown
     has_memory_pools: bool = True
@@ -43,18 +43,21 @@ class Target:
         wide = dtypes.part_size(dtype) >= 8
         if not self.is_gpu:
             return 8 if wide else 16
-        single = 64 if self.architecture <= 80 else 128
         if dtypes.KIND[dtype] in "biu":
             return 16 if wide else 64
-        return single if not wide else single / 2 if self.fast_float64 else 2
+        rates = rates_of(self.name, self.architecture)
+        return rates.double if wide else rates.single
 
     def matrix_lanes(self, dtype: str) -> float:
-        """The same on matrix units. `dtype` may also be "tf32"."""
-        half = 4096 if self.architecture in (90, 100, 103) else 1024 if self.fast_float64 else 256
+        """The same on matrix units, where the processor has them for this type. `dtype` may also be "tf32"."""
+        plain = self.lanes("float32" if dtype == "tf32" else dtype)
+        if not self.is_gpu:
+            return plain
+        rates = rates_of(self.name, self.architecture)
         if dtype in ("float64", "complex128"):
-            return self.lanes(dtype) * (2 if self.architecture in (80, 90) else 1)
-        rates = {"float16": half, "bfloat16": half, "tf32": half / 2, "int8": half * 2}
-        return rates[dtype] if self.is_gpu and dtype in rates else self.lanes(dtype)
+            return rates.double_matrix or plain
+        half, tf32 = rates.half_matrix, rates.half_matrix / 2 if self.architecture >= 80 else 0
+        return {"float16": half, "bfloat16": half, "tf32": tf32, "int8": half * 2}.get(dtype) or plain
 
     def share(self, sharers: int) -> "Target":
         """The part of this processor that each of so many jobs has when all run at once."""

@@ -8,14 +8,16 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
-from ..core import needs
+from ..core import cards, needs
 from ..core.errors import DeviceError, LibraryError, OptionError, OutOfMemoryError
+from ..core.process_limits import free_host_bytes
 from ..core.target import Library, Target, Version
 from ..core.units import format_bytes
 
 _AFTER_FORK = "CUDA cannot be used in a process forked after CUDA started; start processes with the 'spawn' method"
 # A large copy reaches this share of the data sheet's bandwidth on an H100 and an H200.
 _COPY_EFFICIENCY = 0.89
+_UNTOLD_CLOCK_HZ = 1e9
 
 _devices: dict[int, "Device"] = {}
 _lock = threading.Lock()
@@ -137,22 +139,25 @@ class Device:
         self.context_address, self._current_context = int(self._context), api.cuCtxGetCurrent
         self.total_bytes: int = check(api.cuDeviceTotalMem(self.handle))
         self.target = self._describe()
+        self._shares_host_memory = bool(self._attribute("INTEGRATED"))
+
+    def _attribute(self, name: str) -> int:
+        code = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return check(driver().cuDeviceGetAttribute(code, self.handle))
 
     def _describe(self) -> Target:
-        def attribute(name: str) -> int:
-            code = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return check(driver().cuDeviceGetAttribute(code, self.handle))
-
-        peak_bytes_per_second = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        attribute = self._attribute
+        architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        processors = attribute("MULTIPROCESSOR_COUNT")
+        by_the_driver = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
         return Target(
             name=check(driver().cuDeviceGetName(128, self.handle)).split(b"\0")[0].decode(),
-            architecture=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
-            processors=attribute("MULTIPROCESSOR_COUNT"),
-            clock_hz=1e3 * attribute("CLOCK_RATE"),
-            bytes_per_second=_COPY_EFFICIENCY * peak_bytes_per_second,
+            architecture=architecture,
+            processors=processors,
+            clock_hz=1e3 * attribute("CLOCK_RATE") or _UNTOLD_CLOCK_HZ,
+            bytes_per_second=_COPY_EFFICIENCY * cards.peak_bytes_per_second(architecture, processors, by_the_driver),
             cache_bytes=attribute("L2_CACHE_SIZE"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-            fast_float64=attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") <= 4,
             driver=driver_only().driver,
             has_memory_pools=bool(attribute("MEMORY_POOLS_SUPPORTED")),
         )
@@ -181,7 +186,9 @@ class Device:
     def free_bytes(self) -> int:
         with self.current():
             status, free, _total = driver().cuMemGetInfo()
-        return check((status, free))
+        check((status, free))
+        # Where the GPU shares the host's memory, the driver counts cached files as used, though they would give way.
+        return min(free_host_bytes(), self.total_bytes) if self._shares_host_memory else free
 
     def out_of_memory(self, needed_bytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(

@@ -16,9 +16,8 @@ from tensorops.engines import kernels
 from tensorops.engines.kernels import any_shape, grouped
 from tensorops.planner.planning import find_paths, plan_program
 
-# The shared memory of a multiprocessor in KiB, and whether float64 is fast.
-CARDS = {75: (64, False), 80: (164, True), 86: (100, False), 89: (100, False), 90: (228, True)}
-CARDS |= {100: (228, True), 120: (100, False)}
+# The shared memory of a multiprocessor, in KiB.
+CARDS = {75: 64, 80: 164, 86: 100, 89: 100, 90: 228, 100: 228, 120: 100}
 
 
 def offered(target, rng):
@@ -44,8 +43,7 @@ def offered(target, rng):
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_offered_kernels_compile(architecture):
-    shared_kib, fast_float64 = CARDS[architecture]
-    target = replace(H100, architecture=architecture, shared_bytes=shared_kib * 1024, fast_float64=fast_float64)
+    target = replace(H100, architecture=architecture, shared_bytes=CARDS[architecture] * 1024)
     if reason := libraries.unmet("kernels", target):
         pytest.skip(reason)
     tasks = [task for program in filter(None, offered(target, np.random.default_rng(0))) for task in program.tasks]

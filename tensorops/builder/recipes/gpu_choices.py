@@ -11,13 +11,13 @@ from ...core.target import Target
 from ...core.units import round_up
 from ...engines.base import CUDA_TYPES
 from ...engines.costs import predict
-from ...engines.costs.libraries import cublas_terms
+from ...engines.costs.libraries import cublas_terms, seconds_per_term
 from ...engines.cublas import compute_type
 from ...engines.kernels import general
 from ...planner.request import scalar_type
 from .gpu_steps import Loops, Matrices, Multiplication, Run, Sizes, Step, Value, runs_of
 
-# Of a copy's best speed: what the transposing kernel reaches, and what a cast or a framework's copy does.
+# The share of a copy's best speed that the transposing kernel reaches, and that a cast or a framework's copy does.
 _TRANSPOSING_SHARE, _OTHER_COPIES_SHARE = 0.75, 0.35
 # What one more launch costs a small step, on the host or the GPU.
 _COPY_SECONDS, _PRODUCT_SECONDS = 5e-6, 4e-6
@@ -170,10 +170,7 @@ class Chooser:
         work = sizes.volume(list({*a.modes, *b.modes})) * (4 if dtypes.is_complex(stored) else 1)
         nbytes = sum(sizes.volume(value.modes) * dtypes.ITEMSIZE[dtype] for value, dtype in zip(values, types))
         unit = stored if self._precision == "full" else "float16"
-        least = max(
-            work / self._target.matrix_lanes(unit) / self._target.clocks_per_second,
-            nbytes / self._target.bytes_per_second,
-        )
+        least = max(work * seconds_per_term(unit, self._target), nbytes / self._target.bytes_per_second)
         best, tried = None, list[Any]()
         vector = 16 // dtypes.ITEMSIZE[stored] if stored in dtypes.HALVES else 1
         for price, copied in priced:

@@ -12,13 +12,22 @@ from . import Terms
 
 # A library may round a product up to any of these tiles of rows, columns and terms. The fit finds which it does.
 _TILES = ((1, 1, 1), (32, 16, 8), (64, 32, 16), (128, 64, 16), (128, 128, 32))
+_NARROW_TYPES = (*dtypes.HALVES, "tf32", "int8")
+
+
+def seconds_per_term(unit: str, target: Target) -> float:
+    """The time of one real multiply-add that the libraries' weights multiply.
+
+    For narrow types it is half of what the card takes, and their weights add up to a little over two.
+    """
+    return (0.5 if unit in _NARROW_TYPES else 1) / target.matrix_lanes(unit) / target.clocks_per_second
 
 
 def _product_terms(problem: Problem, target: Target, batch: int, m: int, n: int, k: int, is_aligned: bool) -> Terms:
     (n, m), unit = sorted((m, n)), matrix_type(problem)
     is_complex = dtypes.is_complex(problem.dtype)
-    per_term = (4 if is_complex else 1) / target.matrix_lanes(unit) / target.clocks_per_second
-    kind = "narrow" if unit in (*dtypes.HALVES, "tf32", "int8") else unit
+    per_term = (4 if is_complex else 1) * seconds_per_term(unit, target)
+    kind = "narrow" if unit in _NARROW_TYPES else unit
     memory = problem.bytes_moved / target.bytes_per_second
     terms = {"serial.launch": 4e-6, "serial.sum": 1e-6 * math.log2(k) / 10}
     if n == 1 and k > 1:

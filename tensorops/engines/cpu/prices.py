@@ -73,3 +73,10 @@ def seconds_of(nanoseconds: float) -> float:
     """For work that the threads share."""
     threads = min(PRICED_THREADS, max(1.0, nanoseconds / _NANOSECONDS_PER_THREAD) ** 0.7)
     return 1e-9 * nanoseconds / threads
+
+
+def seconds_on_cores(priced_seconds: float, cores: int) -> float:
+    """What shared work takes on a real machine. This is only to weigh the CPU against a GPU, and chooses no loop."""
+    work_seconds = priced_seconds * PRICED_THREADS
+    useful = useful_threads(1e9 * work_seconds)
+    return work_seconds / min(cores, useful) if useful > PRICED_THREADS else priced_seconds

@@ -25,8 +25,8 @@ def _bound(structure: Structure) -> float:
     """The seconds that a good tiling might take. The planner uses this to decide whether a search is worth its time."""
     problem, target = structure.problem, structure.target
     factor, rate = structure.factor_type(structure.last), target.lanes(problem.dtype)
-    if factor:  # Our loads of narrow factors keep up with about a third of what the matrix units can do.
-        rate = max(rate, target.matrix_lanes(factor) / (1 if factor == "float64" else 3))
+    if factor:  # Our loads of narrow factors keep up with about a third of that rate.
+        rate = max(rate, structure.matrix_lanes(factor) / (1 if factor == "float64" else 3))
     arithmetic = multiply_adds(problem) / (0.6 * rate * target.clocks_per_second)
     return 3e-6 + max(1.1 * problem.bytes_moved / target.bytes_per_second, arithmetic) + 0.1 * arithmetic
 

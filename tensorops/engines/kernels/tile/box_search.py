@@ -56,7 +56,7 @@ def arithmetic_clocks(structure: Structure, box: Box) -> float:
             m, n = sorted((volume(box, rows), volume(box, columns)), reverse=True)
             k = volume(box, stage.summed)
             waste = round_up(m, 16) / m * round_up(n, 8) / n * round_up(k, 4 if factor == "float64" else 16) / k
-            pipe = 1.3 * structure.real_products / target.matrix_lanes(factor)
+            pipe = 1.3 * structure.real_products / structure.matrix_lanes(factor)
             per_term = min(
                 per_term, waste * soft_max(pipe, max(a.itemsize, 4) * (1 / min(m, 32) + 1 / min(n, 24)) / 110)
             )

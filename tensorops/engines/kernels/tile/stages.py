@@ -165,7 +165,7 @@ class MatrixStage(NamedTuple):
         registers = (
             planes * (factor_words * 4 * tiles + 4 * self.row_tiles + 2 * self.column_tiles) + 3 * self.row_tiles
         )
-        pipe = products * 16 * 8 * 4 * width / structure.target.matrix_lanes(self.factor)
+        pipe = products * 16 * 8 * 4 * width / structure.matrix_lanes(self.factor)
         return Work(2 * products + conversions + addressing, pipe, conversions, (*loads, 4 * tiles), registers)
 
     def arrangements(self, structure: Structure) -> list["MatrixStage"]:

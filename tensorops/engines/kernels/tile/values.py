@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ....core import dtypes
+from ....core import cards, dtypes
 from ....core.lazy import cached_property
 from ....core.problem import Problem
 from ....core.target import Target
@@ -96,4 +96,15 @@ class Structure:
                 return a
             if problem.precision != "full":
                 return "tf32"
-        return "float64" if target.matrix_lanes("float64") >= target.lanes(problem.dtype) > 2 else None
+        on_units = cards.rates_of(target.name, target.architecture).double_matrix
+        return "float64" if on_units >= target.lanes(problem.dtype) else None
+
+    def matrix_lanes(self, factor: str) -> float:
+        """The matrix units' rate that this family's weights go with.
+
+        From Hopper on, the loads of narrow factors are the limit, and the weights were fitted with twice Hopper's rate.
+        On slower cards the units are the limit, so their own rate counts.
+        """
+        target = self.target
+        excess = target.matrix_lanes("float16") / cards.HOPPER.half_matrix
+        return target.matrix_lanes(factor) * (2 / excess if factor != "float64" and excess >= 1 else 1)

@@ -10,7 +10,7 @@ from ....core.target import Target
 from ....core.units import round_up
 from ...base import Candidate
 from .choosing import MOST_COLUMNS, search
-from .pricing import RATES
+from .pricing import rate_of
 from .product import Method, Product, as_product
 
 COMPILE_SECONDS = 0.7
@@ -19,6 +19,7 @@ _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_TERMS, _LEAST_SECONDS = 32, 8, 16, 2e-6
 # The units cut a sum short where float32 would round it. Pieces make up for that by rounding less often, which takes
 # a sum this long if its terms' sizes differ widely.
 _LEAST_TERMS_OF_EXACT_PIECES = 128
+_PRODUCTS_OF_EXACT_PIECES = 6
 _MOST_INDEX = 2**30
 _LIKE_OFFERS, _UNLIKE_OFFERS = 2, 3
 
@@ -40,8 +41,8 @@ def _bound(problem: Problem, product: Product, target: Target) -> float:
     if product.onward:  # Only the rows are shared out, so few of them leave processors idle.
         all_rows, terms = max(all_rows, 128 * target.processors), terms + problem.volume(product.onward.modes)
     work = all_rows * round_up(columns, 8) * terms * (4 if dtypes.is_complex(problem.dtype) else 1)
-    products = 6 if _has_exact_pieces(problem, product) else 1
-    arithmetic = work * products / (0.75 * RATES[product.method] * target.clocks_per_second)
+    products = _PRODUCTS_OF_EXACT_PIECES if _has_exact_pieces(problem, product) else 1
+    arithmetic = work * products / (0.75 * rate_of(product.method, target) * target.clocks_per_second)
     # A tile holds one element of a batch, so it uses little of each sector if the batch lies innermost.
     scattered = (problem.size(t) * 16 for t in problem.tensors if t.modes and t.modes[0] in product.batch)
     memory = (1.1 * problem.bytes_moved + sum(scattered)) / target.bytes_per_second
@@ -53,6 +54,9 @@ def product_of(problem: Problem, target: Target) -> Product | None:
     if problem.indirect or problem.flops < _LEAST_SECONDS * target.lanes(problem.dtype) * target.clocks_per_second:
         return None
     if needs.unmet("warpgroups", target) or not (product := as_product(problem)):
+        return None
+    pieces_rate = rate_of(Method.AS_PIECES, target) / _PRODUCTS_OF_EXACT_PIECES
+    if _has_exact_pieces(problem, product) and pieces_rate <= target.lanes(problem.dtype):
         return None
     rows, columns = _extents(problem, product)
     parts, terms = 1 + dtypes.is_complex(problem.dtype), problem.volume(product.summed)

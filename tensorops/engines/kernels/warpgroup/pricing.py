@@ -15,9 +15,12 @@ from .product import SECTOR_BYTES, Method, Order, steps
 from .recipe import SPARING_BYTES, Recipe
 from .source import BAND
 
-# Real multiply-adds that one processor's matrix units do in a clock.
-RATES = {Method.AS_HALVES: 2048, Method.AS_PIECES: 2048, Method.AS_DOUBLES: 128}
 _CACHE_BYTES_PER_CLOCK, _MEMORY_LATENCY_CLOCKS = 48, 1000
+
+
+def rate_of(method: Method, target: Target) -> float:
+    """Real multiply-adds that one processor's matrix units do in a clock."""
+    return target.matrix_lanes("float64" if method == Method.AS_DOUBLES else "bfloat16")
 
 
 class Traffic(NamedTuple):
@@ -86,7 +89,7 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
         columns += per_tile * result_tiles * onward.own * right.own / right.terms
         per_step += loads[-1][1]
 
-    products = columns * parts * rows * depth * layout.pieces * (layout.pieces + 1) / 2 / RATES[method]
+    products = columns * parts * rows * depth * layout.pieces * (layout.pieces + 1) / 2 / rate_of(method, target)
     terms[f"pipe.{word}"] = products
     terms[f"pipe.{word}_rows"] = per_step * rows * depth / 32
     terms[f"pipe.{word}_columns"] = products * 0.05 / layout.row_blocks
