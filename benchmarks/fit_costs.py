@@ -53,7 +53,7 @@ def family_and_terms(problem: Problem, candidate: Candidate, target: Target) -> 
         return "general", general.terms_of(problem, recipe, target)
     if isinstance(recipe, permute.Permutation):
         return "permute", permute.terms_of(problem, recipe, target)
-    if isinstance(recipe, warpgroup.recipe.Recipe):
+    if isinstance(recipe, warpgroup.source.Recipe):
         return "warpgroup", pricing.terms_of(recipe, target)
     return "tile", tile.BoxPlan(tile.Structure(problem, target), recipe.box).terms_of(recipe)
 

@@ -10,7 +10,7 @@ from ....core.units import ceil_div
 from ..common.boxes import Box, Digit, volume
 from .values import Stage, Structure, Value
 
-# Of a thread's 255 registers, these may hold sums.
+# So many of a thread's 255 registers may hold sums.
 _SUM_REGISTERS = 72
 _UNROLLED_PRODUCTS = 384
 # The mode along which the last stage leaves partial results.

@@ -29,7 +29,7 @@ def _has_exact_pieces(problem: Problem, product: Product) -> bool:
 
 
 def _extents(problem: Problem, product: Product) -> tuple[int, int]:
-    """Of rows and columns. A lone product takes its longer side for the rows."""
+    """The numbers of rows and columns. A lone product takes its longer side for the rows."""
     first, second = (problem.volume(side.modes) for side in product.sides)
     return (first, second) if product.onward or first > second else (second, first)
 
@@ -50,7 +50,7 @@ def _bound(problem: Problem, product: Product, target: Target) -> float:
 
 
 def product_of(problem: Problem, target: Target) -> Product | None:
-    """None if the problem is not one for this family."""
+    """The problem as a product, or None if it is not one for this family."""
     if problem.indirect or problem.flops < _LEAST_SECONDS * target.lanes(problem.dtype) * target.clocks_per_second:
         return None
     if needs.unmet("warpgroups", target) or not (product := as_product(problem)):

@@ -10,10 +10,11 @@ from ....core.target import Target
 from ....core.units import ceil_div, round_up
 from ...costs import predict
 from . import moves
+from .layout import MOST_SLOTS, SPARING_BYTES, TileLayout
 from .moves import Indices, Loader, Move
 from .pricing import terms_of
 from .product import Method, Order, Product, Side, ordered, orders, volume
-from .recipe import MOST_SLOTS, SPARING_BYTES, Layout, Recipe
+from .source import Recipe
 
 # The most real columns that a warpgroup's registers hold, for 64 rows.
 MOST_COLUMNS = {Method.AS_HALVES: 256, Method.AS_PIECES: 128, Method.AS_DOUBLES: 128}
@@ -51,7 +52,7 @@ def _arrangements(problem: Problem, product: Product) -> Iterator[Arrangement]:
     output, onward = problem.output, product.onward
     for sides in [product.sides] if onward else (product.sides, product.sides[::-1]):
         left, right = (problem.inputs[side.inputs[0]] for side in sides)
-        # Beside the right operand, this one has the columns.
+        # The other tensor with the column modes: the second product's operand if there is one, else the result.
         taker = problem.inputs[onward.inputs[0]] if onward else output
         batch = ordered(problem, product.batch, max([left, right, taker, output], key=problem.size))
         for indices in itertools.product(
@@ -64,13 +65,13 @@ def _arrangements(problem: Problem, product: Product) -> Iterator[Arrangement]:
 
 
 def _widths(columns: int, most: int, units: Sequence[int]) -> list[int]:
-    """Of tiles that share out the columns evenly."""
+    """The widths of tiles that share out the columns evenly."""
     even = (ceil_div(columns, ceil_div(columns, cap)) for cap in (most, most // 2))
     return list(dict.fromkeys(round_up(width, unit) for width in even for unit in units))
 
 
 def _shapes(problem: Problem, arrangement: Arrangement) -> Iterator[Shape]:
-    """The first is the usual one."""
+    """The shapes of tile to try, the usual one first."""
     method, parts = arrangement.product.method, 1 + dtypes.is_complex(problem.dtype)
     rows = volume(arrangement.rows)
     columns, terms, onward = (volume(order) * parts for order in arrangement[3:])
@@ -89,7 +90,7 @@ def _shapes(problem: Problem, arrangement: Arrangement) -> Iterator[Shape]:
                 yield Shape(groups, row_blocks, width // parts, depth // parts, second // parts)
 
 
-def _layouts(problem: Problem, arrangement: Arrangement, shape: Shape) -> Iterator[Layout]:
+def _layouts(problem: Problem, arrangement: Arrangement, shape: Shape) -> Iterator[TileLayout]:
     product, batch, rows, columns, terms, onward = arrangement
 
     def loads(side: Side, own: Order, summed: Order, size: int) -> list[Move]:
@@ -102,12 +103,12 @@ def _layouts(problem: Problem, arrangement: Arrangement, shape: Shape) -> Iterat
     written = Indices(batch, rows, onward or columns)
     result = moves.store(problem, product.factors, written, shape.onward or shape.columns)
     for left, right, last in itertools.product(lefts, rights, onwards):
-        layout = Layout(problem, product, shape.groups, shape.row_blocks, left, right, result, last)
+        layout = TileLayout(problem, product, shape.groups, shape.row_blocks, left, right, result, last)
         if layout.registers:
             yield layout
 
 
-def _slots(layout: Layout, target: Target) -> int:
+def _slots(layout: TileLayout, target: Target) -> int:
     def fitting(shared_bytes: int) -> int:
         room = min(shared_bytes, target.shared_bytes) // layout.blocks_per_processor - _RESERVED_SHARED_BYTES
         return min(MOST_SLOTS, (room - layout.shared_bytes(0)) // layout.slot_bytes)
@@ -117,7 +118,7 @@ def _slots(layout: Layout, target: Target) -> int:
     return next(sparing, fitting(target.shared_bytes))
 
 
-def _priced(layout: Layout, target: Target, variant: int) -> list[Priced]:
+def _priced(layout: TileLayout, target: Target, variant: int) -> list[Priced]:
     slots = _slots(layout, target)
     blocks, steps = target.processors * layout.blocks_per_processor, layout.counts[3]
     if slots < 2 or layout.tiles * steps >= 2**30:

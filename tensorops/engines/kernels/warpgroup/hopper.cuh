@@ -29,7 +29,7 @@ struct alignas(8) Gate {
     INLINE void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
-    // Until the phase of this parity has ended.
+    // Waits until the phase of this parity has ended.
     INLINE void await(unsigned parity) {
         asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
                      ::"r"(shared_address(this)), "r"(parity) : "memory");
@@ -96,7 +96,7 @@ INLINE void copy_box(void* shared, const void* map, const unsigned (&at)[5], Gat
 INLINE unsigned rounded_pair(float x, float y, BFloat) { unsigned z; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(z) : "f"(x), "f"(y)); return z; }
 INLINE unsigned rounded_pair(float x, float y, Half) { unsigned z; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(z) : "f"(x), "f"(y)); return z; }
 
-// As hardware.cuh's, with eight terms.
+// The same product as hardware.cuh's multiply_tile, with eight terms.
 INLINE void multiply_tile(double (&c)[4], const double (&a)[2][2], const double (&b)[2]) {
     asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3]) : "d"(a[0][0]), "d"(a[1][0]), "d"(a[0][1]), "d"(a[1][1]), "d"(b[0]), "d"(b[1]));

@@ -1,6 +1,6 @@
 // Filling a slot in shared memory with one step's tile of an operand.
 
-// Times this, the least float32 is a normal bfloat16, so that three pieces hold every bit of any number.
+// Times this scale, the least float32 is a normal bfloat16, so that three pieces hold every bit of any number.
 constexpr float PIECE_SCALE = 0x1p24f;
 
 // Each piece is what the ones before it have left over, rounded. An infinity, or an overflow, leaves NaN.
@@ -11,7 +11,7 @@ INLINE void split(float x, float y, unsigned (&pieces)[PIECES]) {
     }
 }
 
-// Bytes from the slot's start. A swizzled tile has 16-bit numbers, laid out as wgmma reads them.
+// An element's offset in bytes from the slot's start. A swizzled tile has 16-bit numbers, laid out as wgmma reads them.
 template <class Side> INLINE unsigned place(unsigned own, unsigned term) {
     const unsigned along = Side::TERMS_FIRST ? term : own, line = Side::TERMS_FIRST ? own : term;
     if constexpr (constexpr unsigned WIDTH = Side::SWIZZLE; WIDTH > 0) {

@@ -17,7 +17,7 @@ _LEAST_STRIP = 16
 
 
 class Loader(IntEnum):
-    """The kernel has the same names."""
+    """The way in which a tile reaches shared memory. The kernel has the same names."""
 
     COPIED = 0  # by cp.async
     GATHERED = 1  # through registers, where it is converted, multiplied or split
@@ -26,7 +26,7 @@ class Loader(IntEnum):
 
 
 class Indices(NamedTuple):
-    """Those of one operand. For the result, `own` counts rows and `terms` columns."""
+    """The three indices of one operand. For the result, `own` counts rows and `terms` columns."""
 
     batch: Order
     own: Order
@@ -34,7 +34,7 @@ class Indices(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """Of a tensor map. It is digit `position` of one of the `Indices`, as the tensor has them."""
+    """An axis of a tensor map. It is digit `position` of one of the `Indices`, as the tensor has them."""
 
     role: str
     position: int
@@ -50,7 +50,7 @@ class Move(NamedTuple):
     terms: int
     terms_first: bool  # whether terms lie side by side in shared memory, and lanes run along them
     run: int  # the elements that a thread moves at once
-    loader: Loader = Loader.COPIED  # of a mapped tile, the one that serves where the compiler cannot make maps
+    loader: Loader = Loader.COPIED  # for a mapped tile, the loader to use if the compiler cannot make maps
     swizzle: int = 0  # the bytes of a line that wgmma reads; 0 if threads read the tile themselves
     axes: tuple[Axis, ...] = ()
     threads: int = 128
@@ -78,7 +78,7 @@ class Move(NamedTuple):
 
     @property
     def counts(self) -> tuple[int, int, int]:
-        """Of distinct matrices, of tiles along `own` in each, and of steps in a whole sum."""
+        """The numbers of distinct matrices, of tiles along `own` in each, and of steps in a whole sum."""
         batch, own, terms = self.indices
         is_shared = not any(tensor.strides[digit.mode] for tensor in self.tensors for digit in batch)
         return 1 if is_shared else volume(batch), ceil_div(volume(own), self.own), ceil_div(volume(terms), self.terms)
@@ -100,7 +100,7 @@ class Move(NamedTuple):
 
     @property
     def held_registers(self) -> int:
-        """Those that hold a thread's share of the tile, or its addresses if it is copied."""
+        """The registers that hold a thread's share of the tile, or its addresses if it is copied."""
         if self.way == Loader.COPIED:
             is_matrix = all(len(steps(self.tensors[0], order)) == 1 for order in self.indices[1:])
             return self.runs_per_thread * (1 if is_matrix else 2)
@@ -175,7 +175,7 @@ def _mapped(move: Move) -> Move | None:
 
 
 def store(problem: Problem, factors: Sequence[int], indices: Indices, columns: int) -> Move:
-    """Its tile is one strip of columns. Its tensors are the result, and then the factors."""
+    """The result's move, whose tile is one strip of columns. Its tensors are the result, and then the factors."""
     output, parts = problem.output, 1 + dtypes.is_complex(problem.dtype)
     columns_first = _terms_come_first(output, indices)
     strip = min(max(LINE_BYTES // output.itemsize, 8), 64 // parts, 1 << (columns - 1).bit_length())

@@ -29,7 +29,7 @@ struct Ring {
     }
 };
 
-// Within a block of 64 rows.
+// The lane's first or second row, within a block of 64 rows.
 INLINE unsigned lane_row(unsigned half) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
 INLINE unsigned lane_quarter() { return threadIdx.x % 4; }
 

@@ -10,10 +10,10 @@ from ....core.problem import Access
 from ....core.target import Target
 from ....core.units import ceil_div
 from ...costs import Terms
+from .layout import SPARING_BYTES
 from .moves import LINE_BYTES, Loader, Move
 from .product import SECTOR_BYTES, Method, Order, steps
-from .recipe import SPARING_BYTES, Recipe
-from .source import BAND
+from .source import BAND, Recipe
 
 _CACHE_BYTES_PER_CLOCK, _MEMORY_LATENCY_CLOCKS = 48, 1000
 
@@ -24,17 +24,17 @@ def rate_of(method: Method, target: Target) -> float:
 
 
 class Traffic(NamedTuple):
-    """Of one tile."""
+    """The accesses to memory that moving one tile takes."""
 
-    requests: float  # by warps
-    lines: float  # of the cache, that those touch
+    requests: float  # that warps make
+    lines: float  # the cache lines that the requests touch
     sectors: float  # in bytes
     shortness: float  # a measure of how short its runs in memory are
     wasted: float  # the bytes of its sectors that other tiles use
 
 
 def _stretch(tensor: Access, *parts: tuple[Order, int]) -> tuple[int, int]:
-    """Of so many values of each index: the bytes that they cover, and how many of those lie side by side."""
+    """The bytes that so many values of each index cover, and how many of those bytes lie side by side."""
     covered = []
     for order, count in parts:
         for extent, stride in steps(tensor, order):
@@ -63,7 +63,7 @@ def _traffic(move: Move) -> Traffic:
 
 
 def _split_share(result: Move) -> float:
-    """Of the result's bytes, those in sectors that a strip fills only in part. Memory must read such a sector first."""
+    """The share of the result in sectors that a strip fills only in part. Memory must read such a sector first."""
     output, (_, rows, columns) = result.tensors[0], result.indices
     _, run_bytes = _stretch(output, (rows, result.own), (columns, result.terms))
     starts = (stride * output.itemsize for stride in output.strides if abs(stride) * output.itemsize >= run_bytes)

@@ -55,7 +55,7 @@ class Product(NamedTuple):
 
 
 def as_product(problem: Problem) -> Product | None:
-    """None unless one stage sums and all the others only multiply, or the problem is two products in a row."""
+    """The problem as a product, if one stage sums and the others only multiply, or if it is two products in a row."""
     stages, count = problem.stage_modes, len(problem.inputs)
     summing = [(reads, result) for reads, modes, result in stages if modes != result]
     if not problem.is_sum_product or any(len(reads) != 2 for reads, _, _ in stages):
@@ -115,7 +115,7 @@ def volume(order: Order) -> int:
 
 
 def steps(tensor: Access, order: Order) -> Steps:
-    """Digits that continue each other in this tensor are merged."""
+    """The order's steps in this tensor. Digits that continue each other there are merged."""
     merged: list[tuple[int, int]] = []
     for mode, extent, unit in order:
         stride = tensor.strides[mode] * unit
@@ -127,7 +127,7 @@ def steps(tensor: Access, order: Order) -> Steps:
 
 
 def ordered(problem: Problem, modes: Sequence[int], tensor: Access) -> Order:
-    """As the tensor has them, with those that it lacks last."""
+    """The modes in the tensor's order, with those that it lacks last."""
     by_stride = sorted(modes, key=lambda mode: abs(tensor.strides[mode]) or math.inf)
     return tuple(Digit(mode, problem.extents[mode]) for mode in by_stride)
 

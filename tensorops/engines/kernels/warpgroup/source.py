@@ -1,16 +1,20 @@
-"""A recipe as CUDA C++."""
+"""A recipe, which is a tile's layout with its slots, splits and blocks, and its text in CUDA C++."""
 
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ....core import dtypes
-from ....core.problem import Access
-from ....core.units import ceil_div
+from ....core.lazy import cached_property
+from ....core.problem import Access, Problem
+from ....core.units import ceil_div, round_up
 from ..common import printing
 from ..common.printing import C_TYPES, constants, header
 from ..common.spec import OUTPUT, WORKSPACE, KernelSpec
+from .layout import MAP_BYTES, TileLayout
 from .moves import MAP_AXES, Loader, Move
 from .product import Method, steps, volume
-from .recipe import MAP_BYTES, Recipe
 
 _BODIES = ("hopper", "walking", "loading", "multiplying", "storing", "onward", "warpgroup")
 _ROLES, _COUNTS = ("batch", "own", "term"), ("MATRICES", "OWN_TILES", "STEPS")
@@ -18,7 +22,48 @@ _ROLES, _COUNTS = ("batch", "own", "term"), ("MATRICES", "OWN_TILES", "STEPS")
 BAND = 12
 
 
-def specs(recipe: Recipe) -> list[KernelSpec]:
+@dataclass(frozen=True)
+class Recipe:
+    layout: TileLayout
+    slots: int
+    splits: int
+    blocks: int
+    variant: int  # tells apart the orders in which the indices count through their modes
+
+    @property
+    def name(self) -> str:
+        layout = self.layout
+        left, right, onward = layout.left, layout.right, layout.onward
+        then = f", then {onward.own} {onward.way.name.lower()}" if onward else ""
+        return (
+            f"warpgroups on {layout.product.method.word}, {layout.groups} of {64 * layout.row_blocks}x{right.own}x"
+            f"{left.terms}, {left.way.name.lower()} by {right.way.name.lower()}{then}, order {self.variant}"
+            + f", {self.splits} splits"
+            * (self.splits > 1)
+        )
+
+    def packed_slots(self, move: Move) -> int:
+        return math.prod(move.counts) if move.way == Loader.PACKED else 0
+
+    @cached_property
+    def workspace_offsets(self) -> tuple[int, ...]:
+        """The offsets of each operand's part, of the splits' sums, and of the workspace's end."""
+        layout, problem = self.layout, self.layout.problem
+        parts = (
+            round_up(self.packed_slots(m) * layout.tile_bytes(m) + bool(m.axes) * self.blocks * MAP_BYTES, 256)
+            for m in layout.loads
+        )
+        sums = (self.splits > 1) * self.splits * problem.volume(problem.kept) * dtypes.ITEMSIZE[problem.dtype]
+        return tuple(itertools.accumulate([0, *parts, sums]))
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        return self.workspace_offsets[-1]
+
+    def specs(self, problem: Problem) -> list[KernelSpec]:
+        return _specs(self)
+
+
+def _specs(recipe: Recipe) -> list[KernelSpec]:
     layout, problem = recipe.layout, recipe.layout.problem
     packed = sum(map(recipe.packed_slots, layout.loads))
     sums = problem.volume(problem.kept) * (recipe.splits > 1)

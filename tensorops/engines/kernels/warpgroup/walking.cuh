@@ -23,7 +23,7 @@ template <class Shape> struct Walk {
     static INLINE unsigned run(unsigned n) { return threadIdx.x % ACROSS + n % STEPS * ACROSS; }
     static INLINE unsigned line(unsigned n) { return threadIdx.x % Shape::THREADS / ACROSS + n / STEPS * DOWN; }
     static INLINE bool has(unsigned n) { return (RUNS % ACROSS == 0 || run(n) < RUNS) && (LINES % DOWN == 0 || line(n) < LINES); }
-    // Of element e of the thread's run n.
+    // The place in the tile of element e of the thread's run n.
     static INLINE unsigned own(unsigned n, unsigned e = 0) { return TERMS_FIRST ? line(n) : run(n) * RUN + e; }
     static INLINE unsigned term(unsigned n, unsigned e = 0) { return TERMS_FIRST ? run(n) * RUN + e : line(n); }
 

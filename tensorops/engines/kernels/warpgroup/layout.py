@@ -1,14 +1,11 @@
-"""A whole choice of tiles and moves, with the memory and registers that it takes."""
+"""A tile's shape and moves, with the shared memory and the registers that they take."""
 
-import itertools
-import math
 from dataclasses import dataclass
 
 from ....core import dtypes
 from ....core.lazy import cached_property
 from ....core.problem import Problem
 from ....core.units import round_up
-from ..common.spec import KernelSpec
 from .moves import Loader, Move
 from .product import Method, Product, volume
 
@@ -25,7 +22,7 @@ _LOADER_REGISTERS = {Loader.COPIED: 56, Loader.GATHERED: 48, Loader.PACKED: 24, 
 
 
 @dataclass(frozen=True)
-class Layout:
+class TileLayout:
     """The tile has 64 rows for each of a multiplying warpgroup's `row_blocks`, for each of `groups` of those."""
 
     problem: Problem
@@ -55,12 +52,12 @@ class Layout:
 
     @property
     def blocks_per_processor(self) -> int:
-        """Either way a processor has two multiplying warpgroups."""
+        """A processor has two multiplying warpgroups, in one block or in two."""
         return 3 - self.groups
 
     @cached_property
     def counts(self) -> tuple[int, int, int, int]:
-        """Of matrices, of tiles down and across each, and of steps in a whole sum."""
+        """The numbers of matrices, of tiles down and across each, and of steps in a whole sum."""
         _, rows, steps = self.left.counts
         return volume(self.left.indices.batch), rows, self.right.counts[1], steps
 
@@ -69,7 +66,7 @@ class Layout:
         return self.counts[0] * self.counts[1] * self.counts[2]
 
     def pitch(self, move: Move) -> int:
-        """Of an operand's tile that threads read. The gap puts their elements in different banks."""
+        """The elements from line to line of a tile that threads read. The gap puts their reads in different banks."""
         if self.product.method == Method.AS_DOUBLES:
             # Eight terms fill half of the banks, so the next line must start in the other half.
             return move.length + ((move.length * self.parts + 8) % 16 // self.parts if move.terms_first else 2)
@@ -111,7 +108,7 @@ class Layout:
 
     @cached_property
     def registers(self) -> tuple[int, int] | None:
-        """For each thread that loads, and each that multiplies. None if they do not fit."""
+        """The registers of each thread that loads, and of each that multiplies. None if they do not fit."""
         method, moves = self.product.method, self.loads
         numbers = self.row_blocks * self.right.own * self.parts // (2 if method == Method.AS_HALVES else 1)
         if self.onward and method == Method.AS_HALVES:  # The first sums are rounded, and then take half the room.
@@ -136,46 +133,3 @@ class Layout:
         possible, generous = ((total - loading - kept) // self.groups // 8 * 8 for kept in (0, 32))
         most = min(possible, max(multiplying + 16, generous), 232)
         return (total - most * self.groups, most) if most >= max(multiplying, even) else None
-
-
-@dataclass(frozen=True)
-class Recipe:
-    layout: Layout
-    slots: int
-    splits: int
-    blocks: int
-    variant: int  # tells apart the orders in which the indices count through their modes
-
-    @property
-    def name(self) -> str:
-        layout = self.layout
-        left, right, onward = layout.left, layout.right, layout.onward
-        then = f", then {onward.own} {onward.way.name.lower()}" if onward else ""
-        return (
-            f"warpgroups on {layout.product.method.word}, {layout.groups} of {64 * layout.row_blocks}x{right.own}x"
-            f"{left.terms}, {left.way.name.lower()} by {right.way.name.lower()}{then}, order {self.variant}"
-            + f", {self.splits} splits"
-            * (self.splits > 1)
-        )
-
-    def packed_slots(self, move: Move) -> int:
-        return math.prod(move.counts) if move.way == Loader.PACKED else 0
-
-    @cached_property
-    def workspace_offsets(self) -> tuple[int, ...]:
-        """Of each operand's part, the splits' sums, and the end."""
-        layout, problem = self.layout, self.layout.problem
-        parts = (
-            round_up(self.packed_slots(m) * layout.tile_bytes(m) + bool(m.axes) * self.blocks * MAP_BYTES, 256)
-            for m in layout.loads
-        )
-        sums = (self.splits > 1) * self.splits * problem.volume(problem.kept) * dtypes.ITEMSIZE[problem.dtype]
-        return tuple(itertools.accumulate([0, *parts, sums]))
-
-    def workspace_bytes(self, problem: Problem) -> int:
-        return self.workspace_offsets[-1]
-
-    def specs(self, problem: Problem) -> list[KernelSpec]:
-        from .source import specs
-
-        return specs(self)
