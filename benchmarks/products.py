@@ -1,19 +1,23 @@
-"""blas.gemm and blas.gemm_batched against torch.matmul, on the GPU.
+"""blas.gemm and blas.gemm_batched against torch.matmul on the GPU, and a plan on data that pieces cannot hold.
 
 python benchmarks/products.py
 """
 
+import math
 import random
 
 import torch
 
-from tensorops import blas
+from tensorops import blas, plan
 from tensorops.cli.timing import Call, by_turns
 
 
 def compare(name: str, theirs: Call, ours: Call) -> None:
     for expected, got in zip(theirs(), ours(), strict=True):
-        assert (got - expected).double().norm() <= 1e-2 * expected.double().norm(), name
+        is_finite = expected.isfinite()
+        assert torch.equal(got.isfinite(), is_finite), name
+        got, expected = (x[is_finite].to(torch.complex128) for x in (got, expected))
+        assert (got - expected).norm() <= 1e-2 * expected.norm(), name
     their_us, our_us = (1e6 * time for time in by_turns({"torch": theirs, "ours": ours}, "cuda", 7).values())
     print(f"{name}: torch {their_us:.0f} us, ours {our_us:.0f} us, {their_us / our_us:.2f}x")
 
@@ -29,6 +33,26 @@ def large(dtype: torch.dtype) -> None:
     compare(f"4096^3 in {dtype}", lambda: [a @ b], lambda: [blas.gemm(a, b)])
 
 
+def hard_data(dtype: torch.dtype) -> None:
+    """Sums that are not finite as pieces are taken again. The target is at most twice cuBLAS's time, so 0.5x."""
+    a, b = torch.randn(2, 2048, 2048, dtype=dtype, device="cuda")
+    nan_row, masked = a.clone(), a.clone()
+    nan_row[5], masked[:, 5] = math.nan, -math.inf
+    scattered = torch.where(torch.rand(b.shape, device="cuda") < 1e-4, math.inf, b)
+    operands = {
+        "ordinary data": (a, b),
+        "one row of NaN": (nan_row, b),
+        "-inf in each row": (masked, b),
+        "scattered infinities on the right": (a, scattered),
+        "all NaN": (a * math.nan, b),
+        "values near 1e25": (a * 1e25, b),
+        "values near 1e15 on both sides": (a * 1e15, b * 1e15),
+    }
+    product = plan("ik,kj->ij", a, b)
+    for name, (x, y) in operands.items():
+        compare(f"2048^3 in {dtype}, {name}", lambda x=x, y=y: [x @ y], lambda x=x, y=y: [product(x, y)])
+
+
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
     rng = random.Random(0)
@@ -36,3 +60,5 @@ if __name__ == "__main__":
     batch("1,000 of sizes 8 to 64", [[rng.randint(8, 64) for _ in "mnk"] for _ in range(1000)])
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
         large(dtype)
+    for dtype in (torch.float32, torch.complex64):
+        hard_data(dtype)

@@ -12,6 +12,15 @@ inline void meet(unsigned barrier, unsigned threads) { named_barriers[barrier].w
 inline void pass(unsigned barrier, unsigned threads) {
     if (++named_barriers[barrier].waiting == threads) named_barriers[barrier].waiting = 0, named_barriers[barrier].generation++;
 }
+inline bool meet_and_ask(unsigned barrier, unsigned threads, bool mine) {
+    static unsigned last_yes[16];
+    const unsigned meeting = named_barriers[barrier].generation + 1;
+    if (mine) last_yes[barrier] = meeting;
+    meet(barrier, threads);
+    const bool any = last_yes[barrier] == meeting;
+    meet(barrier, threads);
+    return any;
+}
 template <int> void keep_registers() {}
 template <int> void take_registers() {}
 inline void publish_shared() {}
@@ -70,12 +79,28 @@ template <class T> unsigned rounded_pair(float x, float y, T) { return convert<T
 
 template <bool ACROSS> void read_terms(unsigned long long descriptor, unsigned line, float (&terms)[16]) {
     const unsigned start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
-    const unsigned width = 256 >> (descriptor >> 62);
+    const unsigned width = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16, second_eight = width == 16 ? leading : 16;
+    faults += ACROSS && (width == 16 || stride % (8 * width));
     for (unsigned k = 0; k < 16; k++) {
         const unsigned offset = ACROSS ? line * 2 / width * leading + line * 2 % width + k / 8 * stride + k % 8 * width
-                                       : line / 8 * stride + line % 8 * width + 2 * k;
+                                       : line / 8 * stride + line % 8 * width + k / 8 * second_eight + k % 8 * 2;
         terms[k] = widen(*(const Factor*)at_address(swizzled(start + offset, width)));
     }
+}
+
+// The manual leaves the rounding open. In this model every term is cut 25 bits below the largest one's
+// leading bit, those are added exactly and so in no order, and the total is cut to a float.
+inline float added_at_once(float sum, const float (&row)[16], const float (&column)[16]) {
+    double terms[17], plain = terms[16] = sum, largest = __builtin_fabs(sum);
+    for (unsigned k = 0; k < 16; k++) {
+        plain += terms[k] = (double)row[k] * column[k];
+        if (__builtin_fabs(terms[k]) > largest) largest = __builtin_fabs(terms[k]);
+    }
+    if (largest == 0 || plain - plain != 0) return plain;
+    const double scale = ldexp(1, 25 - ilogb(largest));
+    long long total = 0;
+    for (double term : terms) total += (long long)(term * scale);
+    return bits_as<double>(bits_as<unsigned long long>(total / scale) >> 29 << 29);
 }
 
 struct Pending { void (*run)(Pending&); float* sums; unsigned long long left, right; float rows[2][16]; bool adds; unsigned group; };
@@ -89,9 +114,7 @@ template <bool IN_SHARED, bool LEFT_ACROSS, bool RIGHT_ACROSS, unsigned BLOCKS> 
         read_terms<RIGHT_ACROSS>(product.right, n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2, column);
         for (unsigned h = 0; h < 2; h++) {
             float& sum = product.sums[n / 2 * 4 + 2 * h + n % 2];
-            double total = product.adds ? sum : 0;
-            for (unsigned k = 0; k < 16; k++) total += (double)product.rows[h][k] * column[k];
-            sum = total;
+            sum = added_at_once(product.adds ? sum : 0, product.rows[h], column);
         }
     }
 }

@@ -13,7 +13,7 @@ from . import moves
 from .layout import MOST_SLOTS, SPARING_BYTES, TileLayout
 from .moves import Indices, Loader, Move
 from .pricing import terms_of
-from .product import Method, Order, Product, Side, ordered, orders, volume
+from .product import Method, Order, Product, Side, ordered, orders, pairs_pieces, volume
 from .source import Recipe
 
 # The most real columns that a warpgroup's registers hold, for 64 rows.
@@ -99,6 +99,8 @@ def _layouts(problem: Problem, arrangement: Arrangement, shape: Shape) -> Iterat
 
     lefts = loads(product.sides[0], rows, terms, 64 * shape.groups * shape.row_blocks)
     rights = loads(product.sides[1], columns, terms, shape.columns)
+    if pairs_pieces(problem, product):
+        rights = list(map(moves.unswizzled, rights))
     onwards: Sequence[Move | None] = loads(product.onward, onward, columns, shape.onward) if product.onward else [None]
     written = Indices(batch, rows, onward or columns)
     result = moves.store(problem, product.factors, written, shape.onward or shape.columns)

@@ -10,6 +10,13 @@ INLINE unsigned same_in_warp(unsigned value) { return __shfl_sync(~0u, value, 0)
 INLINE void meet_warp() { __syncwarp(); }
 INLINE void meet(unsigned barrier, unsigned threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 INLINE void pass(unsigned barrier, unsigned threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+// Meets the others, and tells whether `mine` was true for any of them.
+INLINE bool meet_and_ask(unsigned barrier, unsigned threads, bool mine) {
+    unsigned any;
+    asm volatile("{ .reg .pred p, q; setp.ne.b32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.b32 %0, 1, 0, q; }"
+                 : "=r"(any) : "r"(barrier), "r"(threads), "r"((int)mine) : "memory");
+    return same_in_warp(any);
+}
 template <int COUNT> INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 // The copy engine and the matrix units see ordinary accesses to shared memory only after this.

@@ -14,7 +14,9 @@ INLINE void split(float x, float y, unsigned (&pieces)[PIECES]) {
 // An element's offset in bytes from the slot's start. A swizzled tile has 16-bit numbers, laid out as wgmma reads them.
 template <class Side> INLINE unsigned place(unsigned own, unsigned term) {
     const unsigned along = Side::TERMS_FIRST ? term : own, line = Side::TERMS_FIRST ? own : term;
-    if constexpr (constexpr unsigned WIDTH = Side::SWIZZLE; WIDTH > 0) {
+    if constexpr (constexpr unsigned WIDTH = Side::SWIZZLE; WIDTH == 16) {
+        return term / 8 * Side::OCTET_BYTES + own * 16 + term % 8 * 2;
+    } else if constexpr (WIDTH > 0) {
         const unsigned plain = along * 2 / WIDTH * (DEPTH * WIDTH) + line * WIDTH + along * 2 % WIDTH;
         return plain ^ (plain >> 7) % (WIDTH / 16) << 4;
     } else {

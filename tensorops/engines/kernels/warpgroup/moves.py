@@ -51,7 +51,7 @@ class Move(NamedTuple):
     terms_first: bool  # whether terms lie side by side in shared memory, and lanes run along them
     run: int  # the elements that a thread moves at once
     loader: Loader = Loader.COPIED  # for a mapped tile, the loader to use if the compiler cannot make maps
-    swizzle: int = 0  # the bytes of a line that wgmma reads; 0 if threads read the tile themselves
+    swizzle: int = 0  # the bytes of a line that wgmma reads, where 16 is no swizzle; 0 if threads read the tile
     axes: tuple[Axis, ...] = ()
     threads: int = 128
 
@@ -148,6 +148,11 @@ def loads(
         found = [move, *found[1:] * (run < 8)]
     mapped = _mapped(move)
     return [mapped] if mapped else found
+
+
+def unswizzled(move: Move) -> Move:
+    """The same tile, in a form of which one instruction can read any two octets of terms."""
+    return move._replace(swizzle=VECTOR_BYTES) if move.terms_first else move
 
 
 def _whole_boxes(digits: Steps, size: int) -> int:

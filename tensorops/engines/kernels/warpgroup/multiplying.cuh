@@ -4,8 +4,8 @@
 using Sums = Real[ROW_BLOCKS][COLUMNS / 8][4];
 using FirstSums = Real[ROW_BLOCKS][FIRST_COLUMNS / 8][4];  // the same, unless a second product follows
 
-// Hardware barriers, two of each: for the multiplying warpgroups' turns, and for their results.
-constexpr unsigned TURN_BARRIER = 1, STORE_BARRIER = 3;
+// Hardware barriers, two of each: for the multiplying warpgroups' turns, for their strips, and for their votes to mend.
+constexpr unsigned TURN_BARRIER = 1, STORE_BARRIER = 3, VOTE_BARRIER = 5;
 
 // The slots, and whose turn it is with each.
 struct Ring {
@@ -33,12 +33,13 @@ struct Ring {
 INLINE unsigned lane_row(unsigned half) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
 INLINE unsigned lane_quarter() { return threadIdx.x % 4; }
 
-// Names the 16 terms from `term` on, for the lines from `own` on.
-template <class Side> INLINE unsigned long long descriptor(const unsigned char* slot, unsigned own, unsigned term) {
+// Names 16 terms of the lines from `own` on: the eight from `term` on, and the eight that lie `apart` bytes further.
+// Where terms lie side by side, only a tile with no swizzle lets those be any but the next eight.
+template <class Side> INLINE unsigned long long descriptor(const unsigned char* slot, unsigned own, unsigned term, unsigned apart = Side::OCTET_BYTES) {
     constexpr unsigned WIDTH = Side::SWIZZLE;
-    constexpr unsigned long long to_next_columns = Side::TERMS_FIRST ? 16 : DEPTH * WIDTH, to_next_lines = 8 * WIDTH;
-    constexpr unsigned long long swizzle = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3;
-    const unsigned start = (shared_address(slot) & 0x3ffff) / 16 + (own * DEPTH * 2 + term * (Side::TERMS_FIRST ? 2 : WIDTH)) / 16;
+    constexpr unsigned long long swizzle = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : WIDTH == 32 ? 3 : 0;
+    const unsigned long long to_next_columns = Side::TERMS_FIRST ? apart : DEPTH * WIDTH, to_next_lines = Side::TERMS_FIRST ? 8 * WIDTH : apart;
+    const unsigned start = (shared_address(slot) & 0x3ffff) / 16 + (own * DEPTH * 2 + term / 8 * Side::OCTET_BYTES) / 16;
     return (start + (unsigned)(to_next_columns / 16 << 16)) | to_next_lines / 16 << 32 | swizzle << 62;
 }
 
@@ -74,24 +75,37 @@ INLINE void read_pieces(const unsigned char* slot, unsigned row, unsigned term, 
     split(pair.at[0] * PIECE_SCALE, pair.at[1] * (AWAITS_CONJUGATION<Left> ? -PIECE_SCALE : PIECE_SCALE), pieces);
 }
 
+// Half of what one instruction adds: a piece of each operand, for an octet, which is eight terms.
+struct Octet { unsigned left_piece, right_piece, number; };
+
+// The halves of the instruction for pieces p and q, and the k-th 16 terms. An instruction adds all its terms at once, in
+// no order. So if it takes pieces p by q together with q by p, the operands can change places and no bit changes.
+INLINE Octet half_of(unsigned p, unsigned q, unsigned k, unsigned half) {
+    if (!IS_SYMMETRIC || p == q) return {p, q, 2 * k + half};
+    const unsigned large = least(p, q), small = p + q - large, number = 2 * k + (p > q);
+    return half ? Octet{large, small, number} : Octet{small, large, number};
+}
+
 // The matrix units cut their sums short and do not round them. So they add only one step's terms, smallest first.
 template <class Totals> INLINE void multiply_pieces(Totals& sums, Ring& ring, unsigned group, unsigned steps) {
     float part[ROW_BLOCKS][COLUMNS / 8][4] = {};
     _Pragma("unroll 1") for (unsigned step = 0; step < steps; step++, ring.advance()) {
         ring.await_operands();
-        unsigned left[ROW_BLOCKS][DEPTH / 16][PIECES][4];
-        EACH(r, ROW_BLOCKS) EACH(k, DEPTH / 16) EACH(i, 4) {
-            unsigned pieces[PIECES];
-            read_pieces(ring.left(), (group * ROW_BLOCKS + r) * 64 + lane_row(i % 2), 16 * k + i / 2 * 8, pieces);
-            EACH(p, PIECES) left[r][k][p][i] = pieces[p];
-        }
+        unsigned left[ROW_BLOCKS][DEPTH / 8][2][PIECES];
+        EACH(r, ROW_BLOCKS) EACH(octet, DEPTH / 8) EACH(h, 2)
+            read_pieces(ring.left(), (group * ROW_BLOCKS + r) * 64 + lane_row(h), 8 * octet, left[r][octet][h]);
         pin(left), pin(part);
         // Two warpgroups take turns, so that one splits and adds while the other's products run.
         if constexpr (GROUPS == 2) meet(TURN_BARRIER + group, 256);
         begin_products();
-        EACH(turn, PIECES) EACH(p, PIECES - turn) EACH(k, DEPTH / 16) EACH(r, ROW_BLOCKS)
+        EACH(turn, PIECES) EACH(p, PIECES - turn) EACH(k, DEPTH / 16) EACH(r, ROW_BLOCKS) {
+            const Octet a = half_of(p, PIECES - 1 - turn - p, k, 0), b = half_of(p, PIECES - 1 - turn - p, k, 1);
+            const unsigned held[4] = {left[r][a.number][0][a.left_piece], left[r][a.number][1][a.left_piece],
+                                      left[r][b.number][0][b.left_piece], left[r][b.number][1][b.left_piece]};
+            const unsigned apart = (b.right_piece - a.right_piece) * Right::PIECE_BYTES + (b.number - a.number) * Right::OCTET_BYTES;
             start_product<!Right::TERMS_FIRST>(
-                part[r], left[r][k][p], descriptor<Right>(ring.right() + (PIECES - 1 - turn - p) * Right::PIECE_BYTES, 0, 16 * k), turn || p || k);
+                part[r], held, descriptor<Right>(ring.right() + a.right_piece * Right::PIECE_BYTES, 0, 8 * a.number, apart), turn || p || k);
+        }
         commit_products();
         if constexpr (GROUPS == 2) pass(TURN_BARRIER + 1 - group, 256);
         await_products<0>();
@@ -146,41 +160,5 @@ template <class Totals> INLINE void multiply_doubles(Totals& sums, Ring& ring, u
             add_doubles<Right>(sums, left, ring.right(), 8 * k);
         }
         release_doubles(ring);
-    }
-}
-
-INLINE bool is_nan(float x) { return x != x; }
-INLINE bool is_nan(Complex<float> z) { return z.re != z.re && z.im != z.im; }
-INLINE float part_of(float x, unsigned) { return x; }
-INLINE float part_of(Complex<float> z, unsigned part) { return part ? z.im : z.re; }
-
-// Pieces cannot hold an infinity, and their scale brings overflow nearer. Either shows in the sums, and those that
-// are not finite are taken again in plain arithmetic. `corner.term` is the first column.
-template <class Value, class Totals> INLINE void mend(Totals& sums, const Arguments& arguments, Corner corner, unsigned first, unsigned end) {
-    constexpr unsigned BLOCKS = COLUMNS / 8, WIDTH = 2 / PARTS, SUBTOTAL = 32;
-    float probe = 0;
-    EACH(r, ROW_BLOCKS) EACH(j, BLOCKS) EACH(i, 4) probe += sums[r][j][i] * 0;
-    if (probe == 0) return;
-    _Pragma("unroll 1") for (unsigned block = 0; block < ROW_BLOCKS * BLOCKS; block++) {
-        // Registers cannot be indexed at run time, so each is asked whether it is meant.
-        probe = 0;
-        EACH(b, ROW_BLOCKS * BLOCKS) EACH(i, 4) probe += b == block ? sums[b / BLOCKS][b % BLOCKS][i] * 0 : 0;
-        if (probe == 0) continue;
-        unsigned rows[2], columns[WIDTH];
-        EACH(h, 2) rows[h] = least(corner.own + block / BLOCKS * 64 + lane_row(h), Left::ALL_OWN - 1);
-        EACH(w, WIDTH) columns[w] = least(corner.term + (block % BLOCKS * 4 + lane_quarter()) * WIDTH + w, Right::ALL_OWN - 1);
-        Value totals[2][WIDTH] = {};
-        bool is_settled = false;
-        _Pragma("unroll 1") for (unsigned start = first; start < end && !is_settled; start += SUBTOTAL) {
-            Value subtotals[2][WIDTH] = {};
-            _Pragma("unroll 2") for (unsigned k = start; k < least(end, start + SUBTOTAL); k++)
-                EACH(h, 2) EACH(w, WIDTH)
-                    accumulate<ADD, MUL, Value>(subtotals[h][w], element_of(Left::Tensors{}, arguments, {corner.batch, rows[h], k}),
-                                                element_of(Right::Tensors{}, arguments, {corner.batch, columns[w], k}));
-            is_settled = true;
-            EACH(h, 2) EACH(w, WIDTH) is_settled &= is_nan(totals[h][w] = apply<ADD>(totals[h][w], subtotals[h][w]));
-        }
-        EACH(b, ROW_BLOCKS * BLOCKS) EACH(i, 4)
-            if (b == block) sums[b / BLOCKS][b % BLOCKS][i] = part_of(totals[i / 2][i % WIDTH], i % 2);
     }
 }

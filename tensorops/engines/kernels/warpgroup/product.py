@@ -10,6 +10,7 @@ from ....core.problem import Access, Problem
 
 SECTOR_BYTES = 32
 _MUCH_LARGER = 4
+_PIECES = {"full": 3, "tf32": 2, "fp16": 2, "bf16": 1}
 
 
 class Method(IntEnum):
@@ -108,6 +109,19 @@ def _method(problem: Problem, inputs: Sequence[int]) -> Method:
     types = {problem.inputs[n].dtype for n in inputs} | ({problem.held} if len(inputs) > 2 else set())
     is_narrow = problem.dtype == "float32" and len(types) == 1 and types <= set(dtypes.HALVES)
     return Method.AS_HALVES if is_narrow else Method.AS_PIECES
+
+
+def pieces_of(problem: Problem, product: Product) -> int:
+    return _PIECES[problem.precision] if product.method == Method.AS_PIECES else 1
+
+
+def pairs_pieces(problem: Problem, product: Product) -> bool:
+    """Whether pieces are multiplied in a way that is symmetric in the operands, so that x @ x.T is symmetric.
+
+    That takes more registers, and so is kept for what may be such a product: like sides, and no factor after them.
+    """
+    first, second = ((problem.volume(side.modes), len(side.inputs)) for side in product.sides)
+    return pieces_of(problem, product) > 1 and first == second and not product.factors
 
 
 def volume(order: Order) -> int:

@@ -14,9 +14,9 @@ from ..common.printing import C_TYPES, constants, header
 from ..common.spec import OUTPUT, WORKSPACE, KernelSpec
 from .layout import MAP_BYTES, TileLayout
 from .moves import MAP_AXES, Loader, Move
-from .product import Method, steps, volume
+from .product import Method, pairs_pieces, steps, volume
 
-_BODIES = ("hopper", "walking", "loading", "multiplying", "storing", "onward", "warpgroup")
+_BODIES = ("hopper", "walking", "loading", "multiplying", "storing", "onward")
 _ROLES, _COUNTS = ("batch", "own", "term"), ("MATRICES", "OWN_TILES", "STEPS")
 # How many rows of tiles run together.
 BAND = 12
@@ -143,6 +143,7 @@ def _operand(name: str, recipe: Recipe, move: Move, inputs: Sequence[int], works
     layout, names = recipe.layout, [f"Input{n}" for n in inputs]
     nbytes = layout.tile_bytes(move)
     sizes = {"SWIZZLE": move.swizzle, "PITCH": layout.pitch(move), "PIECE_BYTES": nbytes // layout.pieces}
+    sizes["OCTET_BYTES"] = layout.octet_bytes(move)
     lines = [
         *_shape(move, names[0], names, BYTES=nbytes, **sizes, **dict(zip(_COUNTS, move.counts))),
         _overhangs(move, move.own, move.terms),
@@ -152,6 +153,15 @@ def _operand(name: str, recipe: Recipe, move: Move, inputs: Sequence[int], works
         *_map(move),
     ]
     return "".join(_tensor(*args, move) for args in zip(names, inputs, move.tensors)) + printing.struct(name, lines)
+
+
+def _mending(layout: TileLayout) -> str:
+    """A chunk has its operand's tensors and extents, and a tile of its own."""
+    chunks = []
+    for side, move, pitch in zip(("Left", "Right"), layout.chunks, layout.chunk_pitches):
+        sizes = {"OWN": move.own, "TERMS": move.terms, "RUN": move.run, "ACROSS": move.across, "PITCH": pitch}
+        chunks.append(printing.struct(f"{side}Chunk : {side}", [constants("static constexpr unsigned", **sizes)]))
+    return "".join([*chunks, header("warpgroup/mending")])
 
 
 def _result(recipe: Recipe) -> str:
@@ -198,6 +208,7 @@ def _source(recipe: Recipe, switches: str) -> str:
                 "constexpr bool",
                 BATCH_FIRST=any(has_batch_first(m) and m.way != Loader.PACKED for m in (*layout.loads, layout.result)),
                 HAS_ONWARD=bool(layout.onward),
+                IS_SYMMETRIC=pairs_pieces(problem, product),
             ),
             switches,
             _instruction("SHARED", right.own * parts, factor),
@@ -207,5 +218,7 @@ def _source(recipe: Recipe, switches: str) -> str:
             "" if layout.onward else "using Onward = Right;\n",
             _result(recipe),
             *(header(f"warpgroup/{name}") for name in _BODIES),
+            _mending(layout) if product.method == Method.AS_PIECES else "",
+            header("warpgroup/warpgroup"),
         ]
     )

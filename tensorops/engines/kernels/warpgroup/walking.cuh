@@ -84,6 +84,3 @@ template <class... Tensors> INLINE Sum times_elements(Sum value, List<Tensors...
     ((value = apply<MUL>(value, element_of<Tensors>(arguments, at))), ...);
     return value;
 }
-template <class First, class... Others> INLINE Sum element_of(List<First, Others...>, const Arguments& arguments, Corner at) {
-    return times_elements(element_of<First>(arguments, at), List<Others...>{}, arguments, at);
-}

@@ -72,14 +72,15 @@ template <class Totals> INLINE void multiply_tiles(const Arguments& arguments, R
         const Tile tile(number);
         const Corner corner = {tile.batch, tile.row + group * ROW_BLOCKS * 64, tile.column};
         if constexpr (SPLITS == 1) announce_factors(arguments, corner);
+        Staged* const strip = reinterpret_cast<Staged*>(ring.memory + STRIPS_OFFSET + group * Result::BYTES);
         Totals sums = {};
         if constexpr (METHOD == AS_HALVES) multiply_halves(sums, ring, group, tile.steps);
         if constexpr (METHOD == AS_DOUBLES) multiply_doubles(sums, ring, group, tile.steps);
         if constexpr (METHOD == AS_PIECES) {
             multiply_pieces(sums, ring, group, tile.steps);
-            mend<Sum>(sums, arguments, corner, tile.first_step * Left::TERMS, least((tile.first_step + tile.steps) * Left::TERMS, Left::ALL_TERMS));
+            const unsigned first = tile.first_step * Left::TERMS, end = least(first + tile.steps * Left::TERMS, Left::ALL_TERMS);
+            mend(sums, reinterpret_cast<float*>(strip), arguments, corner, group, first, end);
         }
-        Staged* const strip = reinterpret_cast<Staged*>(ring.memory + STRIPS_OFFSET + group * Result::BYTES);
         if constexpr (HAS_ONWARD) store_onward(sums, ring, strip, arguments, corner, group);
         else if constexpr (SPLITS > 1) store_partly(sums, arguments, corner, tile.split);
         else store(sums, strip, arguments, corner, group);
