@@ -66,9 +66,8 @@ template <class Totals> INLINE void multiply_halves(Totals& sums, Ring& ring, un
 // A copied operand is still to be conjugated.
 template <class Side> constexpr bool AWAITS_CONJUGATION = Side::LOADER == COPIED && Side::First::CONJUGATED;
 
-// Real terms 2t and 2t + 1 of the eight from `term` on.
-INLINE void read_pieces(const unsigned char* slot, unsigned row, unsigned term, unsigned (&pieces)[PIECES]) {
-    const unsigned char* first = slot + place<Left>(row, (term + 2 * lane_quarter()) / PARTS);
+// Splits two neighbouring real terms of the left operand.
+INLINE void read_pieces(const unsigned char* first, unsigned (&pieces)[PIECES]) {
     Vector<float, 2> pair;
     if constexpr (Left::TERMS_FIRST || PARTS == 2) pair = *reinterpret_cast<const Vector<float, 2>*>(first);
     else pair = {{*reinterpret_cast<const float*>(first), reinterpret_cast<const float*>(first)[Left::PITCH]}};
@@ -89,11 +88,14 @@ INLINE Octet half_of(unsigned p, unsigned q, unsigned k, unsigned half) {
 // The matrix units cut their sums short and do not round them. So they add only one step's terms, smallest first.
 template <class Totals> INLINE void multiply_pieces(Totals& sums, Ring& ring, unsigned group, unsigned steps) {
     float part[ROW_BLOCKS][COLUMNS / 8][4] = {};
+    // A lane reads terms 2t and 2t + 1 of each octet. Pinned, this place and constants make all its addresses.
+    unsigned lane_place = place<Left>(group * ROW_BLOCKS * 64 + lane_row(0), 2 * lane_quarter() / PARTS);
+    pin(lane_place);
     _Pragma("unroll 1") for (unsigned step = 0; step < steps; step++, ring.advance()) {
         ring.await_operands();
         unsigned left[ROW_BLOCKS][DEPTH / 8][2][PIECES];
         EACH(r, ROW_BLOCKS) EACH(octet, DEPTH / 8) EACH(h, 2)
-            read_pieces(ring.left(), (group * ROW_BLOCKS + r) * 64 + lane_row(h), 8 * octet, left[r][octet][h]);
+            read_pieces(ring.left() + lane_place + place<Left>(64 * r + 8 * h, 8 * octet / PARTS), left[r][octet][h]);
         pin(left), pin(part);
         // Two warpgroups take turns, so that one splits and adds while the other's products run.
         if constexpr (GROUPS == 2) meet(TURN_BARRIER + group, 256);
