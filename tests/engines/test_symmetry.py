@@ -8,7 +8,12 @@ from support.programs import plan_case, run_program
 import tensorops as to
 
 # With ragged edges, a sum that is taken in parts, and a batch.
-GRAM_PRODUCTS = [("ik,jk->ij", (53, 301)), ("ki,kj->ij", (9001, 11)), ("bki,bkj->bij", (3, 70, 29))]
+GRAM_PRODUCTS = [
+    ("ik,jk->ij", (53, 301)),
+    ("ki,kj->ij", (9001, 11)),
+    ("bki,bkj->bij", (3, 70, 29)),
+    ("bik,bjk->bij", (100, 5, 7)),
+]
 
 
 def normal(rng, shape, dtype):
@@ -30,8 +35,18 @@ def test_on_the_cpu(dtype, rng):
         assert_symmetric(to.contract("...ik,...kj->...ij", x[..., :200, :], x[..., :200, :].swapaxes(-1, -2)))
 
 
+@pytest.mark.parametrize(("dtype", "result"), [("float16", None), ("float16", "float32"), ("float32", "float64")])
+def test_on_the_cpu_after_a_cast(dtype, result, rng):
+    x, y = (normal(rng, (141, 141), dtype) for _ in "xy")
+    assert_symmetric(to.contract("ik,jk->ij", x, x, dtype=result, device="cpu"))
+    assert_symmetric(to.contract("ik,kj->ij", x, x.T, dtype=result, device="cpu"))
+    for other in (x, x.T, y, y.T):
+        got = to.contract("ik,kj->ij", x, other, dtype=result, device="cpu")
+        np.testing.assert_allclose(got, x.astype(float) @ other, rtol=2e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize(
-    ("route", "product"), [("kernels general", 1), ("sums", 1), ("matrices", 0), ("matrices", 2)], ids=str
+    ("route", "product"), [("kernels general", 1), ("sums", 3), ("matrices", 0), ("matrices", 2)], ids=str
 )
 def test_on_our_kernels(route, product, rng, on_gpu):
     subscripts, shape = GRAM_PRODUCTS[product]

@@ -130,6 +130,24 @@ def _reader(term: Term, casts: Sequence[np.dtype], conj: bool) -> Function | Non
     return read
 
 
+def _on_one_copy(product: Function, read: Function) -> Function:
+    """A product of two operands that are read alike. If they are one array, or it and its transpose, so are the copies.
+
+    NumPy makes x @ x.T exactly symmetric only if it sees the same memory twice.
+    """
+
+    def lie_alike(a: np.ndarray, b: np.ndarray) -> bool:
+        return a.shape == b.shape and a.strides == b.strides and a.ctypes.data == b.ctypes.data
+
+    def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        copy = read(a)
+        if lie_alike(a, b):
+            return product(copy, copy)
+        return product(copy, copy.swapaxes(-1, -2) if lie_alike(a.swapaxes(-1, -2), b) else read(b))
+
+    return run
+
+
 def contraction(
     tree: StepTree, terms: Sequence[Term], output: Term, types: Sequence[np.dtype], conj: Sequence[bool], dtype: str
 ) -> Function:
@@ -150,6 +168,9 @@ def contraction(
         held.append(modes)
         steps.append((function, reads))
     order = _reordering(held[-1], output)
+    are_matrices = len(steps) == 1 and len(terms) == 2 and all(len(set(term)) == len(term) > 1 for term in terms)
+    if are_matrices and readers[0] and types[0] == types[1] and conj[0] == conj[1] and steps[0][1] == (0, 1):
+        function, readers = _on_one_copy(function, readers[0]), []
     if len(steps) == 1 and not any(readers):
         return function if order is None else lambda *arrays: function(*arrays).transpose(order)
 
