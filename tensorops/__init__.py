@@ -3,6 +3,7 @@
 import sys as _sys
 
 from . import blas, distributed
+from .api import pickling as _pickling  # noqa: F401  # It tells pickle how to store plans.
 from .api.backend_names import abs, array, log10, max, reshape, stack, sum  # noqa: F401
 from .api.contraction import contract, plan
 from .api.loading import load_plan

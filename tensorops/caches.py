@@ -4,10 +4,14 @@ What `functools.cache` holds elsewhere is a constant or a live resource, and sta
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
 _emptiers: list[Callable[[], None]] = []
 
 
@@ -24,6 +28,27 @@ def bounded(maxsize: int, *, typed: bool = False) -> Callable[[_Function], _Func
         return cast(_Function, cached)
 
     return decorate
+
+
+class Bounded(dict[_Key, _Value]):
+    """A dictionary that drops its oldest entry to make room. Threads may share it."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def keep(self, key: _Key, value: _Value) -> _Value:
+        if len(self) >= self._most:
+            with suppress(KeyError, RuntimeError, StopIteration):  # Another thread may be doing the same.
+                del self[next(iter(self))]
+        self[key] = value
+        return value
+
+
+def dictionary(most: int) -> Bounded[Any, Any]:
+    """Make a `Bounded` that is on the list."""
+    made: Bounded[Any, Any] = Bounded(most)
+    register(made.clear)
+    return made
 
 
 def clear_all() -> None:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -19,7 +19,16 @@ _VARIABLES = (
 )
 
 # A call on PyTorch's tensors gets the threads that PyTorch's own operators get, whatever holds for NumPy.
-is_on_tensors = ContextVar("is_on_tensors", default=False)
+_is_on_tensors = ContextVar("is_on_tensors", default=False)
+
+
+def for_tensors(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function as a part of a call on tensors."""
+    before = _is_on_tensors.set(True)
+    try:
+        return function(*arguments)
+    finally:
+        _is_on_tensors.reset(before)
 
 
 @cache
@@ -43,7 +52,7 @@ def allowed_threads() -> int:
     torch, limit = sys.modules.get("torch"), usable_cores()
     if torch is not None:  # A DataLoader limits its workers through PyTorch alone.
         limit = min(limit, torch.get_num_threads())
-    return limit if limit == 1 or is_on_tensors.get() else min(limit, _numpy_threads())
+    return limit if limit == 1 or _is_on_tensors.get() else min(limit, _numpy_threads())
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from support.backends import ON_CPU, ON_GPU, make_backend, needs_gpu
 
 import tensorops
 from tensorops import native
+from tensorops.calls import first_calls
 from tensorops.engines.cpu.compiled import fusing
 
 
@@ -47,6 +48,12 @@ def without_cpu_fusion(monkeypatch):
     tensorops.cache_clear()
     yield
     tensorops.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def no_first_calls(monkeypatch):
+    """Most tests call an expression once, on tiny arrays, and it is our own loops that they should meet."""
+    monkeypatch.setattr(first_calls, "_MOST_CALLS", 0)
 
 
 @pytest.fixture

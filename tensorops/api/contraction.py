@@ -30,7 +30,7 @@ from .grouped_plans import GroupedPlan
 from .plans import Plan, make_plan
 from .tracing import is_zero, through_torch
 
-_ONE, _ZERO, _SAFE, _C, _AUTO, _FULL, _NOTHING = 1, 0, "safe", "C", "auto", "full", ()
+_SAFE, _C, _AUTO, _FULL, _NOTHING = "safe", "C", "auto", "full", ()
 
 
 def contract(
@@ -66,12 +66,12 @@ def contract(
     elif (
         not is_dynamo_reading()
         # Tests of identity are the quickest, and call no method of whatever was passed.
-        and (alpha is _ONE and beta is _ZERO and stream is None and dtype is None and casting is _SAFE)
+        and (stream is None and dtype is None and casting is _SAFE)
         and (order is _C and optimize is _AUTO and memory_limit is None and precision is _FULL and device is None)
         and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY and sizes is None)
         and strip_exponent is False
         and native.call_path is not None
-        and (result := native.call_path.run(front := subscripts, operands, out, False, SHARED)) is not None
+        and (result := native.call_path.run(front := subscripts, operands, out, alpha, beta, False, SHARED)) is not None
     ):
         return result
     notation.check_operand_count(len(operands))

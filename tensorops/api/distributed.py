@@ -168,7 +168,7 @@ class _Job:
     def __init__(self, request: Request, device: str, ranks: dict[str, int], options: dict[str, Any]) -> None:
         self._terms, self._output, self._dtype = request.terms, request.output, request.dtype
         self._device, self._ranks, self._options = device, ranks, options
-        # Of a partial result. Those of 16-bit floats stay in float32.
+        # Partial results of 16-bit floats stay in float32.
         self.dtype = dtypes.to_numpy(dtypes.arithmetic(request.dtype))
         if request.exponent:
             self.dtype = np.dtype([("mantissa", self.dtype), ("exponent", "float64")])
@@ -204,7 +204,7 @@ def _unwrapped(part: Any) -> Any:
 
 
 def _sizes(mantissa: np.ndarray) -> np.ndarray:
-    """Of each element's larger finite part."""
+    """Give the magnitude of each element's larger finite part."""
     return np.maximum(*(np.nan_to_num(abs(part), posinf=0) for part in (mantissa.real, mantissa.imag)))
 
 
@@ -229,7 +229,7 @@ def _by_element(mantissa: np.ndarray, exponent: np.ndarray, dtype: np.dtype) -> 
 
 @np.errstate(all="ignore")
 def _own_exponents(stripped: np.ndarray) -> np.ndarray:
-    """Of each element, in base 10, were its mantissa from 1 to 10."""
+    """Give each element's exponent in base 10, were its mantissa from 1 to 10."""
     binary, own = stripped["exponent"], np.log10(_sizes(stripped["mantissa"]), dtype="float64")
     return np.floor(binary * LOG10_2_HIGH + (binary * LOG10_2_LOW + own) + 1e-14)
 

@@ -37,14 +37,14 @@ def draw(program: Program, operands: Sequence[str], title: str, ax: Any) -> Any:
     while waiting:  # Operands get their rows in depth-first order, so that no branches cross.
         if (buffer := waiting.pop()) in maker and buffer not in seen:
             seen.add(buffer)
-            waiting += maker[buffer].reads[::-1]
+            waiting += maker[buffer].inputs[::-1]
         elif buffer.position is not None:
             rows.setdefault(buffer.position, len(rows))
 
     places: dict[Buffer, tuple[float, float]] = {}
     seconds = [task.candidate.seconds * task.runs for task in tasks]
     for n, task in enumerate(tasks):
-        sources = [places.get(buffer) or (0, rows.get(buffer.position or 0, 0)) for buffer in task.reads]
+        sources = [places.get(buffer) or (0, rows.get(buffer.position or 0, 0)) for buffer in task.inputs]
         x, y = 1 + max(x for x, _ in sources), sum(y for _, y in sources) / len(sources)
         places.update(dict.fromkeys(task.outputs, (x, y)))
         for u, v in sources:

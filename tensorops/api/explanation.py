@@ -11,8 +11,9 @@ _MOST_ROWS = 20
 
 def _summary(executable: Executable) -> list[str]:
     program = executable.program
+    results = ", ".join(f"{result.shape} {result.dtype}" for result in program.results)
     return [
-        f"result {program.result.shape} {program.result.dtype}, workspace {format_bytes(executable.workspace_bytes)}, "
+        f"result {results}, workspace {format_bytes(executable.workspace_bytes)}, "
         f"estimated {format_seconds(program.seconds)}",
         *filter(None, [executable.note]),
     ]

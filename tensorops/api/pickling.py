@@ -1,5 +1,6 @@
 """Pickles of plans: a saved plan's JSON and the constants' bytes, which need no GPU or framework to be read."""
 
+import copyreg
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -30,6 +31,10 @@ def reduced(plan: Plan) -> tuple[Any, ...]:
         "gpu": None if plan._home == HOST else plan._home,
     }
     return unpickle_plan, (document, folded)
+
+
+for _kind in (Plan, PlanWithConstants, GroupedPlan):
+    copyreg.pickle(_kind, reduced)
 
 
 def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:

@@ -29,8 +29,6 @@ from ..program.steps import Program
 from . import drawing, explanation
 from .tracing import form_of, is_zero, through_torch
 
-_ONE, _ZERO = 1, 0
-
 
 @dataclass(frozen=True)
 class Step:
@@ -66,9 +64,8 @@ class Plan:
         workspace: Any = None,
     ) -> Any:
         """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
-        is_plain = alpha is _ONE and beta is _ZERO and stream is None and workspace is None
-        if is_plain and not is_dynamo_reading() and native.call_path is not None:
-            result = native.call_path.run(self._dispatcher, operands, out, False, self._dispatcher.table)
+        if stream is None and workspace is None and not is_dynamo_reading() and native.call_path is not None:
+            result = native.call_path.run(self._dispatcher, operands, out, alpha, beta, False, self._dispatcher.table)
             if result is not None:
                 return result
         if not is_watched():
@@ -217,16 +214,11 @@ class Plan:
         laid_out_definition = PlanDefinition(laid_out, options)
         choices = self._program.choices
         # JAX's results are always in C order. Routes chosen for that do not fit the order that loading plans for.
-        is_in_c_order = laid_out.output._layout().byte_strides == self._program.result.byte_strides
+        is_in_c_order = laid_out.output._layout().byte_strides == self._program.results[0].byte_strides
         is_overruled = any(array.adapter.c_order_only for array in primary.inputs)
         if is_overruled and (specification.any_order or not is_in_c_order) and not options.tune:
             choices = choices._replace(routes=())
         return saved.Saved(laid_out_definition, on_host, self._environment, choices, slices=self._program.slices)
-
-    def __reduce__(self) -> Any:
-        from .pickling import reduced  # It builds plans, so it imports this module.
-
-        return reduced(self)
 
     def __copy__(self) -> "Plan":
         return self

@@ -21,9 +21,15 @@ LOW_BITS = FULL_ALIGNMENT - 1
 Key = tuple[Any, ...]
 # Given a stream, makes a fresh array and tells its address.
 Maker = Callable[[int], tuple[Any, int]]
-# A function of a shape, strides and a type that makes a dense array on the current GPU; the type to give it;
-# and what it raises when memory is short.
-Allocator = tuple[Callable[[tuple[int, ...], tuple[int, ...], Any], Any], Any, type[Exception]]
+
+
+class Allocator(NamedTuple):
+    """How the compiled path makes a dense array, on the host or the current GPU."""
+
+    make: Callable[[tuple[int, ...], tuple[int, ...], Any], Any]  # from a shape, strides in elements, and `dtype`
+    dtype: Any
+    shortage: type[Exception]  # what `make` raises when memory is short
+    finish: Callable[[Any], Any] | None = None  # from the filled array to what the user gets
 
 
 class ArrayInfo(NamedTuple):
@@ -45,10 +51,12 @@ class Column(NamedTuple):
 
 class ArrayAdapter:
     name = ""
-    # Of several adapters on the device that decides, the result takes the one of highest rank.
+    # The result's adapter is the one of highest rank among those on the device that decides.
     rank = 0
     # Whether arrays are always ready on the current stream, and freed in its order.
     follows_current_stream = False
+    # Whether the compiled path reads and makes these arrays.
+    has_compiled_path = False
     c_order_only = False
     why_read_only = "is not"
 
@@ -96,8 +104,8 @@ class ArrayAdapter:
     def maker(self, layout: Layout, device: int) -> Maker:
         raise NotImplementedError
 
-    def allocator(self, dtype: str) -> Allocator:
-        """For the compiled path, which takes the adapters that follow the current stream."""
+    def allocator(self, layout: Layout, device: int) -> Allocator:
+        """For arrays whose axes lie in the order of this layout's. Its numbers may be formulas."""
         raise NotImplementedError
 
     def scratch_maker(self, nbytes: int, device: int) -> Maker:

@@ -21,7 +21,7 @@ class _RawStream:
 class CuPyAdapter(ArrayAdapter):
     name = "CuPy"
     rank = 3
-    follows_current_stream = True
+    follows_current_stream = has_compiled_path = True
 
     def __init__(self) -> None:
         import cupy
@@ -50,8 +50,8 @@ class CuPyAdapter(ArrayAdapter):
 
         return make
 
-    def allocator(self, dtype: str) -> Allocator:
-        return self._empty, dtypes.to_numpy(dtype), MemoryError
+    def allocator(self, layout: Layout, device: int) -> Allocator:
+        return Allocator(self._empty, dtypes.to_numpy(layout.dtype), MemoryError)
 
     def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
         data = self._cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)

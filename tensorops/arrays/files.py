@@ -115,7 +115,7 @@ def _dataset_regions(dataset: Any, depth: int = 0) -> Iterator[_Region]:
 
 
 def _source_regions(virtual: Any, file_name: str, name: str, depth: int) -> Iterator[_Region]:
-    """Of one source of a virtual dataset, in each place where HDF5 would look for it."""
+    """List the regions of one source of a virtual dataset, in each place where HDF5 would look for it."""
     import h5py
 
     if depth > _MOST_NESTED or "%" in file_name + name:  # With a percent sign, the names are patterns.

@@ -3,6 +3,7 @@
 import array as array_module
 import sys
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,14 @@ import numpy as np
 from ..core import dtypes
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import ArrayError, OutOfMemoryError, ShapeError
+from ..core.formulas import value_of
 from ..core.layout import Layout
 from ..core.units import format_bytes
-from .adapter import ALIGNMENTS, HOST, LOW_BITS, ArrayAdapter, ArrayInfo, Key, Maker
+from .adapter import ALIGNMENTS, HOST, LOW_BITS, Allocator, ArrayAdapter, ArrayInfo, Key, Maker
 
+# The subclasses of ndarray that only carry tags, as PySCF's do. The compiled path reads this set.
+TAGGED_TYPES: set[type] = set()
+_MOST_TAGGED_TYPES = 256
 _MAX_AXES = 64
 _PLAIN = frozenset({bool, int, float, complex, np.ndarray})
 # These sequences cannot hold arrays.
@@ -22,10 +27,12 @@ _FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)
 
 class NumPyAdapter(ArrayAdapter):
     name = "NumPy"
+    has_compiled_path = True
 
     def read(self, array: Any) -> tuple[Any, int, Key]:
         writable = isinstance(array, np.ndarray)
         if type(array) is not np.ndarray:
+            _note_if_tagged(type(array))
             array = _converted(array)
         pointer = array.ctypes.data
         key = self, array.shape, array.strides, array.dtype, pointer & LOW_BITS, writable and array.flags.writeable
@@ -50,8 +57,29 @@ class NumPyAdapter(ArrayAdapter):
 
         return make
 
+    def allocator(self, layout: Layout, device: int) -> Allocator:
+        strides = [value_of(s) for extent, s in zip(layout.shape, layout.byte_strides) if value_of(extent) > 1]
+        make = _empty_in_c_order if strides == sorted(strides, reverse=True) else _empty
+        return Allocator(make, dtypes.to_numpy(layout.dtype), MemoryError, None if layout.shape else itemgetter(()))
+
     def finish(self, result: Any) -> Any:
         return result if result.ndim else result[()]
+
+
+def _empty_in_c_order(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.empty(shape, dtype)
+
+
+def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.ndarray(shape, dtype, strides=[stride * dtype.itemsize for stride in strides])
+
+
+def _note_if_tagged(kind: type) -> None:
+    """A subclass that has no mask, and leaves NumPy's functions alone, is read as a plain array."""
+    if issubclass(kind, np.ndarray) and len(TAGGED_TYPES) < _MOST_TAGGED_TYPES and not hasattr(kind, "mask"):
+        protocols = "__array_function__", "__array_ufunc__"
+        if all(getattr(kind, name) is getattr(np.ndarray, name) for name in protocols):
+            TAGGED_TYPES.add(kind)
 
 
 def out_of_host_memory(needed_bytes: int) -> OutOfMemoryError:

@@ -48,7 +48,7 @@ def _stored(tensor: Any) -> int:
 class TorchAdapter(ArrayAdapter):
     name = "PyTorch"
     rank = 4
-    follows_current_stream = True
+    follows_current_stream = has_compiled_path = True
     why_read_only = "is an inference tensor, and inference mode is off"
 
     def __init__(self) -> None:
@@ -132,21 +132,18 @@ class TorchAdapter(ArrayAdapter):
         layout = Layout(tuple(shape), byte_strides, name, ALIGNMENTS[low_bits], conj, negated)
         return ArrayInfo(self, layout, device if isinstance(device, int) else HOST, writable)
 
-    def allocator(self, dtype: str) -> Allocator:
-        return self._internals.empty_on_gpu, getattr(self._torch, dtype, None), self._torch.cuda.OutOfMemoryError
-
-    def _empty_on_host(self, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
-        return self._torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    def allocator(self, layout: Layout, device: int) -> Allocator:
+        dtype = getattr(self._torch, layout.dtype, None)
+        if device == HOST:
+            return Allocator(self._internals.empty_on_host, dtype, RuntimeError)
+        return Allocator(self._internals.empty_on_gpu, dtype, self._torch.cuda.OutOfMemoryError)
 
     def maker(self, layout: Layout, device: int) -> Maker:
         torch, shape, strides = self._torch, layout.shape, layout.strides
         if not hasattr(torch, layout.dtype):
             raise DTypeError(f"the result is {layout.dtype}, which PyTorch does not have; pass dtype")
         # Whoever calls a maker has made its GPU the current one.
-        empty, dtype = (
-            self._empty_on_host if device == HOST else self._internals.empty_on_gpu,
-            getattr(torch, layout.dtype),
-        )
+        empty, dtype, *_ = self.allocator(layout, device)
 
         def make(stream: int) -> tuple[Any, int]:
             try:

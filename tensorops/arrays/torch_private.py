@@ -87,7 +87,11 @@ class Internals:
         self.current_stream: Callable[[int], int] = find(
             "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
         )
-        # Takes a shape, strides and a type, for the current GPU. The private one takes half as long.
+        # These take a shape, strides and a type. The private ones take half as long.
+        self.empty_on_host = find(
+            "_dynamo.guards._empty_strided_cpu",
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+        )
         self.empty_on_gpu = find(
             "_dynamo.guards._empty_strided_cuda",
             lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from .. import store
 from ..arrays import HOST
 from ..core.layout import Layout
 from ..core.options import Options
 from ..core.problem import Problem
 from ..core.target import CPU, Target
-from ..core.version import __version__
 from ..cuda.device import Device, get_device
 from ..cuda.kernels import load_kernel
 from ..cuda.nvrtc import compile_cubin
@@ -27,13 +25,12 @@ from ..program.steps import Path, Program
 from ..runtime.linking import Executable, compile_offers, link, offers_of
 from .background import Ask
 from .building import known_refusals
+from .contests import Verdict
 from .fitting import Fitting
 
 # A first plan leaves out gains of a few microseconds, and the libraries that are slow to load.
 _FIRST_PLAN_CALLS = MANY_CALLS // 10
 _LIBRARY_WORKSPACE_BYTES = 40 * 2**20
-# As the store keeps them.
-WON, LOST = b"won", b"lost"
 
 
 class Challenger(NamedTuple):
@@ -41,7 +38,7 @@ class Challenger(NamedTuple):
 
     executable: Executable
     device: int
-    key: str = ""  # of its verdict on disk
+    verdict: Verdict | None = None  # it holds whether the challenger won
     has_won: bool = False  # in an earlier process
 
 
@@ -89,7 +86,7 @@ def challenger(fitting: Fitting, current: Executable, device: int, is_thorough: 
 def _challenger(fitting: Fitting, current: Executable, device: int, is_thorough: bool, ask: Ask) -> Challenger | None:
     calls, options = MANY_CALLS if is_thorough else _FIRST_PLAN_CALLS, fitting.options
     gpu = None if device == HOST else get_device(device)
-    result: Layout | None = current.program.result if fitting.out is None else None
+    result: Layout | None = current.program.results[0] if fitting.out is None else None
     if current.note or fitting.is_streamed(device):  # Slices depend on the memory that is free.
         return Challenger(fitting.fitted(device, calls, result)[1], device)
 
@@ -99,8 +96,8 @@ def _challenger(fitting: Fitting, current: Executable, device: int, is_thorough:
     roomy = max(current.workspace_bytes, arrays_bytes) + _LIBRARY_WORKSPACE_BYTES
     limit = roomy if options.memory_limit is None else fitting.workspace_limit(device)
     options = options._replace(memory_limit=limit, optimize="auto" if paths else options.optimize)
-    key = repr((__version__, target, replace(request, names=()), options._replace(memory_limit=None), paths))
-    if (verdict := store.read("verdicts", key)) == LOST:
+    verdict = Verdict("verdicts", (target, options.optimize), request, options._replace(memory_limit=None), paths)
+    if (has_won := verdict.read()) is False:
         return None
     refusals = known_refusals(gpu)
     if not is_thorough and options.engine is None:
@@ -117,8 +114,4 @@ def _challenger(fitting: Fitting, current: Executable, device: int, is_thorough:
     compiled = [answer for offer in offers_of(program) if isinstance(answer := answers[offer], Compiled)]
     if len(compiled) < len(program.tasks):
         return None
-    return Challenger(link(program, compiled, len(request.inputs), gpu), device, key, verdict == WON)
-
-
-def remember(key: str, verdict: bytes, ask: Ask) -> None:
-    store.write("verdicts", key, verdict)
+    return Challenger(link(program, compiled, len(request.inputs), gpu), device, verdict, bool(has_won))

@@ -49,7 +49,7 @@ def decide(request: Request, device: Device | None, options: Options, paths: Seq
         return None
     refusals, limit = known_refusals(device), options.memory_limit
     verdict = Verdict("close calls", device.target, request, options, paths)
-    if remembered := verdict.read():
+    if remembered := verdict.read_choices():
         return remembered
     deadline = time.monotonic() + _SEARCH_SECONDS
     program = plan_program(request, device.target, options, paths, refusals)
@@ -66,7 +66,7 @@ def decide(request: Request, device: Device | None, options: Options, paths: Seq
         rivals = Doubts(planning, decision).rivals(lambda: time.monotonic() > deadline)[:count]
         if not rivals:
             return None
-        with closing(ProgramTimer(request, program.result, device, options.precision)) as timer:
+        with closing(ProgramTimer(request, program.results[0], device, options.precision)) as timer:
             race = _Race(planning, decision.chosen, Entrants(request, device, limit, timer), timer, limit is not None)
             if choices := race.winner(rivals):
                 verdict.write(choices)

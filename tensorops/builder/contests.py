@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from .. import store
 from ..core.options import Options
@@ -20,20 +21,24 @@ SPARE_BYTES = 4 * 2**20
 
 
 class Verdict:
-    """The winner's place on disk. `place` names the hardware, and whatever else the timings hold for."""
+    """What a timing has found, kept on disk. `place` names the hardware, and whatever else the timing holds for."""
 
     def __init__(self, section: str, place: object, request: Request, options: Options, paths: Sequence[Path]) -> None:
         settings = options.engine, options.precision, options.memory_limit
         self._name = section, repr((__version__, place, replace(request, names=()), settings, paths))
 
-    def read(self) -> Choices | None:
-        if not (remembered := store.read(*self._name)):
+    def read(self) -> Any:
+        """Give the JSON value that was written, or None."""
+        return json.loads(store.read(*self._name) or "null")
+
+    def read_choices(self) -> Choices | None:
+        if (remembered := self.read()) is None:
             return None
-        path, routes = json.loads(remembered)
+        path, routes = remembered
         return Choices(tuple(map(tuple, path)), tuple(map(tuple, routes)))
 
-    def write(self, choices: Choices) -> None:
-        store.write(*self._name, json.dumps(choices).encode())
+    def write(self, value: Any) -> None:
+        store.write(*self._name, json.dumps(value).encode())
 
 
 class Entrants:
@@ -51,7 +56,7 @@ class Entrants:
 
     def _link(self, program: Program) -> Executable | None:
         code = [answer for offer in offers_of(program) if isinstance(answer := self._compiled[offer], Compiled)]
-        if len(code) < len(program.tasks) or program.result != self._timer.result_layout:
+        if len(code) < len(program.tasks) or program.results[0] != self._timer.result_layout:
             return None
         executable = link(program, code, self._operands, self._device)
         fits = executable.workspace_bytes <= (math.inf if self._limit is None else self._limit)

@@ -56,7 +56,7 @@ class Fitting:
             return executable
         given = zip(specification.positions or range(len(self.inputs)), specification.inputs, self.inputs)
         operands = [signs.Operand(position, tuple(tensor.modes), array.layout) for position, tensor, array in given]
-        check = whole_call(signs.SignCheck(operands, specification.dtype), len(operands))
+        check = whole_call(signs.SignCheck(operands, specification.dtype), len(operands) + 1)
         return replace(executable, records=[check, *executable.records], schedule=[check, *executable.schedule])
 
     def device(self, calls: int) -> int:

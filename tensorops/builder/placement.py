@@ -66,7 +66,7 @@ def _seconds_on_gpu(task: Task, card: Target) -> float:
 
 def gpu_that_wins(on_cpu: Program, arrays: Sequence[ArrayInfo], calls: int) -> int:
     """The GPU, if it beats the CPU with transfers included; else HOST. Small problems never ask the driver."""
-    nbytes, cores = sum(array.layout.nbytes for array in arrays) + on_cpu.result.nbytes, usable_cores()
+    nbytes, cores = sum(own.nbytes for own in (*(a.layout for a in arrays), *on_cpu.results)), usable_cores()
     cpu_seconds = sum(_seconds_on_cpu(task, cores) for task in on_cpu.tasks)
     transfer_seconds = _ROUND_TRIP_SECONDS + nbytes / _TRANSFER_BYTES_PER_SECOND
     # The GPU's own work must take less than this. Once the card has been asked about, starting CUDA is paid for.

@@ -59,11 +59,11 @@ def _target(device: Device | None) -> Target:
     return device.target if device else CPU
 
 
-def _pass_alone(task: Task, request: Request, device: Device | None, limit: int | None) -> Executable:
+def _pass_alone(task: Task, device: Device | None, limit: int | None) -> Executable:
     """A rescaling of tensors that are all addresses of its call."""
     positions = {buffer: Buffer(n) for n, buffer in enumerate(dict.fromkeys(r.buffer for r in task.references))}
     task = replace(task, references=tuple(Reference(positions[r.buffer]) for r in task.references))
-    program = assemble([task], request.result, Choices(()))
+    program = assemble([task], (), Choices(()))
     (compiled,) = compile_offers(offers_of(program), device, limit).values()
     if not isinstance(compiled, Compiled):
         raise UnsupportedError(f"strip_exponent=True needs our own kernels: {compiled.reason}")
@@ -92,17 +92,19 @@ def _loop(request: Request, device: Device | None, options: Options, cut: Cut, m
     if request.exponent:
         pair = [(Buffer(), 1), (Buffer(), 1)]
         tasks = [stripping.rescale(r, _target(device), Goal.LEVEL, pair) for r in (parts.compute(cut.sizes), request)]
-        partial, whole = (_pass_alone(task, request, device, options.memory_limit) for task in tasks)
+        partial, whole = (_pass_alone(task, device, options.memory_limit) for task in tasks)
         levellers = Levellers(partial, whole, parts.exponents)
 
     in_order = dict.fromkeys([*(piece.compute for piece in pieces.values()), *runs])
     tasks = [replace(task, runs=runs[part]) for part in in_order if runs[part] for task in part.program.tasks]
     nbytes = parts.nbytes + max(part.workspace_bytes for part in runs)
-    program = Program(tuple(tasks), {}, (), nbytes, request.result, pieces[cut.sizes].compute.program.choices)
+    program = Program(
+        tuple(tasks), {}, (), nbytes, request.results(request.result), pieces[cut.sizes].compute.program.choices
+    )
     loop = SliceLoop(
         extents, cut.sizes, parts.tensors, pieces, parts.sums, parts.nbytes, device, cut.seconds, levellers
     )
-    records = [whole_call(loop, len(request.inputs) + bool(request.exponent))]
+    records = [whole_call(loop, len(request.inputs) + len(program.results))]
     return Executable(program, records, records, nbytes, note=_describe(request, cut))
 
 
@@ -115,19 +117,17 @@ def _joined(
         linked.append(LinkedPhase(executable, [*phase.places, *exponent], phase.scratch_offset))
     if request.exponent:
         task = stripping.rescale(request, _target(device), request.exponent, [(Buffer(), len(linked))])
-        last = _pass_alone(task, request, device, schedule.entries[-1].options.memory_limit)
+        last = _pass_alone(task, device, schedule.entries[-1].options.memory_limit)
         linked.append(LinkedPhase(last, [(count, 0), (WORKSPACE, 0), (count + 1, 0)], linked[-1].scratch_offset))
     unwatched = sum(seconds for executable in built if (seconds := executable.program.seconds) <= WATCHED_SECONDS)
     run = PhaseRun(linked, device is not None, unwatched)
-    records: list[LaunchRecord] = [whole_call(run, count + bool(request.exponent))]
+    records: list[LaunchRecord] = [whole_call(run, count + len(request.results(request.result)))]
     nbytes = max(phase.scratch_offset + phase.executable.workspace_bytes for phase in linked)
     tasks = tuple(task for phase in linked for task in phase.executable.program.tasks)
     # Slices for streaming would not suit arrays that lie on the device. A network's took a search, so they stay.
     slices = schedule.slices if not request.moved or count > FEW_OPERANDS else ()
-    program = Program(tasks, {}, (), nbytes, request.result, choices, slices)
-    return Executable(
-        program, records, records, nbytes, bool(request.moved), _note(request, built), bool(request.exponent)
-    )
+    program = Program(tasks, {}, (), nbytes, request.results(request.result), choices, slices)
+    return Executable(program, records, records, nbytes, bool(request.moved), _note(request, built))
 
 
 def _describe(request: Request, cut: Cut) -> str:

@@ -42,6 +42,23 @@ def check_strippable(semiring: str, dtype: str) -> None:
         raise DTypeError(f"strip_exponent=True works in {', '.join(exponents.TYPES)}, not in {dtype}; pass a dtype")
 
 
+def check_operands(
+    given: Sequence[tuple[Any, str]],
+    planned: Sequence[tuple[Any, str]],
+    any_type: bool = False,
+    terms: Sequence[Sequence[Mode]] = (),
+) -> None:
+    """Compare the shape and the type of each operand with a plan's. An error shows the operand's term, if given."""
+    if len(given) != len(planned):
+        raise SubscriptError(f"the plan takes {len(planned)} operand(s) but {len(given)} were passed")
+    for position, ((shape, dtype), (planned_shape, planned_dtype)) in enumerate(zip(given, planned)):
+        where = f"operand {position}" + (f" ({notation.show(terms[position])!r})" if terms else "")
+        if shape != planned_shape:
+            raise ShapeError(f"{where} has shape {shape} but the plan is for {planned_shape}")
+        if dtype != planned_dtype and not any_type:
+            raise DTypeError(f"{where} is {dtype} but the plan is for {planned_dtype}")
+
+
 def check_out_layout(layout: Layout, shape: tuple[int, ...], modes: Sequence[Mode]) -> None:
     if layout.shape != shape:
         raise ShapeError(f"out has shape {layout.shape} but the result {notation.show(modes)!r} has {shape}")
@@ -109,7 +126,7 @@ class Specification:
 
     @property
     def held_type(self) -> str:
-        """Of what a part of the operation computes for the rest, whatever the precision."""
+        """Give the type of what a part of the operation computes for the rest, whatever the precision."""
         return dtypes.held_type(self.dtype, reduce=self._operators[0])
 
     @property
@@ -117,14 +134,9 @@ class Specification:
         return notation.show_subscripts([tensor.modes for tensor in self.inputs], self.output.modes)
 
     def check_inputs(self, layouts: Sequence[Layout]) -> None:
-        if len(layouts) != len(self.inputs):
-            raise SubscriptError(f"the plan takes {len(self.inputs)} operand(s) but {len(layouts)} were passed")
-        for position, (planned, layout) in enumerate(zip(self.inputs, layouts)):
-            where = f"operand {position} ({notation.show(planned.modes)!r})"
-            if layout.shape != planned.extents:
-                raise ShapeError(f"{where} has shape {layout.shape} but the plan is for {planned.extents}")
-            if layout.dtype != planned._dtype:
-                raise DTypeError(f"{where} is {layout.dtype} but the plan is for {planned._dtype}")
+        planned = [(tensor.extents, tensor._dtype) for tensor in self.inputs]
+        given = [(layout.shape, layout.dtype) for layout in layouts]
+        check_operands(given, planned, terms=[tensor.modes for tensor in self.inputs])
 
     def check_out(self, layout: Layout) -> None:
         if self.strip_exponent:

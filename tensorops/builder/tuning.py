@@ -44,7 +44,7 @@ def environment(device: Device | None) -> dict[str, str]:
 def tune(request: Request, device: Device | None, options: Options, paths: Sequence[Path]) -> Choices | None:
     """The quickest choices that agree with the untuned plan, perhaps from the disk; None with no room to time any."""
     verdict = Verdict("tuning", environment(device), request, options, paths)
-    if remembered := verdict.read():
+    if remembered := verdict.read_choices():
         return remembered
     if not _has_room(request, device, options.memory_limit):
         return None
@@ -53,7 +53,7 @@ def tune(request: Request, device: Device | None, options: Options, paths: Seque
         return untuned.program.choices
     with (
         device.current() if device else nullcontext(),
-        closing(ProgramTimer(request, untuned.program.result, device, options.precision)) as timer,
+        closing(ProgramTimer(request, untuned.program.results[0], device, options.precision)) as timer,
     ):
         choices = _Tuner(request, device, options, untuned, timer).search(paths)
     verdict.write(choices)

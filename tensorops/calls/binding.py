@@ -11,11 +11,11 @@ from ..builder.placement import home_of, required_device
 from ..core.errors import OutOfMemoryError, TensorOpsError
 from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases, scalar_type
+from ..program.steps import Task
 from ..runtime.linking import Executable
-from .compiled import Published, Table, key_of
+from .compiled import Arguments, Published, Table, key_of
 from .runners import CpuRunner, GpuRunner, Runner
 from .scalars import BorrowedArray, for_engine, lies_within
-from .scripts import launch_entry
 
 
 class CallForm(NamedTuple):
@@ -76,14 +76,15 @@ class Binding(Published):
         """Whether this is a GPU that nobody asked for. Host arrays must not fail because of it."""
         return device != HOST and required_device(self.fitting.options, home_of(self.fitting.arrays)) is None
 
-    def publish(self, table: Table, front: Any, operands: Sequence[Any], out: Any) -> None:
+    def describe(self) -> Sequence[Task]:
+        return self.runner.executable.describe()
+
+    def publish(self, table: Table, call: Arguments) -> None:
         """Let the compiled path take later calls like this one, if it can."""
-        runner = self.runner
-        if isinstance(runner, GpuRunner) and runner.all_follow and (key := key_of(front, operands, out, is_exact=True)):
-            if not self.entries:
-                adapter, hazards = self.fitting.inputs[0].adapter, None if out is None else self._hazards
-                self.entries = (launch_entry(runner.executable, adapter, runner.device, len(operands), hazards),)
-            self.put_in(table, key)
+        if self.runner.suits_compiled_path and (key := key_of(call, is_exact=True)):
+            if not self.entries and (entry := self.runner.entry(self.scalar_type if self.fitting.scaling else None)):
+                self.entries = (entry,)
+            self.put_in(table, key if self.entries else None)
 
     def out_overlaps(self, pointers: Sequence[int]) -> bool:
         return any(low < pointers[-1] - pointers[position] < high for position, low, high in self._hazards)

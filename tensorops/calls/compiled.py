@@ -6,13 +6,14 @@ A front stands for all of a call's arguments but its arrays. A table maps a fron
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import native
-from ..arrays.torch_private import internals
-from ..builder.recipes.small import MOST_ELEMENTS
+from ..arrays.host import TAGGED_TYPES
+from ..arrays.torch_private import internals, is_dynamo_reading
+from ..program.steps import Task
 
 Table = dict[Any, Any]
 # For the calls whose bindings lie in the plan cache.
@@ -21,21 +22,37 @@ NEVER = 2**62
 _MOST_KEYS = 64
 
 
+class Arguments(NamedTuple):
+    """What the compiled path reads of a call."""
+
+    front: Any
+    operands: tuple[Any, ...]
+    out: Any = None
+    alpha: Any = 1
+    beta: Any = 0
+    ignores_autocast: bool = True
+
+
 def run_known(
-    front: Any, operands: Sequence[Any], out: Any = None, ignores_autocast: bool = False, table: Table = SHARED
+    front: Any,
+    operands: Sequence[Any],
+    out: Any = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    ignores_autocast: bool = False,
+    table: Table = SHARED,
 ) -> Any:
-    """The result, or None if the call must take the dispatcher."""
-    torch = sys.modules.get("torch")
-    if (torch is not None and torch.compiler.is_dynamo_compiling()) or native.call_path is None:
+    """Give the result, or None if the call must take the dispatcher."""
+    if is_dynamo_reading() or native.call_path is None:
         return None
-    return native.call_path.run(front, operands, out, ignores_autocast, table)
+    return native.call_path.run(front, operands, out, alpha, beta, ignores_autocast, table)
 
 
 @cache
 def _introduce(framework: str) -> None:
     module, call_path = sys.modules[framework], native.call_path
     if framework == "numpy":
-        call_path.know_numpy(np.ndarray, MOST_ELEMENTS)
+        call_path.know_numpy(np.ndarray, TAGGED_TYPES)
     elif framework == "cupy":
         call_path.know_cupy(module.ndarray)
     else:
@@ -43,21 +60,21 @@ def _introduce(framework: str) -> None:
         watchers = private.dispatch_modes, private.is_tracing, private.is_transforming, private.may_have_tangents
         settings = private.is_deterministic, module.is_grad_enabled, module.is_inference_mode_enabled
         autocast = private.is_autocasting, private.autocast_state
-        call_path.know_torch(module.Tensor, module.nn.Parameter, exchange, *settings, *autocast, watchers)
+        call_path.know_torch(exchange, watchers, *settings, *autocast, module.nn.Parameter, module.Tensor)
 
 
-def key_of(front: Any, operands: Sequence[Any], out: Any, is_exact: bool, ignores_autocast: bool = True) -> Any:
-    """For calls with just these extents and strides, or else for all like ones. None if they can have no entry."""
+def key_of(call: Arguments, is_exact: bool) -> Any:
+    """Give the key for calls with just these extents and strides, or else for all like ones. None if they have none."""
     if native.call_path is None:
         return None
     for framework in ("numpy", "torch", "cupy"):
         if sys.modules.get(framework):
             _introduce(framework)
-    return native.call_path.key(front, tuple(operands), out, ignores_autocast, is_exact)
+    return native.call_path.key(*call, is_exact)
 
 
 class Published:
-    """What counts its calls, and may have entries in the compiled path."""
+    """The base of bindings. It owns their entries in the C table, and counts calls from both C and Python."""
 
     # These defaults stand until a call changes them, which keeps a new binding cheap.
     python_calls = forgotten_calls = _withdrawn_calls = 0
@@ -72,6 +89,10 @@ class Published:
     @property
     def calls(self) -> int:
         return self.python_calls + self.compiled_calls
+
+    def describe(self) -> Sequence[Task]:
+        """List what a call does. That is worked out only when it is asked for."""
+        return ()
 
     def put_in(self, table: Table, key: Any) -> None:
         if (

@@ -1,18 +1,15 @@
-"""The one road from a call to its launches: read the arrays, find their Binding, and run it."""
+"""The road through Python from a call to its launches: read the arrays, find their Binding, and run it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from .. import caches
-from ..arrays import HOST, ArrayInfo, Key, aliases_of, describe, read_all
+from ..arrays import ArrayInfo, Key, aliases_of, describe, read_all
 from ..builder.compiler import Compiler
 from ..builder.definition import definition_of
 from ..builder.fitting import Fitting
 from ..builder.recipes.book import RecipeBook
-from ..builder.recipes.small import MOST_ELEMENTS, small_recipe
 from ..builder.recipes.structure import takes
 from ..core.notation import Subscripts
 from ..core.options import Options
@@ -20,7 +17,8 @@ from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases
 from .binding import Binding, CallForm, planned_binding, scalar_type_of
 from .cache import bindings, editing
-from .compiled import SHARED, PublishedFunction, Table, key_of, run_known
+from .compiled import SHARED, Arguments, Table, run_known
+from .first_calls import FirstCalls
 from .new_extents import take_up
 from .scalars import BorrowedArray, fetched, scaling_of
 from .tiers import TieredBinding
@@ -48,18 +46,18 @@ class Dispatcher:
         front: Any = None,
     ) -> Any:
         """A caller that gives a `front` has already tried the compiled path under it."""
-        has_out = out is not None
+        has_out, has_tried = out is not None, front is not None
+        call = Arguments(front if has_tried else self, tuple(operands), out, alpha, beta)
+        is_plain = stream is None and workspace is None
+        if is_plain and not has_tried and (result := run_known(*call, self.table)) is not None:
+            return result
         scaling, alpha, beta = scaling_of(alpha, beta, has_out)
-        is_plain = not scaling and stream is None and workspace is None
-        if is_plain:
-            if front is None and (result := run_known(front := self, operands, out, True, self.table)) is not None:
-                return result
-            if not has_out and (result := self._call_on_small_arrays(operands, front)) is not None:
-                return result
+        if is_plain and not has_out and not scaling and (result := self._first_call(operands)) is not None:
+            return result
         owners, pointers, keys = read_all((*operands, out) if has_out else operands)
         aliases = self._aliases(pointers, keys[: len(operands)]) if len(operands) >= FEWEST_TO_SHARE else ()
         form = CallForm(keys, has_out, scaling, aliases)
-        if is_plain and not has_out and (result := self._call_on_new_extents(operands, form, front)) is not None:
+        if is_plain and (result := self._call_on_new_extents(call, form)) is not None:
             return result
         binding = self.binding(form)
         if has_out and binding.out_overlaps(pointers):
@@ -68,13 +66,13 @@ class Dispatcher:
             return self.call(operands, out, fetched(alpha), fetched(beta), stream, workspace)
         result = binding.run(owners, pointers, out, alpha, beta, stream, workspace)
         if is_plain and binding.python_calls > 1:  # Shapes that come only once are not worth an entry.
-            binding.publish(self.table, front, operands, out)
+            binding.publish(self.table, call)
         return result
 
-    def _call_on_small_arrays(self, operands: Sequence[Any], front: Any) -> Any:
+    def _first_call(self, operands: Sequence[Any]) -> Any:
         return None
 
-    def _call_on_new_extents(self, operands: Sequence[Any], form: CallForm, front: Any) -> Any:
+    def _call_on_new_extents(self, call: Arguments, form: CallForm) -> Any:
         return None
 
     def binding(self, form: CallForm) -> Binding:
@@ -126,38 +124,26 @@ class EinsumDispatcher(Dispatcher):
 
     def __init__(self, subscripts: Subscripts, options: Options, calls: int, check: ShapeCheck | None) -> None:
         self.subscripts, self.options, self.calls, self.check = subscripts, options, calls, check
-        self._book = RecipeBook(subscripts, options)
+        self._book, self._first_calls = RecipeBook(subscripts, options), FirstCalls(subscripts, options)
 
-    def _call_on_small_arrays(self, operands: Sequence[Any], front: Any) -> Any:
-        for operand in operands:
-            if type(operand) is not np.ndarray or not 0 < operand.size <= MOST_ELEMENTS:
-                return None
-        key = self, *[(operand.ndim, operand.dtype) for operand in operands]
-        binding = bindings.get(key, self._bind_small, operands)
-        if binding.function is None or (result := binding.function(*operands)) is None:
+    def _first_call(self, operands: Sequence[Any]) -> Any:
+        if self.calls > 1 or not self._first_calls.takes(operands):
             return None
-        binding.python_calls += 1
-        binding.publish(key_of(front, operands, None, is_exact=False))
-        return result
-
-    def _call_on_new_extents(self, operands: Sequence[Any], form: CallForm, front: Any) -> Any:
-        options, adapter = self.options, form.keys[0][0]
-        if not adapter.follows_current_stream or bindings.has((self, form)) or self.calls > 1 or options.deterministic:
-            return None
-        arrays = list(map(_describe, form.keys))
-        if not takes(options, len(arrays)) or any(
-            array.adapter is not adapter or array.device == HOST for array in arrays
-        ):
-            return None
-        if self.check:
-            self.check(*(array.layout.shape for array in arrays))
-        recipe = self._book.find(arrays, False, Scaling.NONE)
-        return run_known(front, operands, None, True) if recipe and take_up(front, operands, arrays, recipe) else None
-
-    def _bind_small(self, operands: Sequence[np.ndarray]) -> PublishedFunction:
         if self.check:
             self.check(*(operand.shape for operand in operands))
-        return PublishedFunction(small_recipe(self.subscripts, self.options, operands) if self.calls == 1 else None)
+        return self._first_calls.run(operands)
+
+    def _call_on_new_extents(self, call: Arguments, form: CallForm) -> Any:
+        options, adapter = self.options, form.keys[0][0]
+        if not adapter.has_compiled_path or bindings.has((self, form)) or self.calls > 1 or options.deterministic:
+            return None
+        arrays, count = list(map(_describe, form.keys)), len(call.operands)
+        if not takes(options, count) or any(array.adapter is not adapter for array in arrays):
+            return None
+        if self.check:
+            self.check(*(array.layout.shape for array in arrays[:count]))
+        recipe = self._book.find(arrays, form.has_out, form.scaling)
+        return run_known(*call) if recipe and take_up(call, arrays, recipe) else None
 
     def binding(self, form: CallForm) -> Binding:
         return bindings.get((self, form), self._planned if self.calls > 1 or self.options.tune else self._tiered, form)

@@ -10,14 +10,28 @@ from ..builder.recipes.recipe import Bound, Recipe
 from ..builder.recipes.structure import look_of
 from ..builder.recipes.toolbox import is_compiling
 from ..core.formulas import Worksheet
+from ..program.steps import Task
+from ..runtime.linking import Executable
 from .cache import bindings
-from .compiled import SHARED, Published, key_of
+from .compiled import SHARED, Arguments, Published, key_of
 from .scripts import launch_entry
 
-# For one key. They differ in their guards, such as in how a kernel's boxes fit the extents.
-_MOST_ENTRIES = 24
+# The entries of one key differ in their guards, such as in how a kernel's boxes fit the extents.
+_MOST_ENTRIES = 64
+# After so many calls that formulas could not serve, a key gets no more attempts.
+_MOST_FAILURES = 4
 # One set of extents gets a binding of its own once a plan might have saved this much on its calls.
 _FREQUENT_SECONDS, _MOST_REPEATS = 5e-3, 10**5
+
+
+class LikeCalls(Published):
+    """The entries for all calls of one structure with like extents."""
+
+    failures = 0
+    latest: Executable | None = None
+
+    def describe(self) -> Sequence[Task]:
+        return self.latest.describe() if self.latest else ()
 
 
 def in_formulas(recipe: Recipe, arrays: Sequence[ArrayInfo], sheet: Worksheet) -> Bound | None:
@@ -27,33 +41,36 @@ def in_formulas(recipe: Recipe, arrays: Sequence[ArrayInfo], sheet: Worksheet) -
     for array, look in zip(arrays, recipe.looks):
         shape, strides = (tuple([next(formulas) for _ in range(look.rank)]) for _ in range(2))
         layouts.append(array.layout._replace(shape=shape, byte_strides=strides))
-        # This leaves the guards that keep other structures out.
+        # Run `look_of` on the formulas, so that its comparisons become guards that reject other stride orders.
         if look_of(array._replace(layout=layouts[-1])) != look:
             return None
-    bound = recipe.bind(layouts)
-    return bound if sheet.fits_words else None
+    return recipe.bind(layouts)
 
 
-def take_up(front: Any, operands: Sequence[Any], arrays: Sequence[ArrayInfo], recipe: Recipe) -> bool:
-    """Whether the compiled path has a new entry for this call. The first of all like calls gets none."""
-    key = key_of(front, operands, None, is_exact=False)
-    if key is None or is_compiling() or (numbers := native.call_path.numbers(tuple(operands))) is None:
+def take_up(call: Arguments, arrays: Sequence[ArrayInfo], recipe: Recipe) -> bool:
+    """Tell whether the compiled path has a new entry for this call. The first of all like calls gets none."""
+    if (key := key_of(call, is_exact=False)) is None or is_compiling():
         return False
-    published = bindings.keep(key, Published)
-    published.python_calls += 1
-    if (
-        published.python_calls == 1
-        or len(published.entries) >= _MOST_ENTRIES
-        or native.call_path.has_entry(front, tuple(operands), None, True, SHARED)
-    ):
+    like: LikeCalls = bindings.keep(key, LikeCalls)
+    like.python_calls += 1
+    if like.python_calls == 1 or len(like.entries) >= _MOST_ENTRIES or like.failures >= _MOST_FAILURES:
+        return False
+    if (numbers := native.call_path.numbers(*call, None)) is None or native.call_path.has_entry(*call, SHARED):
         return False
     sheet = Worksheet(memoryview(numbers).cast("q").tolist())
     bound = in_formulas(recipe, arrays, sheet)
-    if bound is None or bound.awaits_kernels:
+    if bound and bound.awaits_kernels:
         return False
-    repeats = min(_MOST_REPEATS, math.ceil(_FREQUENT_SECONDS / bound.spare_seconds))
-    published.entries += (
-        launch_entry(bound.executable, arrays[0].adapter, arrays[0].device, len(arrays), None, sheet, repeats),
-    )
-    published.put_in(SHARED, key)
+    if bound is None or (entry := _entry(call, arrays[0], recipe, bound, sheet)) is None:
+        like.failures += 1
+        return False
+    like.entries, like.latest = (*like.entries, entry), bound.executable
+    like.put_in(SHARED, key)
     return True
+
+
+def _entry(call: Arguments, first: ArrayInfo, recipe: Recipe, bound: Bound, sheet: Worksheet) -> Any:
+    repeats = min(_MOST_REPEATS, math.ceil(_FREQUENT_SECONDS / bound.spare_seconds))
+    has_out, scalar_type = call.out is not None, recipe.scalar_type if recipe.scaling else None
+    place = first.adapter, first.device
+    return launch_entry(bound.executable, *place, len(call.operands), has_out, scalar_type, sheet, repeats)

@@ -5,7 +5,6 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,19 +13,17 @@ from ..builder import ahead, background
 from ..builder.ahead import Challenger
 from ..builder.fitting import Fitting
 from ..builder.placement import home_of
-from ..builder.recipes.recipe import Bound, Recipe, Successor
+from ..builder.recipes.recipe import Bound, Recipe
 from ..builder.recipes.toolbox import is_compiling
 from ..core.errors import LibraryError, OutOfMemoryError
 from ..runtime.linking import Executable
 from .binding import Binding
-from .compiled import NEVER, Table
+from .compiled import NEVER, Arguments, Table
 from .trial import Trial
 
 # A plan is asked for once it might have saved this much: on a GPU, and on the CPU, where it is less sure to.
 _HOT_SECONDS = {True: 3e-3, False: 0.1}
 _FEWEST_CALLS = 3
-# A recipe's successor is made once it might have saved its own set-up this many times.
-_REPAYMENTS = 3
 # Unless that is long, it must also be this share of the time since the first call.
 _LEAST_SHARE, _LONG_SECONDS = 2e-3, 0.5
 # From here on, the libraries that are slow to load are asked too.
@@ -54,7 +51,6 @@ class TieredBinding(Binding):
     _review_at: int = NEVER  # a count of calls
     _seconds = 0.0  # roughly what a plan might save on one call
     _awaited: Recipe | None = None  # its kernels are being compiled
-    _successor: Successor | None = None
     _answered: tuple[int, bool] | None = None  # the device and the effort of the latest plan that came
     _job: background.Job | None = None
     _challenger: Challenger | None = None
@@ -73,16 +69,14 @@ class TieredBinding(Binding):
         else:
             self.runner, self._seconds = self.runner_of(bound.executable, fitting.inputs[0].device), bound.spare_seconds
             self._awaited = recipe if bound.awaits_kernels else None
-            self._successor = bound.successor
         is_on_gpu = self.runner.device != HOST
         if not fitting.options.deterministic and (is_on_gpu or self._seconds > _LEAST_CPU_SECONDS):
-            repaid = _REPAYMENTS * self._successor.setup_seconds if self._successor else _HOT_SECONDS[is_on_gpu]
-            hot = math.ceil(repaid / max(self._seconds, 1e-6))
+            hot = math.ceil(_HOT_SECONDS[is_on_gpu] / max(self._seconds, 1e-6))
             self._review_at = 2 if self._awaited else max(_FEWEST_CALLS, hot)
 
-    def publish(self, table: Table, front: Any, operands: Sequence[Any], out: Any) -> None:
+    def publish(self, table: Table, call: Arguments) -> None:
         if self._trial is None and self._awaited is None:
-            super().publish(table, front, operands, out)
+            super().publish(table, call)
             self._review_in(self._review_at - self.calls)
 
     def _review_in(self, calls: int) -> None:
@@ -115,16 +109,13 @@ class TieredBinding(Binding):
             return self.runner.run(*arguments)
 
     def _shrink(self, stream: Any, calls: int = 1) -> bool:
-        self._trial = self._challenger = self._awaited = self._successor = None
+        self._trial = self._challenger = self._awaited = None
         self._review_at = NEVER  # What the background would offer takes no account of the shortage.
         return super()._shrink(stream, calls)
 
     def _review(self) -> None:
         if self._awaited:
             self._challenger = self._with_kernels()
-        if successor := self._successor:
-            self._successor, executable = None, successor.make()
-            self._challenger = Challenger(executable, HOST) if executable else None
         if self._trial:
             if self._trial.ratio is not None:
                 self._conclude(self._trial, self._trial.ratio)
@@ -139,7 +130,7 @@ class TieredBinding(Binding):
         """The same recipe on our own kernels, once they are there."""
         if (recipe := self._awaited) is None or is_compiling():
             return None
-        bound = recipe.bind([array.layout for array in self.fitting.arrays], self.runner.executable.program.result)
+        bound = recipe.bind([array.layout for array in self.fitting.arrays], self.runner.executable.program.results[0])
         if bound is None or not bound.awaits_kernels or not is_compiling():
             self._awaited = None
         return Challenger(bound.executable, self.runner.device) if bound and not bound.awaits_kernels else None
@@ -153,9 +144,9 @@ class TieredBinding(Binding):
             self._conclude(self._trial, 0.0, is_news=False)
 
     def _conclude(self, trial: Trial, ratio: float, is_news: bool = True) -> None:
-        key = self._challenger.key if self._challenger else ""
-        if key and is_news and math.isfinite(ratio) and not 1 / _CLEAR_RATIO < ratio < _CLEAR_RATIO:
-            background.submit(partial(ahead.remember, key, ahead.WON if ratio < 1 else ahead.LOST))
+        verdict = self._challenger and self._challenger.verdict
+        if verdict and is_news and math.isfinite(ratio) and not 1 / _CLEAR_RATIO < ratio < _CLEAR_RATIO:
+            background.submit(lambda ask: verdict.write(ratio < 1))
         if ratio < 1:
             self.runner = trial.new
         self.withdraw()

@@ -1,1 +1,1 @@
-"""Frozen values, with no I/O."""
+"""Frozen values. Only process_limits.py looks outside, at /proc and /sys."""

@@ -27,7 +27,7 @@ ZERO_OFFSET = 2.0**40
 
 
 class Span(NamedTuple):
-    """Of a tensor's finite elements other than 0. The fields are numbers, or 0-d tensors where PyTorch records."""
+    """A tensor's range, 0 and infinities aside. The fields are numbers, or 0-d tensors where PyTorch records."""
 
     top: Any  # the level of the largest; 0 if there is none
     low: Any  # the level of the smallest; 0 if there is none

@@ -119,7 +119,7 @@ class Formula:
         return self != 0
 
     def __index__(self) -> int:
-        """Whoever takes the plain number ties the worksheet to it."""
+        """Reading the integer adds a guard, so the worksheet then holds only for this value."""
         self.sheet.note(EQUAL, self, self.value)
         return self.value
 

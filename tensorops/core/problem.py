@@ -132,7 +132,7 @@ class Problem:
 
     @cached_property
     def groups(self) -> tuple[list[int], list[int], list[int], list[int]]:
-        """Of a product of two inputs: the modes in all three tensors, in only the first, only the second, summed."""
+        """Sort a product's modes: those in all three tensors, in only the first input, only the second, and summed."""
         a, b = (tensor.strides for tensor in self.inputs)
         return (
             [m for m in self.kept if bool(a[m]) == bool(b[m])],

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache
 
 from .errors import unless_the_system_refuses
 
@@ -42,7 +42,7 @@ def _core_quota() -> float:
     return min(quotas)
 
 
-@lru_cache(1)
+@cache
 def _with_openmp_places(affinity: frozenset[int]) -> frozenset[int]:
     """An OpenMP that binds its threads pins the main one to the first of its places. The others are ours too."""
     from threadpoolctl import ThreadpoolController

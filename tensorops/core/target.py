@@ -72,7 +72,7 @@ class Target:
 
     @property
     def clocks_per_second(self) -> float:
-        """Of all processors together."""
+        """The clocks of all processors count together."""
         return self.processors * self.clock_hz
 
 

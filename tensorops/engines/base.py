@@ -60,7 +60,12 @@ class Launch:
     def can_join_graph(self) -> bool:
         return False
 
-    def node(self, addresses: Sequence[int], workspace: int) -> Node:
+    @property
+    def holds_scalars(self) -> bool:
+        """Whether its node in a graph holds alpha and beta."""
+        return False
+
+    def node(self, addresses: Sequence[int], workspace: int, alpha: Any, beta: Any) -> Node:
         """The same call as a node of a CUDA graph."""
         raise NotImplementedError
 
@@ -81,7 +86,7 @@ class Engine:
     propose: Callable[[Problem, Target, bool], list[Candidate] | Declined]
     # Takes a problem, a recipe, the device, which is current, and a limit on the workspace.
     compile: Callable[[Problem, Any, Any, int | None], Compiled | Declined]
-    # Of compiling any offer. The engine is not asked about a problem that could not repay this.
+    # Compiling any offer takes at least this long. The engine is not asked about a problem that could not repay this.
     least_setup_seconds: float = 0.0
     doubt: float = 1.3  # the factor by which its predicted times are often off, either way
     fuses_steps: bool = False  # it takes problems that have `stages`
@@ -89,6 +94,8 @@ class Engine:
     wants_matrices: bool = False  # copies that shape a step into matrices may make it quicker
     takes_tables: bool = False  # it takes `indirect` problems
     adds_in_place: bool = False  # the output of an elementwise step may be its first input
+    is_precompiled: bool = False  # an offer of it is ready at once, so timing it adds little to a plan's wait
+    runs_passes: bool = False  # the passes of engines/passes/ need it on its device
     joins_graphs: bool = False  # its launches can be nodes of a CUDA graph
 
 

@@ -158,4 +158,12 @@ def compile(problem: Problem, recipe: Gemm, device: Device, workspace_limit: int
     return Compiled((launch,), recipe.workspace_bytes)
 
 
-ENGINE = Engine(name="cublas", is_gpu=True, propose=propose, compile=compile, wants_matrices=True, takes_tables=True)
+ENGINE = Engine(
+    name="cublas",
+    is_gpu=True,
+    propose=propose,
+    compile=compile,
+    wants_matrices=True,
+    takes_tables=True,
+    is_precompiled=True,
+)

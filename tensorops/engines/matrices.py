@@ -43,7 +43,7 @@ def _factor(problem: Problem, position: int, rows: int | None, columns: int | No
 
 
 def as_product(problem: Problem) -> Product | Declined:
-    """Of the ways to read the problem as matrix products, the one with the largest matrices."""
+    """Read the problem as matrix products, in the way that gives the largest matrices."""
     if len(problem.inputs) != 2 or problem.stages or not problem.is_sum_product:
         return Declined("it is not a product of two tensors")
     _, first, second, summed = problem.groups

@@ -1,14 +1,16 @@
-// An entry runs calls: through a Python function of the operands, or by a script of launches on a GPU.
+// An entry runs calls: through a Python function of the operands, or by a script of launches.
 // A script is for one set of extents, unless formulas rewrite its words for each call's.
 #include "call_path.h"
 
 #include <string.h>
 #include <structmember.h>
 
-// As calls/scripts.py writes it. The result's extents and strides follow, then the hazards, and then the records.
-typedef struct { int64_t operand_count, workspace_bytes, rank, hazard_count, rest[]; } Script;
-// out meets an operand if its address minus the operand's lies strictly between `low` and `high`.
-typedef struct { int64_t position, low, high; } Hazard;
+// As calls/scripts.py writes it. For each fresh result there follow its rank, extents and strides; and then the records.
+typedef struct { int64_t operand_count, workspace_bytes, scalar_type, result_words, results[]; } Script;
+enum { HEAD_WORDS = sizeof(Script) / sizeof(int64_t) };
+// An allocator is a function of a shape, strides and a type; that type; the error for too little memory;
+// and None, or a function that turns the filled array into what the user gets.
+enum { MAKE, TYPE, SHORTAGE, FINISH, ALLOCATOR_SIZE };
 // How often one set of extents has come to an entry with formulas.
 typedef struct { uint32_t tag, calls; } Tally;
 enum { TALLY_BITS = 7 };
@@ -18,8 +20,9 @@ typedef struct {
     long long calls, limit;  // from `limit` calls on, Python takes them again
     PyObject *function;
     PyObject *given;  // the arguments that made a launch entry; the objects below are borrowed from it
-    PyObject *device, *current_stream, *make_workspace, *make_result, *note_written, *functions;
-    unsigned long long context;
+    PyObject *device, *current_stream, *workspace_allocator, *note_written, *functions;
+    PyObject *allocators;  // one for each result, or none if the call has out
+    unsigned long long context;  // 0 on the CPU
     int64_t *words;  // a copy of the script and the formulas, which is aligned
     Words script;
     Formulas formulas;
@@ -51,30 +54,39 @@ PyObject *function_entry(PyObject *Py_UNUSED(module), PyObject *function) {
     return (PyObject *)entry;
 }
 
-static const Hazard *hazards_of(const Script *script) { return (const Hazard *)(script->rest + 2 * script->rank); }
-
 static Words records_of(const Script *script, Py_ssize_t words) {
-    const int64_t *first = (const int64_t *)(hazards_of(script) + script->hazard_count);
-    return (Words){first, (const int64_t *)script + words - first};
+    return (Words){script->results + script->result_words, words - HEAD_WORDS - script->result_words};
 }
+
+static Py_ssize_t base_count(const Entry *entry, const Script *script) {
+    const Py_ssize_t fresh = PyTuple_Size(entry->allocators);
+    return script->operand_count + (fresh ? fresh : 1) + 1;
+}
+
+static bool is_allocator(PyObject *object) { return PyTuple_Check(object) && PyTuple_Size(object) == ALLOCATOR_SIZE; }
 
 static bool is_script(const Entry *entry) {
     const Script *script = (const Script *)entry->script.at;
-    const Py_ssize_t room = entry->script.count - 4;
-    if (room < 0 || script->operand_count < 0 || script->operand_count > MAX_OPERANDS || script->rank < 0 || script->rank > room ||
-        script->hazard_count < 0 || script->hazard_count > room || 2 * script->rank + 3 * script->hazard_count > room)
+    const Py_ssize_t room = entry->script.count - HEAD_WORDS, fresh = PyTuple_Size(entry->allocators);
+    if (room < 0 || script->operand_count < 0 || script->operand_count > MAX_OPERANDS || script->result_words < 0 ||
+        script->result_words > room || fresh > MAX_RESULTS || !is_allocator(entry->workspace_allocator))
         return false;
-    for (int64_t n = 0; n < script->hazard_count; n++)
-        if (hazards_of(script)[n].position < 0 || hazards_of(script)[n].position >= script->operand_count) return false;
-    return are_records(records_of(script, entry->script.count), script->operand_count + 2, PyTuple_Size(entry->functions));
+    int64_t at = 0;
+    for (Py_ssize_t n = 0; n < fresh; n++) {
+        if (at >= script->result_words || script->results[at] < 0 || script->results[at] > room) return false;
+        if (!is_allocator(PyTuple_GetItem(entry->allocators, n))) return false;
+        at += 1 + 2 * script->results[at];
+    }
+    return at == script->result_words &&
+           are_records(records_of(script, entry->script.count), base_count(entry, script), PyTuple_Size(entry->functions));
 }
 
 static bool read_launch_entry(Entry *e) {
     const char *given[4];
     Py_ssize_t bytes[4];
     PyObject *held;
-    if (!PyArg_ParseTuple(e->given, "OKOOOOO!y#y#y#y#LO", &e->device, &e->context, &e->current_stream, &e->make_workspace,
-                          &e->make_result, &e->note_written, &PyTuple_Type, &e->functions, &given[0], &bytes[0], &given[1],
+    if (!PyArg_ParseTuple(e->given, "OKOOO!OO!y#y#y#y#LO", &e->device, &e->context, &e->current_stream, &e->workspace_allocator,
+                          &PyTuple_Type, &e->allocators, &e->note_written, &PyTuple_Type, &e->functions, &given[0], &bytes[0], &given[1],
                           &bytes[1], &given[2], &bytes[2], &given[3], &bytes[3], &e->most_repeats, &held))
         return false;
     e->words = PyMem_Malloc((size_t)(bytes[0] + bytes[1] + bytes[2] + bytes[3]) + 1);
@@ -84,7 +96,7 @@ static bool read_launch_entry(Entry *e) {
     int64_t *next = e->words;
     for (int n = 0; n < 4; next += parts[n++]->count)
         *parts[n] = (Words){memcpy(next, given[n], (size_t)bytes[n] / 8 * 8), bytes[n] / 8};
-    if (driver.launch && is_script(e) && are_sound(&e->formulas, e->script.count)) return true;
+    if ((!e->context || driver.launch) && is_script(e) && are_sound(&e->formulas, e->script.count)) return true;
     PyErr_SetString(PyExc_ValueError, "an entry needs the driver, and a well-formed script");
     return false;
 }
@@ -106,61 +118,91 @@ static PyObject *tuple_of(const int64_t *numbers, Py_ssize_t count) {
     return tuple;
 }
 
-// An allocator is a function of a shape, strides and a type; that type; and the error for too little memory.
-// After that error it gives None, and Python finds a way that needs less, or says why not.
-static PyObject *allocate(PyObject *allocator, const int64_t *extents_then_strides, Py_ssize_t rank, uintptr_t *address) {
-    PyObject *shape = tuple_of(extents_then_strides, rank), *strides = shape ? tuple_of(extents_then_strides + rank, rank) : NULL;
-    PyObject *type = strides ? PyTuple_GetItem(allocator, 1) : NULL;
-    PyObject *array = type ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(allocator, 0), shape, strides, type, NULL) : NULL;
-    if (array && !read_address(array, address)) Py_CLEAR(array);
-    PyObject *shortage = array || !type ? NULL : PyTuple_GetItem(allocator, 2);
-    if (shortage && PyErr_ExceptionMatches(shortage)) {
-        PyErr_Clear();
-        array = Py_NewRef(Py_None);
-    }
+// With too little memory it gives None. Python then finds a way that needs less, or says why not.
+static PyObject *allocate(PyObject *allocator, const int64_t *rank_extents_strides, uintptr_t *address) {
+    const int64_t rank = rank_extents_strides[0], *extents = rank_extents_strides + 1;
+    PyObject *shape = tuple_of(extents, rank), *strides = shape ? tuple_of(extents + rank, rank) : NULL;
+    PyObject *make = PyTuple_GetItem(allocator, MAKE), *type = PyTuple_GetItem(allocator, TYPE);
+    PyObject *array = strides ? PyObject_CallFunctionObjArgs(make, shape, strides, type, NULL) : NULL;
     Py_XDECREF(shape);
     Py_XDECREF(strides);
-    return array;
+    if (array && !read_address(array, address)) Py_CLEAR(array);
+    if (array || !PyErr_ExceptionMatches(PyTuple_GetItem(allocator, SHORTAGE))) return array;
+    PyErr_Clear();
+    return Py_NewRef(Py_None);
+}
+
+static bool is_made(PyObject *object) { return object && object != Py_None; }
+
+// A tuple of the fresh results and then the workspace; None; or NULL with an exception.
+static PyObject *allocate_all(const Entry *entry, const Script *script, Call *call) {
+    const Py_ssize_t fresh = PyTuple_Size(entry->allocators);
+    const int64_t bytes[] = {1, script->workspace_bytes, 1}, *sizes = script->results;
+    uintptr_t *workspace = &call->addresses[base_count(entry, script) - 1];
+    *workspace = 0;
+    PyObject *arrays = PyTuple_New(fresh + (script->workspace_bytes > 0));
+    for (Py_ssize_t n = 0; is_made(arrays) && n < fresh + (script->workspace_bytes > 0); n++) {
+        PyObject *array = n < fresh ? allocate(PyTuple_GetItem(entry->allocators, n), sizes, &call->addresses[call->operand_count + n])
+                                    : allocate(entry->workspace_allocator, bytes, workspace);
+        if (n < fresh) sizes += 1 + 2 * sizes[0];
+        if (is_made(array)) {
+            PyTuple_SetItem(arrays, n, array);
+        } else {
+            Py_DECREF(arrays);
+            arrays = array;
+        }
+    }
+    return arrays;
+}
+
+static PyObject *finished(const Entry *entry, PyObject *arrays, Py_ssize_t n) {
+    PyObject *finish = PyTuple_GetItem(PyTuple_GetItem(entry->allocators, n), FINISH), *array = PyTuple_GetItem(arrays, n);
+    return finish == Py_None ? Py_NewRef(array) : PyObject_CallFunctionObjArgs(finish, array, NULL);
+}
+
+// What the user gets: out, the one result, or a tuple of several.
+static PyObject *answer_of(const Entry *entry, PyObject *arrays, PyObject *out, PyObject *stream_number) {
+    const Py_ssize_t fresh = PyTuple_Size(entry->allocators);
+    if (fresh == 1) return finished(entry, arrays, 0);
+    if (!fresh) {
+        if (entry->note_written == Py_None) return Py_NewRef(out);
+        PyObject *nothing = PyObject_CallFunctionObjArgs(entry->note_written, out, out, stream_number, NULL);
+        Py_XDECREF(nothing);
+        return nothing ? Py_NewRef(out) : NULL;
+    }
+    PyObject *results = PyTuple_New(fresh);
+    for (Py_ssize_t n = 0; results && n < fresh; n++) {
+        PyObject *result = finished(entry, arrays, n);
+        if (!result || PyTuple_SetItem(results, n, result)) Py_CLEAR(results);
+    }
+    return results;
 }
 
 static bool is_ordinary(const Entry *entry, const Script *script, const Call *call, PyObject *out, void *stream) {
     void *context = NULL;
     int is_capturing = 0;
-    if (call->operand_count != script->operand_count || (out == Py_None) == (entry->make_result == Py_None)) return false;
+    if (call->operand_count != script->operand_count || (out == Py_None) != (PyTuple_Size(entry->allocators) > 0)) return false;
+    if (call->scalars.scaling && !scalars_fit(&call->scalars, script->scalar_type)) return false;
+    if (!entry->context) return true;
     if (driver.current_context(&context) || (uintptr_t)context != entry->context) return false;
     // A captured graph must keep the launches alive, which Python sees to. The default stream is never captured.
-    if (stream && (driver.is_capturing(stream, &is_capturing) || is_capturing)) return false;
-    for (const Hazard *hazard = hazards_of(script); hazard < hazards_of(script) + script->hazard_count; hazard++) {
-        const int64_t gap = (int64_t)(call->addresses[call->operand_count] - call->addresses[hazard->position]);
-        if (hazard->low < gap && gap < hazard->high) return false;
-    }
-    return true;
+    return !stream || !(driver.is_capturing(stream, &is_capturing) || is_capturing);
 }
 
 static PyObject *launch_on(const Entry *entry, const Script *script, Call *call, PyObject *out, PyObject *stream_number) {
     void *stream = PyLong_AsVoidPtr(stream_number);
     if (PyErr_Occurred()) return NULL;
     if (!is_ordinary(entry, script, call, out, stream)) return Py_NewRef(Py_None);
-    uintptr_t *destination = &call->addresses[call->operand_count], *address = destination + 1;
-    const int64_t bytes[] = {script->workspace_bytes, 1};
-    *address = 0;
-    PyObject *workspace = bytes[0] ? allocate(entry->make_workspace, bytes, 1, address) : PyTuple_New(0);
-    if (!workspace || workspace == Py_None) return workspace;
-    PyObject *result = out != Py_None ? Py_NewRef(out) : allocate(entry->make_result, script->rest, script->rank, destination);
-    const Words records = records_of(script, entry->script.count);
-    if (result && result != Py_None && !run_records(records, entry->functions, call->addresses, call->operand_count + 2, stream)) {
-        Py_CLEAR(result);
-    } else if (result && out != Py_None) {
-        PyObject *answer = PyObject_CallFunctionObjArgs(entry->note_written, out, out, stream_number, NULL);
-        if (!answer) Py_CLEAR(result);
-        Py_XDECREF(answer);
-    }
-    Py_XDECREF(workspace);
-    return result;
+    PyObject *arrays = allocate_all(entry, script, call);
+    if (!is_made(arrays)) return arrays;
+    const bool has_run = run_records(records_of(script, entry->script.count), entry->functions, call, base_count(entry, script), stream);
+    PyObject *answer = has_run ? answer_of(entry, arrays, out, stream_number) : NULL;
+    Py_DECREF(arrays);
+    return answer;
 }
 
 static PyObject *launch(const Entry *entry, const int64_t *script, Call *call, PyObject *out) {
-    PyObject *stream = PyObject_CallFunctionObjArgs(entry->current_stream, entry->device, NULL);
+    PyObject *stream = entry->context ? PyObject_CallFunctionObjArgs(entry->current_stream, entry->device, NULL) : PyLong_FromLong(0);
     PyObject *result = stream ? launch_on(entry, (const Script *)script, call, out, stream) : NULL;
     Py_XDECREF(stream);
     return result;

@@ -1,6 +1,7 @@
-// The few types and functions of DLPack, the CUDA driver and cuBLAS that the call path uses, as their stable
+// The few types and functions of DLPack, the CUDA driver, cuBLAS and our own loops that the call path uses, as their stable
 // binary interfaces define them. Python supplies the functions' addresses, so nothing here is linked.
 #pragma once
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -53,3 +54,7 @@ typedef struct {
                         const void *beta, void *c, int c_type, int ldc, long long c_stride,
                         int count, int compute, int algorithm);
 } Cublas;
+
+// `run_program` in loops/module.c. False if memory is short.
+typedef bool RunLoops(long vector_bytes, const void *program, char *const *addresses, const char *scalars, int threads,
+                      const char *core_bits, size_t core_bytes);

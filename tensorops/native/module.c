@@ -1,8 +1,17 @@
 // The module's functions. calls/compiled.py is their one user, and says what they are for.
-// Their first arguments are a front, the operands, out, and whether to ignore autocast.
 #include "call_path.h"
 
 #include <string.h>
+
+// The arguments of each function that reads a call.
+enum { CALL_KEY, OPERANDS, OUT, GIVEN_ALPHA, GIVEN_BETA, IGNORES_AUTOCAST, LAST, ARGUMENT_COUNT };
+
+static bool read_arguments(Call *call, PyObject *const *arguments, Py_ssize_t count) {
+    call->heap = NULL;
+    if (count != ARGUMENT_COUNT) return PyErr_Format(PyExc_TypeError, "a call is read from %d arguments", ARGUMENT_COUNT) != NULL;
+    return read_scalars(&call->scalars, arguments[GIVEN_ALPHA], arguments[GIVEN_BETA]) &&
+           read_call(call, arguments[OPERANDS], arguments[OUT], arguments[IGNORES_AUTOCAST] == Py_True);
+}
 
 // What to give for a call that could not be read.
 static PyObject *unless_raised(PyObject *answer) { return PyErr_Occurred() ? NULL : Py_NewRef(answer); }
@@ -17,39 +26,38 @@ static PyObject *key_of(Call *call, PyObject *front, bool is_exact) {
     return key;
 }
 
-// Its last argument tells whether the key is for these extents alone. None if the call has no such key.
+// The last argument tells whether the key is for these extents alone. None if the call has no such key.
 static PyObject *key(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     Call call;
-    if (count != 5) return PyErr_Format(PyExc_TypeError, "key takes five arguments");
-    const bool is_exact = arguments[4] == Py_True;
-    const bool has_key = read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True) && (!is_exact || call.is_launchable);
-    PyObject *found = has_key ? key_of(&call, arguments[0], is_exact) : unless_raised(Py_None);
+    const bool is_read = read_arguments(&call, arguments, count), is_exact = is_read && arguments[LAST] == Py_True;
+    const bool has_key = is_read && (!is_exact || call.is_launchable);
+    PyObject *found = has_key ? key_of(&call, arguments[CALL_KEY], is_exact) : unless_raised(Py_None);
     end_call(&call);
     return found;
 }
 
 // The extents and strides, in the order in which formulas take them.
-static PyObject *numbers(PyObject *Py_UNUSED(module), PyObject *operands) {
+static PyObject *numbers(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     Call call;
-    PyObject *found = read_call(&call, operands, Py_None, true) && call.is_launchable
+    PyObject *found = read_arguments(&call, arguments, count) && call.is_launchable
                           ? PyBytes_FromStringAndSize((const char *)call.numbers, call.number_count * (Py_ssize_t)sizeof(int64_t))
                           : unless_raised(Py_None);
     end_call(&call);
     return found;
 }
 
-// A table gives a tuple of entries for a key. The first whose guards the call passes takes it.
+// The last argument is a table, which gives a tuple of entries for a key. The first whose guards the call passes takes it.
 static PyObject *run_under(Call *call, PyObject *const *arguments, bool is_exact, bool only_asks) {
-    PyObject *found = key_of(call, arguments[0], is_exact);
+    PyObject *found = key_of(call, arguments[CALL_KEY], is_exact);
     // The entries are held, since another thread may take them out of the table while they run.
-    PyObject *entries = found ? Py_XNewRef(PyDict_GetItemWithError(arguments[4], found)) : NULL;
+    PyObject *entries = found ? Py_XNewRef(PyDict_GetItemWithError(arguments[LAST], found)) : NULL;
     Py_XDECREF(found);
     const Py_ssize_t count = entries ? PyTuple_Size(entries) : 0;
     PyObject *result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
     for (Py_ssize_t n = 0; n < count && result == Py_NotImplemented; n++) {
         PyObject *entry = PyTuple_GetItem(entries, n);
         Py_DECREF(result);
-        result = Py_TYPE(entry) == entry_type ? run_entry(entry, call, arguments[1], arguments[2], only_asks)
+        result = Py_TYPE(entry) == entry_type ? run_entry(entry, call, arguments[OPERANDS], arguments[OUT], only_asks)
                                               : PyErr_Format(PyExc_TypeError, "the table holds %R, which is no entry", entry);
     }
     Py_XDECREF(entries);
@@ -58,8 +66,8 @@ static PyObject *run_under(Call *call, PyObject *const *arguments, bool is_exact
 
 static PyObject *look_up(PyObject *const *arguments, Py_ssize_t count, bool only_asks) {
     Call call;
-    if (count != 5 || !PyDict_Check(arguments[4])) return PyErr_Format(PyExc_TypeError, "the fifth argument must be a table");
-    const bool is_read = read_call(&call, arguments[1], arguments[2], arguments[3] == Py_True);
+    if (count == ARGUMENT_COUNT && !PyDict_Check(arguments[LAST])) return PyErr_Format(PyExc_TypeError, "the last argument must be a table");
+    const bool is_read = read_arguments(&call, arguments, count);
     PyObject *result = is_read && call.is_launchable ? run_under(&call, arguments, true, only_asks) : unless_raised(Py_NotImplemented);
     if (is_read && result == Py_NotImplemented) {
         Py_DECREF(result);
@@ -87,7 +95,7 @@ static PyMethodDef functions[] = {
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
     {"key", (PyCFunction)(void (*)(void))key, METH_FASTCALL, NULL},
     {"has_entry", (PyCFunction)(void (*)(void))has_entry, METH_FASTCALL, NULL},
-    {"numbers", numbers, METH_O, NULL},
+    {"numbers", (PyCFunction)(void (*)(void))numbers, METH_FASTCALL, NULL},
     {"function_entry", function_entry, METH_O, NULL},
     {"launch_entry", launch_entry, METH_VARARGS, NULL},
     {"know_numpy", know_numpy, METH_VARARGS, NULL},
@@ -95,6 +103,7 @@ static PyMethodDef functions[] = {
     {"know_cupy", know_cupy, METH_O, NULL},
     {"know_driver", know_driver, METH_VARARGS, NULL},
     {"know_cublas", know_cublas, METH_VARARGS, NULL},
+    {"know_loops", know_loops, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

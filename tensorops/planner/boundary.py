@@ -1,29 +1,39 @@
 """The copies around a computation: operands that no engine reads as they lie, and results that none writes."""
 
+from collections.abc import Sequence
+
 from ..core import dtypes
 from ..core.layout import Layout
 from ..core.notation import show_subscripts
 from ..core.problem import Access, normalised
 from ..core.semirings import recast_zero
 from ..program.steps import Buffer, Reference, Task
+from .request import Request
 from .routes import Router
-from .tensors import Tensor, laid_over, temporary
+from .tensors import Tensor, laid_over, restore_broadcast_sums, temporary
+
+
+def call_buffers(request: Request) -> list[Buffer]:
+    """Make the buffers of a request that is a whole call. Operands that are one array share theirs."""
+    buffers = [Buffer(position) for position in range(len(request.inputs))]
+    for position, original in request.aliases:
+        buffers[position] = buffers[original]
+    return [*buffers, Buffer(len(buffers), is_result=True, may_overlap=request.overlaps)]
 
 
 class Boundary:
     """The computation reads `inputs` and writes `output`, between the tasks `before` and `after`."""
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, buffers: Sequence[Buffer]) -> None:
+        """`buffers` are those of the request's inputs, and then that of its result."""
         self._router, self._request = router, router.request
         self.before: list[Task] = []
         self.after: list[Task] = []
         request = router.request
         self.is_empty_sum = 0 in request.extents
-        self._buffers = [Buffer(position) for position in range(len(request.inputs))]
-        for position, original in request.aliases:
-            self._buffers[position] = self._buffers[original]
+        self._buffers = buffers
         self.inputs = [] if self.is_empty_sum else [self._input(position) for position in range(len(request.inputs))]
-        self._restore_broadcast_sums()
+        restore_broadcast_sums(self.inputs, request.terms, request.output, request.extents)
         self.output = self._output()
 
     def _bytewise(self, term: tuple[int, ...], source: tuple[Buffer, Layout], target: tuple[Buffer, Layout]) -> Task:
@@ -54,18 +64,9 @@ class Boundary:
             return plain
         return tensor
 
-    def _restore_broadcast_sums(self) -> None:
-        """A summed mode counts even if every operand only broadcasts along it."""
-        request = self._request
-        present = {mode for tensor in self.inputs for mode in tensor.strides}.union(request.output)
-        for tensor, term in zip(self.inputs, request.terms):
-            lost = [mode for mode in term if mode not in present and request.extents[mode] > 1]
-            tensor.strides.update(dict.fromkeys(lost, 0))
-            present.update(lost)
-
     def _output(self) -> Tensor:
         request, router = self._request, self._router
-        given = buffer, layout = Buffer(len(request.inputs)), request.result
+        given = buffer, layout = self._buffers[len(request.inputs)], request.result
         if not layout.is_regular:
             buffer, layout = Buffer(nbytes=layout.nbytes), layout.compacted()
             if request.scaling.reads_out:
@@ -80,7 +81,7 @@ class Boundary:
             self.after.insert(0, router.copy(marked, output._replace(conj=False, negated=False)))
             output = plain
         router.scaled = output.buffer
-        overlaps = request.overlaps and output.buffer.position is not None
+        overlaps = request.overlaps and output.buffer is given[0]
         if overlaps or self.is_empty_sum or output.dtype not in (request.dtype, router.arithmetic):
             unscaled = temporary(request.extents, [] if self.is_empty_sum else output.modes, router.arithmetic)
             self.after.insert(0, router.copy(unscaled, output))

@@ -39,7 +39,7 @@ def _is_nearly_free(pick: Pick, holder: Pick) -> bool:
     """cuBLAS needs no compiling, and other kernels for the holder's own problem are compiled beside its kernel."""
     (task, *others), held = pick.route.tasks, holder.route.tasks[holder.route.main]
     is_alike = not others and task.problem == held.problem and task.candidate.engine == held.candidate.engine
-    return is_alike or all(task.candidate.engine == "cublas" for task in pick.route.tasks)
+    return is_alike or all(ENGINES[task.candidate.engine].is_precompiled for task in pick.route.tasks)
 
 
 class Doubts:

@@ -10,7 +10,7 @@ from ..core.problem import Access
 from ..core.units import round_up
 from ..engines.kernels import merged
 from ..engines.kernels.merged import Member, Place, Size
-from ..program.steps import Buffer, Reference, Task
+from ..program.steps import Buffer, Reference, Task, changing_buffers
 
 
 class _Strand(NamedTuple):
@@ -29,7 +29,7 @@ def _extended(task: Task, feeders: Sequence[_Strand]) -> _Strand:
         merged.rows_of(task.problem) + 1 - 2 * len(feeders),
         sum(round_up(buffer.nbytes, 16) for buffer in inner),
     )
-    is_leaf = all(buffer in inner or buffer.position is not None for buffer in task.reads)
+    is_leaf = all(buffer in inner or buffer.is_operand for buffer in task.reads)
     return _Strand(
         [*(member for feeder in feeders for member in feeder.tasks), task],
         reduce(Size.plus, (feeder.size for feeder in feeders), own),
@@ -75,28 +75,45 @@ def _launch(strands: Sequence[_Strand]) -> Task:
     return Task(problem, candidate, tuple(map(Reference, outside)), subscripts, writes=len(strands))
 
 
+def _is_alike(first: Task, second: Task) -> bool:
+    """One launch has one type, and one sum and product."""
+    a, b = first.problem, second.problem
+    return (a.dtype, a.reduce, a.combine) == (b.dtype, b.reduce, b.combine)
+
+
+def _strands(tasks: Sequence[Task]) -> dict[int, _Strand]:
+    """Find each strand, by the position of its last task."""
+    readers, changing = Counter(buffer for task in tasks for buffer in task.reads), changing_buffers(tasks)
+    strands: dict[int, _Strand] = {}
+    open_ends: dict[Buffer, int] = {}  # the strands that their one reader may take in, by their results
+    for position, task in enumerate(tasks):
+        if task.candidate.recipe != merged.NAME:
+            continue
+        ends = [end for buffer in task.reads if (end := open_ends.get(buffer)) is not None]
+        ends = [end for end in ends if _is_alike(tasks[end], task)]
+        while not (strand := _extended(task, [strands[end] for end in ends])).size.fits(merged.ROOM):
+            ends.remove(max(ends, key=lambda end: strands[end].size.rows))
+        for end in ends:
+            del strands[end]
+        may_move = changing.isdisjoint([*task.reads, task.output]) and not task.output.may_overlap
+        strands[position] = strand._replace(is_leaf=strand.is_leaf and may_move)
+        if may_move and readers[task.output] == 1 and task.output.position is None:
+            open_ends[task.output] = position
+    return strands
+
+
 def merge(tasks: Sequence[Task]) -> list[Task]:
     """Replace each strand by one launch, where its last task stood. Strands that read only operands share launches."""
-    readers = Counter(buffer for task in tasks for buffer in task.reads)
-    strands: dict[Buffer, _Strand] = {}
-    for task in tasks:
-        if task.candidate.recipe == merged.NAME:
-            feeders = [strands[buffer] for buffer in task.reads if buffer in strands and readers[buffer] == 1]
-            while not (strand := _extended(task, feeders)).size.fits(merged.ROOM):
-                feeders.remove(max(feeders, key=lambda feeder: feeder.size.rows))
-            for feeder in feeders:
-                del strands[feeder.tasks[-1].output]
-            strands[task.output] = strand
+    strands = _strands(tasks)
     launches: list[Task | list[_Strand]] = []
     leaves: list[_Strand] = []
-    for task in tasks:
+    for position, task in enumerate(tasks):
         if task.candidate.recipe != merged.NAME:
             launches.append(task)
-        elif task.output in strands:
-            strand = strands[task.output]
+        elif strand := strands.get(position):
             if not strand.is_leaf:
                 launches.append([strand])
-            elif leaves and _side_by_side([*leaves, strand]).fits(merged.ROOM):
+            elif leaves and _is_alike(leaves[0].tasks[0], task) and _side_by_side([*leaves, strand]).fits(merged.ROOM):
                 leaves.append(strand)
             else:
                 launches.append(leaves := [strand])

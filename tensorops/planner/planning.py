@@ -14,9 +14,9 @@ from ..core.options import Options
 from ..core.target import Target
 from ..core.units import format_bytes
 from ..program.arena import assemble, repacked
-from ..program.steps import Choices, Path, Program, Task
+from ..program.steps import Buffer, Choices, Path, Program, Task
 from . import paths, searches, stripping
-from .boundary import Boundary
+from .boundary import Boundary, call_buffers
 from .merging import merge
 from .request import Request
 from .routes import Refusals, Route, Router
@@ -43,7 +43,7 @@ class Pick(NamedTuple):
 
     route: Route
     sources: tuple[Node, ...]
-    # Of the route. Every round of choosing asks for them.
+    # These three are the route's, and are kept because every round of choosing asks for them.
     seconds: float
     extra_bytes: int
     has_bounds: bool
@@ -60,11 +60,21 @@ class Decision(NamedTuple):
 class Planning:
     """The choice of routes for one request along one path."""
 
-    def __init__(self, request: Request, target: Target, options: Options, refusals: Refusals, path: Path) -> None:
+    def __init__(
+        self,
+        request: Request,
+        target: Target,
+        options: Options,
+        refusals: Refusals,
+        path: Path,
+        buffers: Sequence[Buffer] = (),
+    ) -> None:
+        """A request that is a part of a larger program has `buffers`: its inputs', and then its result's."""
         self.router = Router(request, target, options, refusals)
         self.path, self._request = path, request
-        self._boundary = boundary = Boundary(self.router)
-        self._result = request.result
+        buffers = buffers or call_buffers(request)
+        self._boundary = boundary = Boundary(self.router, buffers)
+        self.result = request.result
         self._shifter = Shifter(self.router, refusals) if Shifter.applies(self.router, refusals) else None
         self._stripper = stripping.Stripper(self.router, boundary.inputs if request.exponent else ())
         inputs = self._stripper.inputs or boundary.inputs
@@ -81,7 +91,7 @@ class Planning:
         self._is_large = target.is_gpu and searched_steps > _FEW_STEPS and request.calls >= _FEWEST_CALLS_TO_SEARCH
         if self._is_large:
             searches.SEARCHERS.get().expect(4 * searched_steps)
-        frees_result = request.any_order and self.steps and boundary.output.buffer.position is not None
+        frees_result = request.any_order and self.steps and boundary.output.buffer is buffers[-1]
         if frees_result:
             self.steps[-1].laid_out = None
         lay_out(self.steps, self.router)
@@ -92,7 +102,7 @@ class Planning:
         root, given, output = self.steps[-1], self._boundary.output, self._request.output
         root.laid_out = given._replace(strides=root.tensor.strides)
         order = sorted(range(len(output)), key=lambda axis: root.tensor.strides.get(output[axis], 0))
-        self._result = Layout.dense(self._result.shape, self._result.dtype, order)
+        self.result = Layout.dense(self.result.shape, self.result.dtype, order)
 
     def _groups(self, root: Node) -> Iterator[tuple[tuple[Node, ...], tuple[tuple[int, ...], ...]]]:
         """Ever larger runs of steps that end in `root`, taking in the largest intermediate first."""
@@ -234,23 +244,22 @@ class Planning:
                 needed.update(chosen[node].sources)
         return [node for node in self.steps if node in needed]
 
+    def tasks(self, chosen: dict[Node, Pick]) -> list[Task]:
+        """List the chosen routes' tasks in order, with the copies and the passes around them."""
+        used, boundary, goal = self.used(chosen), self._boundary, self._request.exponent
+        middle = [task for node in used for task in chosen[node].route.tasks] or [boundary.empty_sum()]
+        last = _lone_exponent(self._request, self.router.target)
+        if goal and used:
+            middle, last = self._rescaled(chosen, goal)
+        return [*map(self.router.settled, boundary.before), *middle, *map(self.router.settled, boundary.after), *last]
+
+    def choices(self, chosen: dict[Node, Pick]) -> Choices:
+        return Choices(self.path, tuple((self._position[node], chosen[node].route.name) for node in self.used(chosen)))
+
     def program(self, chosen: dict[Node, Pick], is_tight: bool = False) -> Program:
-        used = self.used(chosen)
-        boundary = self._boundary
-        middle: Sequence[Task] = [task for node in used for task in chosen[node].route.tasks] or [boundary.empty_sum()]
-        last: list[Task] = []
-        if self._request.exponent:
-            middle, last = (
-                self._rescaled(chosen, self._request.exponent)
-                if used
-                else (middle, _lone_exponent(self._request, self.router.target))
-            )
-        else:
-            middle = merge(without_repeats(middle) if self._request.aliases else middle)
-        tasks = [*map(self.router.settled, boundary.before), *middle, *map(self.router.settled, boundary.after), *last]
-        routes = tuple((self._position[node], chosen[node].route.name) for node in used)
-        program = assemble(tasks, self._result, Choices(self.path, routes), self.router.target.is_gpu and not is_tight)
-        return repacked(program) if is_tight else program
+        tasks, request = self.tasks(chosen), self._request
+        tasks = without_repeats(tasks) if request.aliases else tasks
+        return closed(tasks, request.results(self.result), self.choices(chosen), self.router.target, is_tight)
 
     def _rescaled(self, chosen: dict[Node, Pick], goal: Goal) -> tuple[list[Task], list[Task]]:
         """The steps with the passes before them; and apart from them the result's, which follows any copy."""
@@ -259,6 +268,14 @@ class Planning:
             before = self._stripper.before_step([child.tensor for child in node.children], node.tensor)
             tasks += [*before, *chosen[node].route.tasks]
         return tasks, [stripping.rescale(self._request, self.router.target, goal, [(before[-1].output, 1)])]
+
+
+def closed(
+    tasks: Sequence[Task], results: Sequence[Layout], choices: Choices, target: Target, is_tight: bool = False
+) -> Program:
+    """Merge the tiny tasks and place the temporaries. A tight program gives up running branches side by side."""
+    program = assemble(merge(tasks), results, choices, keeps_branches_apart=target.is_gpu and not is_tight)
+    return repacked(program) if is_tight else program
 
 
 def _lone_exponent(request: Request, target: Target) -> list[Task]:
@@ -314,7 +331,7 @@ def plan_program(
 ) -> Program:
     """The quickest program that fits the memory limit, or, if `frugal`, the one that needs least. A pure function."""
     if 0 in request.result.shape:
-        return assemble(_lone_exponent(request, target), request.result, Choices(paths[0]))
+        return assemble(_lone_exponent(request, target), request.results(request.result), Choices(paths[0]))
     limit = math.inf if options.memory_limit is None else options.memory_limit
     programs: list[Program] = []
     for path in [choices.path] if choices else paths:

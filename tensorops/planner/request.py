@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..core import dtypes
-from ..core.exponents import Goal
+from ..core.exponents import EXPONENT, Goal
 from ..core.layout import Layout
 from ..core.notation import Mode
 from ..core.problem import Scaling
@@ -42,6 +42,10 @@ class Request:
     exponent: Goal | None = None  # if set, the result is a mantissa, and its exponent goes to one more address
     headroom: int = 0  # that mantissa leaves so many doublings for the sum over slices
     guards_signs: bool = False  # it is a max-product that a negative value would make wrong
+
+    def results(self, first: Layout) -> tuple[Layout, ...]:
+        """List a program's results, given the layout that it has chosen for the first."""
+        return (first, EXPONENT) if self.exponent else (first,)
 
     @property
     def scalar_type(self) -> str:

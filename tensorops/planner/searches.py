@@ -1,7 +1,6 @@
 """The engines' full searches. Each takes a tenth of a second or more, so they are remembered and run side by side."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -14,8 +13,7 @@ from ..engines.base import Candidate, Declined
 
 _MOST_REMEMBERED = 4096
 Answer = list[Candidate] | Declined
-_found: dict[tuple[str, Problem, Target], Answer] = {}
-caches.register(_found.clear)
+_found: caches.Bounded[tuple[str, Problem, Target], Answer] = caches.dictionary(_MOST_REMEMBERED)
 
 
 class Searchers:
@@ -40,17 +38,9 @@ def _search(engine: str, problem: Problem, target: Target) -> Answer:
     return ENGINES[engine].propose(problem, target, True)
 
 
-def _remember(key: tuple[str, Problem, Target], answer: Answer) -> Answer:
-    if len(_found) >= _MOST_REMEMBERED:
-        with suppress(KeyError, RuntimeError, StopIteration):  # Another thread may be doing the same.
-            del _found[next(iter(_found))]
-    _found[key] = answer
-    return answer
-
-
 def search(engine: str, problem: Problem, target: Target) -> Answer:
     key = engine, problem, target
-    return _found.get(key) or _remember(key, _search(*key))
+    return _found.get(key) or _found.keep(key, _search(*key))
 
 
 def search_ahead(wanted: Iterable[tuple[str, Problem]], target: Target) -> None:
@@ -58,4 +48,4 @@ def search_ahead(wanted: Iterable[tuple[str, Problem]], target: Target) -> None:
     keys = [key for pair in dict.fromkeys(wanted) if (key := (*pair, target)) not in _found]
     keys.sort(key=lambda key: -len(key[1].extents) * (2 + len(key[1].stages)))
     for key, answer in zip(keys, SEARCHERS.get().run([partial(_search, *key) for key in keys])):
-        _remember(key, answer)
+        _found.keep(key, answer)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..program.steps import Buffer, Path, Task
+from ..program.steps import Buffer, Path, Task, changing_buffers
 from .paths.step_tree import Modes, StepTree
 from .request import Request
 
@@ -15,11 +15,15 @@ def without_repeats(tasks: Sequence[Task]) -> list[Task]:
     """A task that would compute what an earlier one did is dropped. Problems have no labels, so equal means equal."""
     first: dict[Any, Buffer] = {}
     same_as: dict[Buffer, Buffer] = {}
-    kept = []
+    kept, changing = [], changing_buffers(tasks)
     for task in tasks:
         references = tuple(r._replace(buffer=same_as.get(r.buffer, r.buffer)) for r in task.references)
-        if task.output.position is None and not task.problem.scaling:
-            original = first.setdefault((task.problem, references[:-1], task.output.nbytes), task.output)
+        # Neither an input nor the output may change later. A scaled task's value must not depend on the call either.
+        is_settled = changing.isdisjoint(r.buffer for r in task.references)
+        is_pure = is_settled and task.writes == 1 and (task.scalars or not task.problem.scaling)
+        if task.output.position is None and is_pure:
+            place = references[-1].offset_bytes, task.output.nbytes
+            original = first.setdefault((task.problem, references[:-1], place, repr(task.scalars)), task.output)
             if original is not task.output:
                 same_as[task.output] = original
                 continue

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..core.problem import Problem
+from ..engines import engines_on
 from ..engines.base import Candidate
 from ..engines.passes import shifting
 from ..program.steps import Reference, Task
@@ -29,9 +30,8 @@ class Shifter:
     @staticmethod
     def applies(router: Router, refusals: Refusals) -> bool:
         request = router.request
-        is_free = (
-            not router.options.engine and not request.repeats and not (router.target.is_gpu and "kernels" in refusals)
-        )
+        has_passes = any(e.runs_passes and e.name not in refusals for e in engines_on(router.target.is_gpu))
+        is_free = has_passes and not router.options.engine and not request.repeats
         return request.reduce == "logaddexp" and router.arithmetic in shifting.TYPES and is_free
 
     def unpriced_seconds(self, route: Route) -> float:

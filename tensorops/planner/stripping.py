@@ -18,7 +18,7 @@ from .tensors import Tensor, temporary
 
 def rescale(request: Request, target: Target, goal: Goal, inherited: Sequence[tuple[Buffer, int]]) -> Task:
     """For the result, whose exponent is the address after it. `inherited` has lengths too."""
-    result, exponent = Buffer(len(request.inputs)), Buffer(len(request.inputs) + 1)
+    result, exponent = (Buffer(len(request.inputs) + n, is_result=True) for n in range(2))
     lengths = tuple(length for _, length in inherited)
     offer = rescaling(request.result.nbytes, request.dtype, goal, lengths, target, True, request.headroom)
     buffers = result, *(buffer for buffer, _ in inherited), result, exponent

@@ -42,6 +42,17 @@ def laid_over(buffer: Buffer, term: tuple[int, ...], layout: Layout) -> Tensor:
     return Tensor(buffer, term, strides, layout.dtype, layout.alignment, layout.conj, layout.negated)
 
 
+def restore_broadcast_sums(
+    inputs: Sequence[Tensor], terms: Sequence[Sequence[int]], output: Sequence[int], extents: Sequence[int]
+) -> None:
+    """A summed mode counts even if every operand only broadcasts along it, so one of them gets it back."""
+    present = {mode for tensor in inputs for mode in tensor.strides}.union(output)
+    for tensor, term in zip(inputs, terms):
+        lost = [mode for mode in term if mode not in present and extents[mode] > 1]
+        tensor.strides.update(dict.fromkeys(lost, 0))
+        present.update(lost)
+
+
 def temporary(extents: Sequence[int], fastest_first: Sequence[int], dtype: str) -> Tensor:
     nbytes = math.prod([extents[mode] for mode in fastest_first]) * dtypes.ITEMSIZE[dtype]
     return Tensor(Buffer(nbytes=nbytes), tuple(fastest_first)[::-1], packed(extents, fastest_first), dtype)

@@ -1,5 +1,6 @@
 """One block of memory for a program's intermediates and workspaces, reused by lifetime."""
 
+import math
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,8 +15,12 @@ ARENA_ALIGNMENT = 256
 # A step with larger tensors fills the GPU, and would gain nothing from running beside another.
 _SMALL_BYTES = 4 * 2**20
 
+Span = tuple[float, float]
 
-def assemble(tasks: Sequence[Task], result: Layout, choices: Choices, keeps_branches_apart: bool = False) -> Program:
+
+def assemble(
+    tasks: Sequence[Task], results: Sequence[Layout], choices: Choices, keeps_branches_apart: bool = False
+) -> Program:
     """Give each temporary the lowest place that is free from its first task to its last.
 
     Reusing a place makes one task wait for another. With `keeps_branches_apart`, a small temporary's place is reused
@@ -53,7 +58,7 @@ def assemble(tasks: Sequence[Task], result: Layout, choices: Choices, keeps_bran
                 insort(blocks, _block(offsets[buffer], buffer))
         spent += [b for b in dict.fromkeys(task.reads + written) if b in offsets and users[b].bit_length() == index + 1]
     arena_bytes = max((_block(start, buffer)[1] for buffer, start in offsets.items()), default=0)
-    return Program(tuple(tasks), offsets, scratch, arena_bytes, result, choices)
+    return Program(tuple(tasks), offsets, scratch, arena_bytes, tuple(results), choices)
 
 
 def _block(start: int, buffer: Buffer) -> tuple[int, int]:
@@ -90,12 +95,16 @@ def repacked(program: Program) -> Program:
 def predecessors(program: Program, indices: range) -> list[list[int]]:
     """List, for each task of a run, the fewest earlier tasks that it must wait for. Positions count within the run."""
 
-    def spans(buffers: Sequence[Buffer | None]) -> list[tuple[int, int]]:
-        # Operands and result count as one place, since they may overlap.
-        starts = [(program.offsets.get(buffer), buffer.nbytes) for buffer in buffers if buffer]
-        return [(-1, 0) if start is None else (start, start + nbytes) for start, nbytes in starts]
+    def span(buffer: Buffer) -> Span:
+        """Temporaries lie from 0 up. Each operand and result has one place of its own below that."""
+        if buffer.position is None:
+            return program.offsets[buffer], program.offsets[buffer] + buffer.nbytes
+        return (-math.inf, 0) if buffer.may_overlap else (-1 - buffer.position, -buffer.position)
 
-    def meet(first: list[tuple[int, int]], second: list[tuple[int, int]]) -> bool:
+    def spans(buffers: Sequence[Buffer | None]) -> list[Span]:
+        return [span(buffer) for buffer in buffers if buffer]
+
+    def meet(first: list[Span], second: list[Span]) -> bool:
         return any(low < end and start < high for low, high in first for start, end in second)
 
     reads = [spans(program.tasks[index].reads) for index in indices]

@@ -1,11 +1,10 @@
 """A program compiled for a device, ready to run on pointers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.exponents import Rescaling
 from ..core.needs import NEEDS
 from ..core.problem import Problem
 from ..core.process_limits import usable_cores
@@ -16,9 +15,9 @@ from ..engines import ENGINES
 from ..engines.base import Candidate, Compiled, Declined
 from ..engines.passes import OnHost
 from ..program.launches import LaunchRecord, records_of
-from ..program.steps import Program
+from ..program.steps import Program, Task
 from ..threads import Team
-from .marks import is_marking, marked
+from .marks import is_marking, with_marks
 from .replay import with_replays
 
 Offer = tuple[Problem, Candidate]
@@ -35,13 +34,18 @@ class Executable:
     workspace_bytes: int
     moves_data: bool = False  # it takes host arrays as they lie, and moves them a piece at a time
     note: str = ""
-    has_exponent: bool = False
+    # A recipe's program lists no tasks. It works them out only when it is asked.
+    describer: Callable[[], Sequence[Task]] | None = None
 
     def run(self, pointers: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        """`pointers` are the operands' addresses and then the result's; with `strip_exponent`, then its exponent's."""
+        """`pointers` are the operands' addresses and then the results'."""
         bases = [*pointers, workspace]
         for record in self.schedule:
-            record.launch.start(*record.addresses(bases), stream, alpha, beta)
+            record.start(bases, stream, alpha, beta)
+
+    def describe(self) -> Sequence[Task]:
+        """List what a call does. Each record has its task's position in this list."""
+        return self.describer() if self.describer else self.program.tasks
 
 
 def offers_of(program: Program) -> list[Offer]:
@@ -71,8 +75,6 @@ def link(
     program: Program, compiled: Sequence[Compiled], operand_count: int, device: Device | None = None
 ) -> Executable:
     records, workspace_bytes = records_of(program, compiled)
-    if is_marking():
-        records = [record._replace(launch=marked(record.launch, program.tasks[record.task])) for record in records]
-    schedule = with_replays(program, records, operand_count, device) if device else records
-    has_exponent = any(isinstance(task.problem, Rescaling) for task in program.tasks[-1:])
-    return Executable(program, records, schedule, workspace_bytes, has_exponent=has_exponent)
+    records = with_marks(records, program.tasks) if is_marking() else records
+    schedule = with_replays(program, records, operand_count + len(program.results), device) if device else records
+    return Executable(program, records, schedule, workspace_bytes)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.errors import OptionError
 from ..engines.base import Launch
+from ..program.launches import LaunchRecord
 from ..program.steps import Task
 
 _VARIABLE = "TENSOROPS_NVTX"
@@ -29,9 +30,10 @@ class MarkedLaunch(Launch):
             self.launch.start(addresses, workspace, stream, alpha, beta)
 
 
-def marked(launch: Launch, task: Task) -> Launch:
+def with_marks(records: Sequence[LaunchRecord], tasks: Sequence[Task]) -> list[LaunchRecord]:
     try:
         import nvtx
     except ImportError:
         raise OptionError(f"{_VARIABLE} is set, which needs the nvtx package; install that, or unset it") from None
-    return MarkedLaunch(launch, f"{task.candidate.engine}: {task.subscripts:.200}", nvtx.annotate)
+    names = [f"{task.candidate.engine}: {task.subscripts:.200}" for task in tasks]
+    return [own._replace(launch=MarkedLaunch(own.launch, names[own.task], nvtx.annotate)) for own in records]

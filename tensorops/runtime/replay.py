@@ -19,12 +19,13 @@ _FEWEST_TASKS, _MOST_TASKS = 2, 512
 _MAX_GRAPHS = 8
 
 
-def with_replays(program: Program, records: Sequence[LaunchRecord], result: int, device: Device) -> list[LaunchRecord]:
-    """The records, with each run of kernels replaced by a Replay. `result` is the result's position in a call."""
+def with_replays(
+    program: Program, records: Sequence[LaunchRecord], address_count: int, device: Device
+) -> list[LaunchRecord]:
+    """Replace each run of kernels by a Replay. A call has so many operands and results together."""
 
     def can_replay(task: list[LaunchRecord]) -> bool:
-        # The step that writes the result stays outside, since the result lies somewhere else at nearly every call.
-        return all(r.launch.can_join_graph and all(base != result for base, _ in r.places) for r in task)
+        return all(record.launch.can_join_graph for record in task)
 
     schedule: list[LaunchRecord] = []
     tasks = (list(own) for _, own in itertools.groupby(records, lambda record: record.task))
@@ -32,7 +33,7 @@ def with_replays(program: Program, records: Sequence[LaunchRecord], result: int,
         while part := list(itertools.islice(run, _MOST_TASKS)):
             members = [record for task in part for record in task]
             if is_replayed and len(part) >= _FEWEST_TASKS:
-                members = [whole_call(Replay(members, _edges(program, members), device), result)]
+                members = [whole_call(Replay(members, _edges(program, members), device), address_count)]
             schedule += members
     return schedule
 
@@ -50,15 +51,16 @@ def _edges(program: Program, records: Sequence[LaunchRecord]) -> list[tuple[int,
 
 
 class Replay(Launch):
-    """Launches its records as one graph. When a call's addresses change, only the nodes that use them are rewritten."""
+    """Launches its records as one graph. When a call's addresses or scalars change, their users are rewritten."""
 
     def __init__(self, records: Sequence[LaunchRecord], edges: Sequence[tuple[int, int]], device: Device) -> None:
         self.records, self.edges, self._device = records, edges, device
-        self._users: dict[int, set[int]] = defaultdict(set)
+        self._users: dict[int, set[int]] = defaultdict(set)  # by a base's position
         for number, record in enumerate(records):
             for base in (WORKSPACE, *(base for base, _ in record.places)):
                 self._users[base].add(number)
-        self._graphs: dict[int, tuple[Graph, list[int]]] = {}  # by workspace, each with its nodes' addresses
+        self._scaled = {n for n, record in enumerate(records) if record.launch.holds_scalars and not record.scalars}
+        self._graphs: dict[int, tuple[Graph, list[Any]]] = {}  # by workspace, each with what its nodes hold
         self._lock, self._has_run = threading.Lock(), False
 
     def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
@@ -68,25 +70,23 @@ class Replay(Launch):
         if not self._has_run or (stream and streams.is_capturing(stream)):
             self._has_run = True
             for record in self.records:
-                record.launch.start(*record.addresses(bases), stream, 1, 0)
+                record.start(bases, stream, alpha, beta)
             return
-        wanted = list(map(bases.__getitem__, self._users))
+
+        def node(number: int) -> Node:
+            record = self.records[number]
+            return record.launch.node(*record.addresses(bases), *record.scalars or (alpha, beta))
+
+        # Scalars are compared as text, which tells 0.0 from -0.0.
+        wanted = [*map(bases.__getitem__, self._users), self._scaled and repr((alpha, beta))]
         with self._lock:
-            key = (
-                workspace if workspace in self._graphs or len(self._graphs) < _MAX_GRAPHS else next(iter(self._graphs))
-            )
+            has_room = workspace in self._graphs or len(self._graphs) < _MAX_GRAPHS
             # The graph is taken out while it changes, so that an interrupt leaves no half-rewritten one behind.
-            graph, held = self._graphs.pop(key) if key in self._graphs else (self._build(bases), wanted)
+            graph, held = self._graphs.pop(workspace if has_room else next(iter(self._graphs)), (None, wanted))
+            graph = graph or Graph(list(map(node, range(len(self.records)))), self.edges, self._device)
             if held != wanted:
-                stale = (users for users, old, new in zip(self._users.values(), held, wanted) if old != new)
-                for number in set().union(*stale):
-                    graph.replace(number, self._node(number, bases))
+                every = *self._users.values(), self._scaled
+                for number in set().union(*(users for users, old, new in zip(every, held, wanted) if old != new)):
+                    graph.replace(number, node(number))
             graph.launch(stream)
             self._graphs[workspace] = graph, wanted
-
-    def _node(self, number: int, bases: list[int]) -> Node:
-        record = self.records[number]
-        return record.launch.node(*record.addresses(bases))
-
-    def _build(self, bases: list[int]) -> Graph:
-        return Graph([self._node(number, bases) for number in range(len(self.records))], self.edges, self._device)

@@ -50,7 +50,7 @@ def plain(value, registers):
 
 def launches(bound, registers=None):
     executable = bound.executable
-    return plain([executable.records, executable.workspace_bytes, executable.program.result], registers)
+    return plain([executable.records, executable.workspace_bytes, executable.program.results], registers)
 
 
 def numbers_of(arrays):

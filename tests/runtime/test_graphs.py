@@ -67,7 +67,7 @@ def test_any_order_that_the_graph_allows_gives_the_result(keeps_branches_apart, 
     for _ in range(5):
         case = make_case(rng, *random_network(rng, 14, (9, 11, 13)), "int32")
         program = program_of(case)
-        program = assemble(program.tasks, program.result, program.choices, keeps_branches_apart)
+        program = assemble(program.tasks, program.results, program.choices, keeps_branches_apart)
         waits, order = predecessors(program, range(len(program.tasks))), []
         while ready := [n for n, earlier in enumerate(waits) if n not in order and set(earlier) <= set(order)]:
             branches, order = branches + len(ready) - 1, [*order, ready[-1]]
@@ -84,7 +84,7 @@ def test_the_arena_lets_independent_branches_run_side_by_side(rng):
         return max(lengths)
 
     programs = [program_of(make_case(rng, *random_network(rng, 14, (9, 11, 13)), "int32")) for _ in range(5)]
-    packed = [assemble(program.tasks, program.result, program.choices, False) for program in programs]
+    packed = [assemble(program.tasks, program.results, program.choices, False) for program in programs]
     assert sum(map(longest_chain, programs)) < sum(map(longest_chain, packed))
 
 

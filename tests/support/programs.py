@@ -75,7 +75,7 @@ def run_executable(executable, case, on_gpu):
     """Checks the result, and that nothing else near the arrays or the workspace has changed."""
     expected, out = case.expected(), case.out
     if out is None:
-        out = np.ndarray(expected.shape, expected.dtype, strides=executable.program.result.byte_strides)
+        out = np.ndarray(expected.shape, expected.dtype, strides=executable.program.results[0].byte_strides)
         out[...] = 55
     # One block holds every array with all that surrounds it, and the workspace, between guards.
     roots = [root_of(array) for array in (*case.operands, out)]

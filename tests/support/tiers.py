@@ -26,7 +26,6 @@ def hurry(patch=setattr):
     """Every binding is hot from its third call on."""
     patch(tiers, "_HOT_SECONDS", {True: 0, False: 0})
     patch(tiers, "_LEAST_SHARE", 0)
-    patch(tiers, "_REPAYMENTS", 0)
     patch(tiers, "_STALE_SECONDS", 1e9)
     patch(new_extents, "_MOST_REPEATS", 1)
     patch(tiers, "_LEAST_CPU_SECONDS", -1)

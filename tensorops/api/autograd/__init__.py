@@ -15,34 +15,25 @@ from ... import caches
 from ...arrays import to_host
 from ...arrays.torch_private import internals, wants_gradient
 from ...builder.options import checked_once
-from ...builder.recipes.order import likeness
+from ...builder.specification import check_operands
 from ...calls.cache import bindings
-from ...calls.compiled import PublishedFunction, key_of
+from ...calls.compiled import Arguments, PublishedFunction, key_of
 from ...core import dtypes
-from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
+from ...core.errors import DTypeError, OptionError, ShapeError
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.semirings import ORDINARY, SEMIRINGS, Semiring, needs_signs_checked, negative_operand
 from ...planner.paths.given_trees import SlicedPath
+from ...planner.paths.quick import likeness
 from . import algebra
-from .function import apply, are_plain, as_operator, hint
-from .labelled import diagonal
+from .function import apply, are_plain, as_operator
+from .labelled import diagonal, hint
 from .steps import Described, OperatorStep, Steps, steps_of
 from .stripping import follow_stripped
 
 _NARROW = (*dtypes.HALVES, "float32")
 _MOST_REMEMBERED = 4096
 _RECORDABLE_ALPHAS = (Real, torch.SymInt, torch.SymFloat, torch.Tensor)
-
-
-def _check(given: Described, planned: Described, any_type: bool) -> None:
-    if len(given) != len(planned):
-        raise SubscriptError(f"the plan takes {len(planned)} operand(s) but {len(given)} were passed")
-    for position, ((shape, dtype), (planned_shape, planned_dtype)) in enumerate(zip(given, planned)):
-        if shape != planned_shape:
-            raise ShapeError(f"operand {position} has shape {shape} but the plan is for {planned_shape}")
-        if dtype != planned_dtype and not any_type:
-            raise DTypeError(f"operand {position} is {dtype} but the plan is for {planned_dtype}")
 
 
 class _Prepared(NamedTuple):
@@ -56,8 +47,7 @@ class _Prepared(NamedTuple):
     guards_signs: bool  # where derivatives are taken
 
 
-_remembered: dict[Any, _Prepared] = {}
-caches.register(_remembered.clear)
+_remembered: caches.Bounded[Any, _Prepared] = caches.dictionary(_MOST_REMEMBERED)
 
 
 def _prepare(
@@ -76,7 +66,7 @@ def _prepare(
     is_product = len(given) > 1 and options.semiring == ORDINARY and not options.strip_exponent
     cheaper = autocast if is_product and is_open and is_narrow else None
     if planned:
-        _check(given, planned[:-1], any_type=cheaper is not None)
+        check_operands(given, planned[:-1], any_type=cheaper is not None)
     if cheaper is not None:
         precision = "fp16" if cheaper == torch.float16 else options.precision
         options = options._replace(dtype=dtypes.name_of(cheaper), casting="unsafe", precision=precision)
@@ -183,14 +173,12 @@ def contract(
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     is_scaled = not isinstance(alpha, (int, float)) or alpha != 1
     manner = autocast, has_gradient and torch.is_grad_enabled(), is_scaled
-    # The steps for like extents serve, where running them will check the extents.
+    # Reuse the steps of similar extents. Each step checks the real extents when it runs.
     is_limited = form[1].memory_limit is not None or type(form[1].optimize) is SlicedPath
     is_exact = bool(planned) or not is_plain or form[1].deterministic or is_limited or _must_repeat(values)
     key = form, manner, is_exact, *[(likeness(shape, is_exact), dtype) for shape, dtype in looks]
     if (prepared := _remembered.get(key)) is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        prepared = _remembered[key] = _prepare(form, looks, *manner)
+        prepared = _remembered.keep(key, _prepare(form, looks, *manner))
     is_stored = not is_plain and not is_replayed and (torch.compiler.is_exporting() or internals().is_tracing())
     if is_stored and prepared.follows_autocast and autocast is None and isinstance(alpha, _RECORDABLE_ALPHAS):
         ((_, whole),) = _prepare(form, looks, None, has_gradient=False, is_scaled=False).steps
@@ -203,14 +191,14 @@ def contract(
         raise
     if prepared.strips_exponent:
         return (result[0].permute(_concrete(axes)), result[1]) if axes else result
-    # A call that neither autograd nor autocast is in on has a signature that belongs to the launches.
+    # Publish only under gradients or autocast. For other calls this key belongs to the entry that launches them.
     is_followed = (manner[1] or autocast is not None) and all(isinstance(x, torch.Tensor) for x in operands)
     if (
         front is not None
         and is_followed
         and not is_exact
         and not is_scaled
-        and (known := key_of(front, operands, None, False, False))
+        and (known := key_of(Arguments(front, operands, ignores_autocast=False), is_exact=False))
     ):
         bindings.keep(known, PublishedFunction, partial(_follow_known, prepared)).publish(known)
     if is_scaled:
@@ -220,7 +208,10 @@ def contract(
 
 
 def _recorded_without_type(step: OperatorStep, tensors: list[torch.Tensor], alpha: Any) -> torch.Tensor:
-    """So that autocast may choose one when the program runs. Alpha goes along, since it comes before the rounding."""
+    """Record the call with no type, so that autocast can choose one when the program runs.
+
+    Alpha goes along, since it comes before the rounding.
+    """
     if isinstance(alpha, torch.Tensor):
         tensors = [*tensors, alpha]
     elif not isinstance(alpha, Real) or alpha != 1:

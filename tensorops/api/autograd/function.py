@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from operator import index as operator_index
 from typing import Any
 
 import torch
@@ -17,21 +16,12 @@ from ...calls.dispatcher import dispatcher_for
 from ...core import dtypes
 from ...core.semirings import ORDINARY
 from ...planner.request import MANY_CALLS
-from . import vectorised
-from .labelled import PLAIN, spread
+from .labelled import PLAIN, hint, spread
+from .lowering import lowered
 from .steps import OperatorStep
 
-# Stands in for a size that depends on data, in choosing a path.
-_UNKNOWN_SIZE = 1024
 _WORTH_ASKING_ELEMENTS = 2**22
 _SPARSEST_VIEW, _LEAST_SPAN = 4, 2**20
-
-
-def hint(size: Any) -> int:
-    """An extent or stride; if torch.compile keeps it symbolic, its present value, with no promise that it stays."""
-    if not isinstance(size, torch.SymInt):
-        return operator_index(size)  # Under torch.jit.trace it is a tensor, which `int` would warn of.
-    return _UNKNOWN_SIZE if size.node.hint is None else size.node.hint
 
 
 def run(step: OperatorStep, tensors: Sequence[torch.Tensor], front: Any = None) -> torch.Tensor:
@@ -63,7 +53,7 @@ def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
 
 def _compute(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     front = step.text, "step"
-    if (result := run_known(front, tensors, None, True)) is not None:
+    if (result := run_known(front, tensors, ignores_autocast=True)) is not None:
         return result
     if are_plain(tensors):
         try:
@@ -95,7 +85,7 @@ def _long_axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
 
 @caches.bounded(4096)
 def _gradient_step(text: str, position: int, axes: tuple[int, ...]) -> OperatorStep:
-    """Of the result's gradient and the other operands, over those of the operand's modes that any of them has."""
+    """Contract the result's gradient with the other operands, onto those of the operand's modes that they have."""
     step = OperatorStep.parse(text)
     terms = (step.output, *step.terms[:position], *step.terms[position + 1 :])
     present, term = {mode for term in terms for mode in term}, step.terms[position]
@@ -110,7 +100,7 @@ def gradient_step(step: OperatorStep, position: int, operand: torch.Tensor) -> O
 
 
 def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
-    """The looks of only those operands whose gradients this pass wants. Forces, for one, need none of the weights'."""
+    """Drop the operands whose gradients this pass will not use, such as weights when only inputs are asked for."""
     looks = ctx.looks
     if len(looks) - looks.count(None) < 2 or type(gradient) not in PLAIN or gradient is None:
         return looks
@@ -143,7 +133,7 @@ def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> 
         )
         own = _gradient_step(step.text, position, axes)
         others = *saved[:position], *saved[position + 1 :]
-        values = vectorised.compute(own, (gradient, *others)) if is_vectorised else apply(own, gradient, *others)
+        values = lowered(own, (gradient, *others)) if is_vectorised else apply(own, gradient, *others)
         if values.dtype != dtype or values.device != device:
             values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
         is_whole = own.output == term and values.shape == shape
@@ -160,7 +150,7 @@ def tangent_of(
         return semirings.tangent_of(step, tensors, tangents)
     given = ((n, tangent) for n, tangent in enumerate(tangents) if tangent is not None)
     rows, is_vectorised = ((*tensors[:n], t, *tensors[n + 1 :]) for n, t in given), internals().is_vectorised
-    terms = (vectorised.compute(step, row) if any(map(is_vectorised, row)) else apply(step, *row) for row in rows)
+    terms = (lowered(step, row) if any(map(is_vectorised, row)) else apply(step, *row) for row in rows)
     return reduce(torch.add, terms)
 
 

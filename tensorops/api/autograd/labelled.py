@@ -1,12 +1,23 @@
 """Tensors together with their modes, for the derivatives that are written in PyTorch's own operations."""
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 Labelled = tuple[torch.Tensor, list[int]]
 PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
+# This stands in for a size that depends on data, in choosing a path.
+_UNKNOWN_SIZE = 1024
+
+
+def hint(size: Any) -> int:
+    """Give an extent or stride. If torch.compile keeps it symbolic, this is its present value, which may not stay."""
+    if not isinstance(size, torch.SymInt):
+        return operator.index(size)  # Under torch.jit.trace it is a tensor, which `int` would warn of.
+    return _UNKNOWN_SIZE if size.node.hint is None else size.node.hint
 
 
 def diagonal(tensor: torch.Tensor, term: Sequence[int]) -> Labelled:

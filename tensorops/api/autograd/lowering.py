@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from ...builder.recipes.order import is_quick_to_order, quick_tree
 from ...core import dtypes
 from ...core.semirings import SEMIRINGS, Semiring, needs_signs_checked
+from ...planner.paths.quick import is_quick_to_order, quick_tree
 from . import algebra
-from .function import hint
+from .labelled import hint
 from .steps import OperatorStep
 
 _SUMS = {"add": torch.sum, "max": torch.amax, "min": torch.amin, "logaddexp": torch.logsumexp}
@@ -91,7 +91,8 @@ def _diagonal(tensor: torch.Tensor, term: Sequence[int]) -> _Value:
         modes = [mode for axis, mode in enumerate(modes) if axis not in (first, second)] + repeated[:1]
         extent = tensor.shape[first]
         places = torch.arange(extent, device=tensor.device) * (extent + 1)
-        tensor = tensor.movedim((first, second), (-2, -1)).flatten(-2).index_select(len(modes) - 1, places)
+        moved = tensor.permute([*(axis for axis in range(tensor.ndim) if axis not in (first, second)), first, second])
+        tensor = moved.reshape(*moved.shape[:-2], extent * extent).index_select(len(modes) - 1, places)
     return _Value(tensor, tuple(modes))
 
 

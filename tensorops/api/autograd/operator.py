@@ -8,7 +8,7 @@ import torch
 from ...arrays.torch_private import internals
 from ...core import dtypes
 from . import contract
-from .function import hint
+from .labelled import hint
 from .lowering import lowered
 from .step_operator import step_operator
 from .steps import Described, OperatorStep

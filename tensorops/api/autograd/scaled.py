@@ -31,7 +31,7 @@ def _range(tensor: torch.Tensor) -> Range:
 
 
 def _sizes(tensor: torch.Tensor) -> torch.Tensor:
-    """Of each element's larger finite part. They are compared, and never differentiated."""
+    """Give the magnitudes of each element's larger finite part. They are compared, and never differentiated."""
     is_vectorised = internals().is_vectorised(tensor)  # Such a tensor cannot be detached.
     with torch.no_grad() if is_vectorised else nullcontext():
         values = tensor if is_vectorised else tensor.detach()

@@ -10,7 +10,8 @@ import torch
 
 from ...arrays.torch_private import internals, wants_gradient
 from ...calls.compiled import run_known
-from .function import Contraction, Transformable, hint, remember, run
+from .function import Contraction, Transformable, remember, run
+from .labelled import hint
 from .steps import OperatorStep
 
 _library = torch.library.Library("tensorops", "FRAGMENT")
@@ -20,7 +21,7 @@ step_operator = torch.ops.tensorops.contract_step.default
 
 def _run_known(text: str, tensors: list[torch.Tensor]) -> torch.Tensor | None:
     """The compiled call path declines whatever PyTorch must see, gradients too. It takes no list."""
-    return run_known((text, "step"), tuple(tensors), None, True)
+    return run_known((text, "step"), tuple(tensors), ignores_autocast=True)
 
 
 def _compute(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:

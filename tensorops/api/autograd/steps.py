@@ -9,7 +9,6 @@ from ...arrays import HOST, NUMPY, ArrayInfo
 from ...builder.compiler import Compiler
 from ...builder.definition import definition_of
 from ...builder.options import checked
-from ...builder.recipes.order import FEW_OPERANDS, quick_path
 from ...core import dtypes
 from ...core.layout import Layout
 from ...core.lazy import cached_property
@@ -18,6 +17,7 @@ from ...core.options import Options
 from ...core.problem import Scaling
 from ...core.semirings import ORDINARY
 from ...core.target import CPU
+from ...planner.paths.quick import FEW_OPERANDS, quick_path
 from ...planner.paths.step_tree import StepTree, by_number, by_position, subpath
 from ...planner.planning import find_paths, modes_of
 from ...planner.request import Request

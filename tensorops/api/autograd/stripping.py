@@ -19,9 +19,10 @@ from ...core.dtypes import ITEMSIZE
 from ...core.errors import ArrayError
 from ...core.exponents import ZERO_OFFSET, Goal
 from ...planner.request import MANY_CALLS
-from . import scaled, vectorised
-from .function import apply, are_plain, gradient_step, hint
-from .labelled import spread
+from . import scaled
+from .function import apply, are_plain, gradient_step
+from .labelled import hint, spread
+from .lowering import lowered
 from .scaled import Scaled
 from .steps import OperatorStep, Steps
 
@@ -72,7 +73,7 @@ def _product(step: OperatorStep, inputs: Sequence[Scaled]) -> Scaled:
     elif len(tensors) <= 2 and _has_room_for_copies(step, tensors):
         typed = [Scaled(tensor.to(getattr(torch, step.options.dtype)), exponent) for tensor, exponent in inputs]
         tensors, exponent = scaled.balanced(step, typed, _term_count(step, tensors))
-        return Scaled(vectorised.compute(step, tensors) if is_vectorised else apply(step, *tensors), exponent)
+        return Scaled(lowered(step, tensors) if is_vectorised else apply(step, *tensors), exponent)
     elif is_vectorised:
         raise ArrayError("strip_exponent=True in slices has no derivative under vectorize=True; use torch.func")
     elif not are_plain(tensors):

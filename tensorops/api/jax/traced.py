@@ -10,11 +10,11 @@ from jax.lax import Precision
 from ...arrays import to_host
 from ...builder.definition import definition_of
 from ...builder.options import checked
-from ...builder.specification import Specification
+from ...builder.specification import Specification, check_operands
 from ...calls.scalars import fetched, scaling_of
 from ...core import dtypes
 from ...core.descriptor import TensorDescriptor
-from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
+from ...core.errors import DTypeError, OptionError
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.semirings import ORDINARY
@@ -54,7 +54,7 @@ def contract(
         raise OptionError("a sliced tree cannot be used under jit, grad or vmap, where XLA owns the memory")
     arrays = [x if isinstance(x, jax.Array) else to_host(x) for x in operands]
     if planned:
-        _check_against_plan(arrays, planned[:-1])
+        check_operands([(array.shape, array.dtype.name) for array in arrays], planned[:-1])
     # An extent of 1 fits any other, which leaves the symbolic ones for JAX to check.
     tensors = [TensorDescriptor(range(x.ndim), _concrete(x.shape, 1), x.dtype) for x in arrays]
     specification = definition_of(subscripts, options, tensors, False).specification
@@ -74,16 +74,6 @@ def _concrete(shape: tuple[Any, ...], stand_in: int) -> tuple[int, ...]:
 def _in_jax(dtype: str) -> str:
     """JAX narrows 64-bit types unless they are enabled."""
     return jax.dtypes.canonicalize_dtype(dtypes.to_numpy(dtype)).name
-
-
-def _check_against_plan(arrays: list[Any], planned: tuple[tuple[tuple[int, ...], str], ...]) -> None:
-    if len(arrays) != len(planned):
-        raise SubscriptError(f"the plan takes {len(planned)} operand(s) but {len(arrays)} were passed")
-    for position, (array, (shape, dtype)) in enumerate(zip(arrays, planned)):
-        if array.shape != shape:
-            raise ShapeError(f"operand {position} has shape {array.shape} but the plan is for {shape}")
-        if array.dtype.name != dtype:
-            raise DTypeError(f"operand {position} is {array.dtype.name} but the plan is for {dtype}")
 
 
 def _contracted(specification: Specification, options: Options, arrays: list[Any], dtype: str, is_scaled: bool) -> Any:

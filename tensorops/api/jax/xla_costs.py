@@ -73,7 +73,7 @@ def _is_matrices(term: Term, batch: Term, first: Term, second: Term) -> bool:
 
 
 def _product_seconds(sizes: Sequence[int], dtype: str, precision: str, target: Target) -> float:
-    """Of a batch, rows, columns and terms. XLA may copy 16-bit matrices into padded ones that suit the matrix units."""
+    """Price a batch of products. XLA may copy 16-bit matrices into padded ones that suit the matrix units."""
     seconds = _cublas_seconds(sizes, dtype, precision, target)
     if dtype not in dtypes.HALVES:
         return seconds

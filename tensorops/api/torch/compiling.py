@@ -8,12 +8,12 @@ import torch
 from torch.functional import einsum as torch_einsum
 
 from ...arrays.torch_private import internals
-from ...builder.recipes.order import MOST_OPERANDS, quick_tree
 from ...core import notation
 from ...core.errors import ShapeError
+from ...planner.paths.quick import MOST_OPERANDS, quick_tree
 from .. import autograd
 from ..autograd import operator  # noqa: F401  # It must not be defined in the middle of a trace.
-from ..autograd.function import hint
+from ..autograd.labelled import hint
 from . import OPTIONS, equations
 from .equations import Term
 from .symbolic import einsum_for_any_extents

@@ -6,7 +6,7 @@ import opt_einsum
 import torch
 from torch.functional import einsum as torch_einsum
 
-from ..autograd.function import hint
+from ..autograd.labelled import hint
 
 
 def einsum_for_any_extents(equation: str, operands: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ... import caches
 from ...arrays import DEVICE_ARRAY, HOST, ArrayInfo
 from ...core import dtypes
 from ...core.notation import Subscripts
@@ -23,18 +24,18 @@ _MOST_STRUCTURES = 256
 class RecipeBook:
     def __init__(self, subscripts: Subscripts, options: Options) -> None:
         self._subscripts, self._options = subscripts, options
-        self._recipes: dict[Any, Recipe | None] = {}
+        self._recipes: caches.Bounded[Any, Recipe | None] = caches.Bounded(_MOST_STRUCTURES)
 
     def find(self, arrays: Sequence[ArrayInfo], has_out: bool, scaling: Scaling) -> Recipe | None:
         """None for a call that only the planner can take."""
         looks = tuple(map(look_of, arrays))
         key = looks, tuple([(array.adapter, array.device, array.writable) for array in arrays]), has_out, scaling
-        if key not in self._recipes:
-            if len(self._recipes) >= _MOST_STRUCTURES:
-                self._recipes.clear()
+        recipe: Any = self._recipes.get(key, False)
+        if recipe is False:
             known = [look for look in looks if look]
-            self._recipes[key] = self._write(arrays, known, has_out, scaling) if len(known) == len(looks) else None
-        return self._recipes.get(key)
+            is_read = len(known) == len(looks)
+            return self._recipes.keep(key, self._write(arrays, known, has_out, scaling) if is_read else None)
+        return recipe
 
     def _write(
         self, arrays: Sequence[ArrayInfo], looks: Sequence[Look], has_out: bool, scaling: Scaling
@@ -54,7 +55,7 @@ class RecipeBook:
         lead = leading_adapter(arrays, device)
         order = "C" if lead.c_order_only else options.order
         if device == HOST:
-            return CpuRecipe(structure, looks, options, scaling, order, serves_torch=lead.name == "PyTorch")
+            return CpuRecipe(structure, looks, options, scaling, order)
         if not all(dtype in C_TYPES for dtype in (structure.dtype, *(look.dtype for look in looks))):
             return None
         framework = lead if all(array.adapter is lead for array in arrays) else DEVICE_ARRAY

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from ...core import dtypes
 from ...core.problem import Access, Problem, Scaling
 from ...core.target import Target
-from ...core.units import round_up
 from ...engines.base import CUDA_TYPES
 from ...engines.costs import predict
 from ...engines.costs.libraries import cublas_terms, seconds_per_term
 from ...engines.cublas import compute_type
 from ...engines.kernels import general
 from ...planner.request import scalar_type
-from .gpu_steps import Loops, Matrices, Multiplication, Run, Sizes, Step, Value, runs_of
+from .gpu_steps import Loops, Matrices, Multiplication, Step
+from .values import Groups, Run, Sizes, Value, packed_strides, runs_of
 
 # The share of a copy's best speed that the transposing kernel reaches, and that a cast or a framework's copy does.
 _TRANSPOSING_SHARE, _OTHER_COPIES_SHARE = 0.75, 0.35
@@ -24,21 +24,6 @@ _COPY_SECONDS, _PRODUCT_SECONDS = 5e-6, 4e-6
 _MOST_PRODUCTS = 64
 # The general kernel never does more multiply-adds than this in a clock of one processor.
 _MOST_GENERAL_LANES = 16
-
-# A dense tensor's modes in groups, fastest first. Each group's volume is rounded up to a multiple of its number.
-Groups = tuple[tuple[Run, int], ...]
-
-
-def packed_strides(groups: Groups, extents: Sequence[int]) -> tuple[dict[int, int], int]:
-    """With the number of elements."""
-    strides, step = {}, 1
-    for modes, multiple in groups:
-        unit = step * multiple
-        for mode in modes:
-            strides[mode] = step
-            step *= extents[mode]
-        step = round_up(step, unit)
-    return strides, step
 
 
 class Wish(NamedTuple):
@@ -57,14 +42,14 @@ class Draft:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = Sizes(sizes.extents, list(sizes.strides))
         self.steps: list[Step] = []
-        self.made: dict[int, tuple[Groups, str]] = {}
+        self.made: dict[int, Groups] = {}
         self.seconds = 0.0
 
     def new(self, groups: Groups, dtype: str) -> Value:
         groups = tuple(group for group in groups if group[0])
         gaps = frozenset(after[0] for (_, multiple), (after, _) in itertools.pairwise(groups) if multiple > 1)
         value = Value(len(self.sizes.strides), tuple([mode for modes, _ in groups for mode in modes]), dtype, gaps)
-        self.made[value.number] = groups, dtype
+        self.made[value.number] = groups
         self.sizes = Sizes(self.sizes.extents, [*self.sizes.strides, packed_strides(groups, self.sizes.extents)[0]])
         return value
 

@@ -1,111 +1,170 @@
-"""The recipe for host arrays of any framework, on their addresses: NumPy's calls, or the compiled loops."""
+"""The recipe for host arrays of any framework: one step after another on the compiled loops or BLAS, with no copies."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ... import native
-from ...arrays.adapter import host_viewer
 from ...core import dtypes
-from ...core.layout import Layout, axis_order
-from ...core.problem import Scaling
-from ...engines.base import Launch
-from ...engines.cpu.blas_threads import MOST_WORK_ON_ONE_THREAD, WithinThreadLimit
-from ...program.launches import whole_call
-from . import on_numpy
-from .cpu_steps import Steps
-from .order import cpu_seconds, likeness
-from .recipe import Bound, Recipe, Successor, executable_of
+from ...core.formulas import Formula, value_of
+from ...core.layout import Layout
+from ...core.problem import Problem, Scaling, normalised
+from ...core.target import CPU
+from ...engines import cpu
+from ...engines.base import Candidate, Compiled
+from ...engines.cpu import arithmetic, compiled
+from ...engines.cpu.compiled import types, ways
+from ...engines.cpu.compiled.fusing import held_order
+from ...planner.paths.quick import likeness
+from ...planner.paths.step_tree import StepTree
+from ...program.launches import LaunchRecord
+from ...program.steps import Task
+from .on_numpy import NumPyRecipe
+from .recipe import Bound, Recipe, executable_of
+from .values import Groups, RunStep, Sizes, Temporary, Value, in_slots, packed_strides
 
 # A call with longer steps repays planning at once, and the planner may send it to a GPU.
 _MOST_SECONDS = 0.02
-# Choosing a step's loops takes about this long. A call that cannot repay that at once starts on NumPy.
-_SETUP_SECONDS = 8e-4
-# NumPy adds to `out` by way of a temporary as large.
-_MOST_TEMPORARY_BYTES = 2**16
-# NumPy's calls hold a result several times, so a larger one goes to the loops or to the planner.
-_MOST_COPIED_BYTES = 2**22
+# A call of one step with at most so many terms shares its form with extents that are up to `_SPREAD` times its own.
+_SMALL_TERMS, _SPREAD = 2**17, 4
+# BLAS is called from Python, which a shorter step does not repay.
+_LEAST_BLAS_SECONDS = 3e-4
+# A form serves no call with more than so many times the work of the one that it was made for.
+_MOST_GROWTH = 2**10
+# A plan might save this share of a call's time.
+_SLACK = 1 / 4
 
 
-@dataclass(slots=True, eq=False)
-class NumPyLaunch(Launch):
-    compute: on_numpy.Function
-    viewers: Sequence[Callable[[int], np.ndarray]]  # the operands', then the result's
-    scaling: Scaling
-    scalar_type: np.dtype
-
-    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
-        *operands, out = [view(address) for view, address in zip(self.viewers, addresses)]
-        value = self.compute(*operands)
-        if self.scaling:
-            value = value * self.scalar_type.type(alpha)
-        if self.scaling.reads_out:
-            value = value + out * self.scalar_type.type(beta)
-        out[...] = value
+def _on_blas(problem: Problem) -> tuple[Problem, Candidate] | None:
+    merged = normalised(problem.extents, problem.inputs, problem.output, problem.dtype, scaling=problem.scaling)
+    offer = arithmetic.on_blas(merged, CPU)
+    return (merged, offer) if offer else None
 
 
-def _viewer(layout: Layout) -> Callable[[int], np.ndarray]:
-    if 1 in layout.shape:
-        strides = tuple([stride for stride, extent in zip(layout.byte_strides, layout.shape) if extent > 1])
-        layout = Layout(tuple([extent for extent in layout.shape if extent > 1]), strides, layout.dtype)
-    return host_viewer(layout)
+class _Step:
+    """One step of a form, with the offer that was quickest on the form's own extents."""
+
+    def __init__(self, step: RunStep, problem: Problem, is_small: bool) -> None:
+        way = ways.ranked(problem, types.widest_vector_bytes())[0]
+        self.step, self._way = step, ways.widened(problem, way, _SPREAD) if is_small and way.parts == 1 else way
+        self.offer: Candidate = compiled.offer_of(problem, self._way)
+        self._launchers = compiled.launchers_of(problem, self.offer.recipe)
+        blas = _on_blas(problem) if self.offer.seconds > _LEAST_BLAS_SECONDS else None
+        self._tries_blas = bool(blas and not blas[1].tuning_only and blas[1].seconds < self.offer.seconds)
+
+    def compile(self, problem: Problem) -> tuple[Candidate, Compiled] | None:
+        """None if these extents need another way."""
+        if self._tries_blas and Formula not in map(type, problem.extents) and (blas := _on_blas(problem)):
+            return blas[1], cpu.compile(blas[0], blas[1].recipe, None, None)
+        if not ways.fits(problem, self._way):
+            return None
+        return self.offer, compiled.compile(problem, self.offer.recipe, self._launchers)
 
 
 class _Form(NamedTuple):
-    in_numpy: on_numpy.Function
-    seconds: float  # in NumPy
-    steps: Steps | None
-    setup_seconds: float  # of the steps
-    wakes_blas: bool
+    steps: Sequence[_Step]
+    temporaries: Sequence[Temporary]
+    seconds: float
+    work: int  # on the extents that it was made for
+
+
+def _work(steps: Sequence[RunStep], sizes: Sizes) -> int:
+    return sum([math.prod(map(sizes.volume, step.runs)) for step in steps])
 
 
 class CpuRecipe(Recipe):
-    def __init__(self, *arguments: Any, serves_torch: bool) -> None:
+    def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.serves_torch = serves_torch
+        self._in_numpy: NumPyRecipe | None = None
+        # The loops do not round an operand before they use it.
+        operands = self.looks[: len(self.structure.terms)]
+        if not native.cpu_loops or not all(dtypes.can_cast(look.dtype, self.structure.dtype) for look in operands):
+            self._leave_to_numpy()
+
+    def _leave_to_numpy(self) -> None:
+        self._in_numpy = NumPyRecipe(self.structure, self.looks, self.options, self.scaling, self.order)
 
     def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
         structure = self.structure
-        if (extents := structure.extents(layouts)) is None or structure.one > on_numpy.MOST_MODES:
+        if self._in_numpy:
+            return self._in_numpy.bind(layouts)
+        if (extents := structure.extents(layouts)) is None:
             return None
-        key = likeness(extents, self.options.deterministic)
-        if (form := self._forms.get(key, False)) is False:
-            form = self._remember(key, self._form(extents, layouts))
-        if form is None:
-            return None
-        if not structure.has_out:
-            shape = [extents[mode] for mode in structure.output]
-            layouts = [*layouts, Layout.dense(shape, structure.dtype, axis_order(len(shape), self.order))]
-        seconds, successor, is_large = form.seconds, None, layouts[-1].nbytes > _MOST_COPIED_BYTES
-        if form.steps:
-            successor = Successor(partial(form.steps.bind, extents, layouts), form.setup_seconds)
-            needs_no_copy = is_large or (self.scaling.reads_out and layouts[-1].nbytes > _MOST_TEMPORARY_BYTES)
-            # BLAS's threads go on spinning, and PyTorch's threads then wait for a core.
-            disturbs_torch = form.wakes_blas and self.serves_torch
-            is_urgent = needs_no_copy or disturbs_torch or seconds / 2 > successor.setup_seconds
-            if is_urgent and (executable := successor.make()):
-                return Bound(executable, seconds / 2, seconds / 8)
-        if is_large:
-            return None
-        scalar_type = dtypes.to_numpy(self.scalar_type)
-        launch: Launch = NumPyLaunch(form.in_numpy, list(map(_viewer, layouts)), self.scaling, scalar_type)
-        launch = WithinThreadLimit(launch) if form.wakes_blas else launch
-        executable = executable_of([whole_call(launch, len(structure.terms))], layouts[-1], 0)
-        return Bound(executable, seconds, seconds / 2, successor=successor)
+        sizes = self._sizes(layouts, extents, None if structure.has_out else self._result_order(None))
+        is_exact = self.options.deterministic
+        is_small = len(structure.terms) < 3 and not is_exact and math.prod(extents) <= _SMALL_TERMS
+        like = tuple([int(n.bit_length() // 2) for n in extents]) if is_small else likeness(extents, is_exact)
+        # The loops take a mode whose stride is 0 for one that the tensor lacks.
+        lacking = [not n for own, term in zip(sizes.strides, self._terms) for n in map(own.get, structure.modes(term))]
+        strides = tuple([layout.byte_strides for layout in layouts]) if is_exact else ()
+        key = is_small, like, tuple(lacking), strides
+        # A long sum may need other parts than the form of like extents has. It then gets a form of its own.
+        for own_key in key, (key, tuple(map(value_of, extents))):
+            if (form := self._forms.get(own_key, False)) is False:
+                form = self._forms.keep(own_key, self._choose(sizes.plain(), is_small))
+            if form is None:
+                return self._in_numpy.bind(layouts) if self._in_numpy else None
+            if bound := self._bound(form, sizes, layouts[-1] if structure.has_out else None):
+                return bound
+        return None
 
-    def _form(self, extents: Sequence[int], layouts: Sequence[Layout]) -> _Form | None:
-        structure, tree = self.structure, self._tree(extents)
-        sizes, count = [math.prod(layout.shape) for layout in layouts], max(1, len(tree.steps))
-        steps = Steps(structure, tree, self.scaling, self.options.deterministic) if native.cpu_loops else None
-        seconds = cpu_seconds(tree, sizes, structure.dtype)
-        if (cpu_seconds(tree, sizes, "float32") / count if steps else seconds) > _MOST_SECONDS:
+    def _steps(self, tree: StepTree, sizes: Sizes) -> tuple[list[RunStep], dict[int, Groups], Sizes]:
+        """Give the steps, the modes of each intermediate, and the sizes with those intermediates' strides."""
+        structure, count, dtype = self.structure, len(self.structure.terms), dtypes.arithmetic(self.structure.dtype)
+        values = [self._given(number, conj) for number, conj in enumerate(structure.conj)]
+        result = (
+            self._given(count, False) if structure.has_out else Value(count, self._result_order(None), structure.dtype)
+        )
+        steps, made, strides = list[RunStep](), dict[int, Groups](), list(sizes.strides)
+        listed = tree.steps or {count: (0,)}
+        for number, reads in listed.items():
+            inputs, output = [values[value] for value in reads], result
+            if len(steps) < len(listed) - 1:
+                orders = [values[value].modes for value in sorted(reads, key=tree.size, reverse=True)]
+                output = Value(len(strides), tuple(held_order(orders[0], orders[-1], tree.terms[number])), dtype)
+                made[output.number] = groups = ((output.modes, 1),)
+                strides.append(packed_strides(groups, sizes.extents)[0])
+            values.append(output)
+            steps.append(RunStep.of(inputs, output, dtype, self.scaling if output is result else Scaling.NONE))
+        return steps, made, Sizes(sizes.extents, strides)
+
+    def _choose(self, given: Sizes, is_small: bool) -> _Form | None:
+        steps, made, sizes = self._steps(self._tree(given.extents), given)
+        problems = [step.problem(sizes) for step in steps]
+        if any(map(types.unsupported, problems)):
+            self._leave_to_numpy()
             return None
-        *terms, output = (tuple([m for m in t if m != structure.one]) for t in (*structure.terms, structure.output))
-        types = [dtypes.to_numpy(layout.dtype) for layout in layouts]
-        in_numpy = on_numpy.contraction(tree, terms, output, types, structure.conj, structure.dtype)
-        wakes_blas = any(tree.work(step) > MOST_WORK_ON_ONE_THREAD for step in tree.steps)
-        return _Form(in_numpy, seconds, steps, count * _SETUP_SECONDS, wakes_blas)
+        if max(map(_rough_seconds, problems)) > _MOST_SECONDS:
+            return None
+        chosen = [_Step(step, problem, is_small) for step, problem in zip(steps, problems)]
+        temporaries = in_slots((step.values for step in steps), made, sizes.extents, steps[-1].output)
+        return _Form(chosen, temporaries, sum(own.offer.seconds for own in chosen), _work(steps, sizes))
+
+    def _bound(self, form: _Form, given: Sizes, out: Layout | None) -> Bound | None:
+        work = _work([own.step for own in form.steps], given)
+        if work > _MOST_GROWTH * form.work or (sizes := self._placed(given, form.temporaries)) is None:
+            return None
+        records, offers, scratch_bytes = list[LaunchRecord](), [], 0
+        for number, own in enumerate(form.steps):
+            if (answer := own.compile(own.step.problem(sizes))) is None:
+                return None
+            places = [sizes.places[value.number] for value in own.step.values]
+            records += [LaunchRecord(launch, places, sizes.scratch_offset, number) for launch in answer[1].launches]
+            offers.append(answer[0])
+            scratch_bytes = max(scratch_bytes, answer[1].workspace_bytes)
+        result = out or self._fresh_result(sizes.extents, sizes.strides[len(self.structure.terms)])
+        growth = value_of(work) / form.work
+        describer = partial(self._describe, form, offers, sizes, growth)
+        executable = executable_of(records, result, sizes.scratch_offset + scratch_bytes, describer)
+        return Bound(executable, form.seconds * growth, form.seconds * growth * _SLACK)
+
+    def _describe(self, form: _Form, offers: Sequence[Candidate], sizes: Sizes, growth: float) -> list[Task]:
+        return [
+            self._task(own.step.values, own.step.problem(sizes.plain()), "cpu", offer.name, own.offer.seconds * growth)
+            for own, offer in zip(form.steps, offers)
+        ]
+
+
+def _rough_seconds(problem: Problem) -> float:
+    return 2e-9 * sum(map(problem.size, problem.tensors)) + 5e-11 * math.prod(problem.extents)

@@ -1,184 +1,108 @@
-"""A contraction as NumPy calls on views: transposes, reshapes and matrix products. It fits any extents."""
+"""The recipe for host arrays where the compiled loops are not built, or lack a type."""
 
 import math
 from collections.abc import Callable, Sequence
-from operator import itemgetter
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
 
+from ...arrays.adapter import host_viewer
 from ...core import dtypes
-from ...engines.cpu.sums import is_long, sum_over
+from ...core.formulas import Formula
+from ...core.layout import Layout, axis_order
+from ...core.problem import Scaling
+from ...engines.base import Launch
+from ...engines.cpu.blas_threads import MOST_WORK_ON_ONE_THREAD, WithinThreadLimit
+from ...planner.paths.quick import likeness
 from ...planner.paths.step_tree import StepTree
+from ...program.launches import whole_call
+from ...program.steps import Task
+from . import numpy_calls
+from .recipe import Bound, Recipe, executable_of
+from .values import RunStep, Value
 
-Term = tuple[int, ...]
-Function = Callable[..., np.ndarray]
+# A longer call repays planning at once, and the planner may send it to a GPU.
+_MOST_SECONDS = 0.02
+# NumPy's calls hold a result several times, so a larger one goes to the planner.
+_MOST_RESULT_BYTES = 2**22
 # NumPy's einsum has this many labels.
-MOST_MODES = 52
+_MOST_MODES = 52
 
 
-class UnequalExtentsError(Exception):
-    """Two axes of one mode differ. That is either broadcasting or a mistake, and a recipe settles neither."""
+@dataclass(slots=True, eq=False)
+class NumPyLaunch(Launch):
+    compute: numpy_calls.Function
+    viewers: Sequence[Callable[[int], np.ndarray]]  # the operands', then the result's
+    scaling: Scaling
+    scalar_type: np.dtype
+
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        *operands, out = [view(address) for view, address in zip(self.viewers, addresses)]
+        value = self.compute(*operands)
+        if self.scaling:
+            value = value * self.scalar_type.type(alpha)
+        if self.scaling.reads_out:
+            value = value + out * self.scalar_type.type(beta)
+        out[...] = value
 
 
-def _picker(term: Term, modes: Sequence[int]) -> Callable[[Term], Term]:
-    """From a tensor's shape to the extents of these modes."""
-    axes = [term.index(mode) for mode in modes]
-    return itemgetter(*axes) if len(axes) > 1 else itemgetter(slice(axes[0], axes[0] + 1) if axes else slice(0))
+def _viewer(layout: Layout) -> Callable[[int], np.ndarray]:
+    if 1 in layout.shape:
+        strides = tuple([stride for stride, extent in zip(layout.byte_strides, layout.shape) if extent > 1])
+        layout = Layout(tuple([extent for extent in layout.shape if extent > 1]), strides, layout.dtype)
+    return host_viewer(layout)
 
 
-def _reordering(term: Term, modes: Sequence[int]) -> Term | None:
-    return None if term == tuple(modes) else tuple(map(term.index, modes))
+def _rough_seconds(tree: StepTree, operand_sizes: Sequence[int], dtype: str) -> float:
+    """NumPy has no BLAS for integers, and converts 16-bit floats slowly."""
+    elements = math.fsum([*operand_sizes, *map(tree.size, tree.steps)])
+    per_element, per_term = 6e-9 if dtype in dtypes.HALVES else 2e-9, 1e-9 if dtypes.KIND[dtype] in "biu" else 5e-11
+    return per_element * elements + per_term * math.fsum(map(tree.work, tree.steps))
 
 
-def _in_chunks(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The matrix product, with its long sum cut into a stack of short ones."""
-    count, run = a.shape[-1] // dtypes.LONGEST_RUN, dtypes.LONGEST_RUN
-    left = a[..., : count * run].reshape(*a.shape[:-1], count, run).swapaxes(-2, -3)
-    right = b[..., : count * run, :].reshape(*b.shape[:-2], count, run, b.shape[-1])
-    rest = a[..., count * run :] @ b[..., count * run :, :]
-    return np.add(sum_over(left @ right, (a.ndim - 2,), a.dtype), rest, out=rest)
+class _Form(NamedTuple):
+    compute: numpy_calls.Function
+    seconds: float
+    wakes_blas: bool
 
 
-def _for_blas(stack: np.ndarray) -> np.ndarray:
-    """Without a unit stride, numpy.matmul falls back on a loop that is fifty times slower."""
-    *_, across, along = stack.strides
-    return stack if stack.itemsize in (across, along) and min(across, along) > 0 else stack.copy()
+class NumPyRecipe(Recipe):
+    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
+        structure = self.structure
+        if (extents := structure.extents(layouts)) is None or structure.one > _MOST_MODES:
+            return None
+        if any(Formula in map(type, layout.shape) for layout in layouts):  # Views cannot follow formulas.
+            return None
+        key = likeness(extents, self.options.deterministic)
+        if (form := self._forms.get(key, False)) is False:
+            form = self._forms.keep(key, self._choose(extents, layouts))
+        shape = [extents[mode] for mode in structure.output]
+        fresh = [] if structure.has_out else [Layout.dense(shape, structure.dtype, axis_order(len(shape), self.order))]
+        every = [*layouts, *fresh]
+        if form is None or every[-1].nbytes > _MOST_RESULT_BYTES:
+            return None
+        launch = NumPyLaunch(form.compute, list(map(_viewer, every)), self.scaling, dtypes.to_numpy(self.scalar_type))
+        record = whole_call(WithinThreadLimit(launch) if form.wakes_blas else launch, len(every))
+        describer = partial(self._describe, layouts, extents, form.seconds)
+        return Bound(executable_of([record], every[-1], 0, describer), form.seconds, form.seconds / 2)
 
+    def _choose(self, extents: Sequence[int], layouts: Sequence[Layout]) -> _Form | None:
+        structure, tree = self.structure, self._tree(extents)
+        seconds = _rough_seconds(tree, [math.prod(layout.shape) for layout in layouts], structure.dtype)
+        if seconds > _MOST_SECONDS:
+            return None
+        *terms, output = (tuple([m for m in t if m != structure.one]) for t in (*structure.terms, structure.output))
+        types = [dtypes.to_numpy(layout.dtype) for layout in layouts]
+        compute = numpy_calls.contraction(tree, terms, output, types, structure.conj, structure.dtype)
+        return _Form(compute, seconds, any(tree.work(step) > MOST_WORK_ON_ONE_THREAD for step in tree.steps))
 
-def _pair(first: Term, second: Term, kept: Term, wanted: Term | None) -> tuple[Function, Term]:
-    """The product of two tensors, and the order of its modes: `wanted`, if that takes no copy."""
-    shared = [mode for mode in first if mode in second]
-    batch, summed = [mode for mode in shared if mode in kept], [mode for mode in shared if mode not in kept]
-    rows, columns = [mode for mode in first if mode not in second], [mode for mode in second if mode not in first]
-    if rows and columns and wanted == (*batch, *columns, *rows):
-        swapped, modes = _pair(second, first, kept, None)
-        return lambda a, b: swapped(b, a), modes
-    modes = (*batch, *rows, *columns)
-    shared_of_first, shared_of_second = _picker(first, shared), _picker(second, shared)
-    batch_of, rows_of, summed_of = (_picker(first, group) for group in (batch, rows, summed))
-    columns_of = _picker(second, columns)
-    left, right = _reordering(first, batch + rows + summed), _reordering(second, batch + summed + columns)
-    is_matrix = len(rows) == len(columns) == 1
-    prod, matmul, longest_run = math.prod, np.matmul, dtypes.LONGEST_RUN
-
-    def by_matrices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        shape_a, shape_b = a.shape, b.shape
-        if shared_of_first(shape_a) != shared_of_second(shape_b):
-            raise UnequalExtentsError
-        stack, tall, wide = batch_of(shape_a), rows_of(shape_a), columns_of(shape_b)
-        m, n, k = prod(tall), prod(wide), prod(summed_of(shape_a))
-        a = (a.transpose(left) if left else a).reshape(stack + (m, k))
-        b = (b.transpose(right) if right else b).reshape(stack + (k, n))
-        if stack or not (a.flags.forc and b.flags.forc):
-            a, b = _for_blas(a), _for_blas(b)
-        is_chunked = k > longest_run and a.dtype.kind in "fc" and is_long(k, m, n, a.dtype.name)
-        product = _in_chunks(a, b) if is_chunked else matmul(a, b)
-        if stack:
-            return product.reshape(stack + tall + wide)
-        if not is_matrix:
-            product.resize(tall + wide, refcheck=False)  # Unlike a reshaped view, it still owns its memory.
-        return product
-
-    def as_they_are(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """Vectors and matrices need no reshaping."""
-        x, y = a.T if left else a, b.T if right else b
-        if x.shape[-1] == len(y) <= longest_run and x.flags.forc and y.flags.forc:
-            return matmul(x, y)
-        return by_matrices(a, b)
-
-    labels = {mode: label for label, mode in enumerate((*modes, *summed))}
-    *terms, output = ([labels[mode] for mode in term] for term in (first, second, modes))
-
-    def by_loops(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        if shared_of_first(a.shape) != shared_of_second(b.shape):
-            raise UnequalExtentsError
-        if prod(summed_of(a.shape)) > longest_run:
-            return by_matrices(a, b)
-        return numpy_einsum(a, terms[0], b, terms[1], output)
-
-    if not summed or (batch and not (rows and columns)):
-        return by_loops, modes
-    is_plain = not batch and len(summed) == 1 and max(len(rows), len(columns)) <= 1
-    return as_they_are if is_plain else by_matrices, modes
-
-
-def _sum(term: Term, kept: Term, dtype: np.dtype) -> tuple[Function, Term]:
-    axes = tuple(axis for axis, mode in enumerate(term) if mode not in kept)
-    return lambda a: sum_over(a, axes, dtype), tuple(mode for mode in term if mode in kept)
-
-
-def _reader(term: Term, casts: Sequence[np.dtype], conj: bool) -> Function | None:
-    """From an operand to its diagonal, in the type of the arithmetic. None if it is that already."""
-    distinct = tuple(dict.fromkeys(term))
-    if distinct == term and not casts and not conj:
-        return None
-    labels, firsts = list(map(distinct.index, term)), _picker(term, term)
-
-    def read(array: np.ndarray) -> np.ndarray:
-        if distinct != term:
-            if firsts(array.shape) != array.shape:
-                raise UnequalExtentsError
-            array = numpy_einsum(array, labels, range(len(distinct)))
-        for dtype in casts:
-            if array.dtype.kind == "c" and dtype.kind not in "cb":
-                array = array.real
-            array = array.astype(dtype)
-        return array.conj() if conj else array
-
-    return read
-
-
-def _on_one_copy(product: Function, read: Function) -> Function:
-    """A product of two operands that are read alike. If they are one array, or it and its transpose, so are the copies.
-
-    NumPy makes x @ x.T exactly symmetric only if it sees the same memory twice.
-    """
-
-    def lie_alike(a: np.ndarray, b: np.ndarray) -> bool:
-        return a.shape == b.shape and a.strides == b.strides and a.ctypes.data == b.ctypes.data
-
-    def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        copy = read(a)
-        if lie_alike(a, b):
-            return product(copy, copy)
-        return product(copy, copy.swapaxes(-1, -2) if lie_alike(a.swapaxes(-1, -2), b) else read(b))
-
-    return run
-
-
-def contraction(
-    tree: StepTree, terms: Sequence[Term], output: Term, types: Sequence[np.dtype], conj: Sequence[bool], dtype: str
-) -> Function:
-    """Takes the operands. Its result has the type of the arithmetic and any layout, and may be a view of one."""
-    arithmetic, readers = dtypes.to_numpy(dtypes.arithmetic(dtype)), []
-    for term, given, is_conjugated in zip(terms, types, conj):
-        # A cast that loses something must happen before the arithmetic, as in NumPy.
-        is_lossy = dtype in dtypes.HALVES and not dtypes.can_cast(dtypes.name_of(given), dtype)
-        casts = [dtypes.to_numpy(dtype)] * is_lossy + [arithmetic] * (is_lossy or given != arithmetic)
-        readers.append(_reader(term, casts, is_conjugated and given.kind == "c"))
-    held, steps = tree.terms[: len(terms)], []
-    for number, reads in tree.steps.items():
-        own, wanted = [held[value] for value in reads], output if number == len(tree.terms) - 1 else None
-        if len(own) == 1:
-            function, modes = _sum(own[0], tree.terms[number], arithmetic)
-        else:
-            function, modes = _pair(own[0], own[1], tree.terms[number], wanted)
-        held.append(modes)
-        steps.append((function, reads))
-    order = _reordering(held[-1], output)
-    are_matrices = len(steps) == 1 and len(terms) == 2 and all(len(set(term)) == len(term) > 1 for term in terms)
-    if are_matrices and readers[0] and types[0] == types[1] and conj[0] == conj[1] and steps[0][1] == (0, 1):
-        function, readers = _on_one_copy(function, readers[0]), []
-    if len(steps) == 1 and not any(readers):
-        return function if order is None else lambda *arrays: function(*arrays).transpose(order)
-
-    def run(*arrays: np.ndarray) -> np.ndarray:
-        values: dict[int, Any] = {n: read(a) if read else a for n, (read, a) in enumerate(zip(readers, arrays))}
-        for number, (step, reads) in enumerate(steps, len(arrays)):
-            values[number] = step(*map(values.pop, reads))
-        (result,) = values.values()
-        return result if order is None else result.transpose(order)
-
-    return run
+    def _describe(self, layouts: Sequence[Layout], extents: Sequence[int], seconds: float) -> list[Task]:
+        """The whole call is one task, whose stages are its steps."""
+        structure, count, order = self.structure, len(self.structure.terms), self._result_order(None)
+        inputs = [self._given(number, conj) for number, conj in enumerate(structure.conj)]
+        step = RunStep.of(inputs, Value(count, order, structure.result_type), structure.dtype, self.scaling)
+        problem = step.problem(self._sizes(layouts, extents, order))
+        problem = replace(problem, stages=tuple(self._tree(extents).steps.values()))
+        return [self._task(step.values, problem, "cpu", "NumPy's calls", seconds)]

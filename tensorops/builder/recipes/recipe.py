@@ -3,25 +3,28 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...core.layout import Layout
+from ... import caches
+from ...core import dtypes
+from ...core.layout import Layout, axis_order
+from ...core.notation import show_subscripts
 from ...core.options import Options
-from ...core.problem import Scaling
+from ...core.problem import Problem, Scaling
+from ...core.units import round_up
+from ...engines.base import Candidate
+from ...planner.paths.quick import quick_tree
 from ...planner.paths.step_tree import StepTree
 from ...planner.request import scalar_type
-from ...program.launches import LaunchRecord
-from ...program.steps import Choices, Program
+from ...program.arena import ARENA_ALIGNMENT
+from ...program.launches import WORKSPACE, LaunchRecord
+from ...program.steps import Choices, Program, Task
 from ...runtime.linking import Executable
-from .order import quick_tree
-from .structure import MOST_FORMS, Look, Structure
+from ...runtime.marks import is_marking, with_marks
+from .structure import MOST_ELEMENTS, Look, Structure
+from .values import Sizes, Temporary, Value, packed_strides
 
 _NO_CHOICES = Choices(())
-
-
-class Successor(NamedTuple):
-    """An executable that is likely to be quicker, and that the caller's thread can make."""
-
-    make: Callable[[], Executable | None]
-    setup_seconds: float
+# The most forms that one recipe keeps.
+_MOST_FORMS = 256
 
 
 class Bound(NamedTuple):
@@ -31,7 +34,6 @@ class Bound(NamedTuple):
     seconds: float  # a rough estimate
     spare_seconds: float  # what a plan might save of that
     awaits_kernels: bool = False  # the framework stands in for kernels that are being compiled
-    successor: Successor | None = None
 
 
 class Recipe:
@@ -42,7 +44,8 @@ class Recipe:
     ) -> None:
         self.structure, self.looks, self.options, self.scaling, self.order = structure, looks, options, scaling, order
         self.scalar_type = scalar_type(structure.dtype, structure.result_type)
-        self._forms: dict[Any, Any] = {}
+        self._forms: caches.Bounded[Any, Any] = caches.Bounded(_MOST_FORMS)
+        self._terms = [*structure.terms, *[structure.output] * structure.has_out]
 
     def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
         """`layouts` are the operands' and then out's. None leaves the call to the planner.
@@ -51,17 +54,71 @@ class Recipe:
         """
         raise NotImplementedError
 
-    def _remember(self, key: Any, form: Any) -> Any:
-        if len(self._forms) >= MOST_FORMS:
-            self._forms.clear()
-        self._forms[key] = form
-        return form
-
     def _tree(self, extents: Sequence[int]) -> StepTree:
         structure = self.structure
         terms = list(map(structure.modes, structure.terms))
         return quick_tree(terms, structure.modes(structure.output), extents, self.options.optimize)
 
+    def _given(self, number: int, conj: bool) -> Value:
+        """Describe an operand, or out."""
+        look, term = self.looks[number], self._terms[number]
+        modes = self.structure.modes([term[axis] for axis in look.axes])
+        is_diagonal = len(modes) < len(look.axes)
+        gaps = frozenset(modes if is_diagonal else [term[axis] for axis in look.gaps])
+        return Value(number, modes, look.dtype, gaps, look.is_orderly and not is_diagonal, conj, look.alignment)
 
-def executable_of(records: Sequence[LaunchRecord], result: Layout, workspace_bytes: int) -> Executable:
-    return Executable(Program((), {}, (), workspace_bytes, result, _NO_CHOICES), records, records, workspace_bytes)
+    def _result_order(self, result: Layout | None) -> tuple[int, ...]:
+        """List a fresh result's modes, fastest first."""
+        output = self.structure.output
+        axes = result.fastest_first if result else axis_order(len(output), self.order)
+        return self.structure.modes([output[axis] for axis in axes])
+
+    def _sizes(self, layouts: Sequence[Layout], extents: Sequence[int], order: tuple[int, ...] | None) -> Sizes:
+        """Give the operands' strides and the result's. A fresh result has its modes in `order`."""
+        strides = []
+        for term, layout in zip(self._terms, layouts):
+            own, itemsize = dict.fromkeys(term, 0), dtypes.ITEMSIZE[layout.dtype]
+            for mode, stride in zip(term, layout.byte_strides):
+                own[mode] += stride // itemsize
+            strides.append(own)
+        if not self.structure.has_out:
+            strides.append(packed_strides(((order or (), 1),), extents)[0])
+        return Sizes(extents, strides)
+
+    def _placed(self, sizes: Sizes, temporaries: Sequence[Temporary]) -> Sizes | None:
+        """Add the temporaries' strides, and a place for every value. None if one is too large."""
+        strides, slot_bytes = list(sizes.strides), [0] * len(temporaries)
+        for groups, itemsize, slot in temporaries:
+            own, elements = packed_strides(groups, sizes.extents)
+            strides.append(own)
+            if elements >= MOST_ELEMENTS:
+                return None
+            if slot >= 0:
+                slot_bytes[slot] = max(slot_bytes[slot], round_up(elements * itemsize, ARENA_ALIGNMENT))
+        count = len(self.structure.terms)
+        places = [(number, 0) for number in range(count + 1)]
+        places += [(WORKSPACE, sum(slot_bytes[:slot])) if slot >= 0 else (count, 0) for _, _, slot in temporaries]
+        return Sizes(sizes.extents, strides, places, sum(slot_bytes))
+
+    def _fresh_result(self, extents: Sequence[int], strides: dict[int, int]) -> Layout:
+        output, dtype = self.structure.output, self.structure.dtype
+        shape = tuple([extents[mode] for mode in output])
+        if self.structure.one not in output:
+            return Layout(shape, tuple([strides[mode] * dtypes.ITEMSIZE[dtype] for mode in output]), dtype)
+        # Axes of extent 1 take the strides that a fresh array would give them.
+        axes = axis_order(len(shape), self.order)
+        by_stride = iter(sorted((a for a in axes if shape[a] > 1), key=lambda a: strides[output[a]]))
+        return Layout.dense(shape, dtype, [next(by_stride) if shape[a] > 1 else a for a in axes])
+
+    def _task(self, values: Sequence[Value], problem: Problem, engine: str, name: str, seconds: float) -> Task:
+        """Describe a step. Its values end with its output."""
+        terms = [[self.structure.names[mode] for mode in value.modes[::-1]] for value in values]
+        return Task(problem, Candidate(engine, name, seconds, None), (), show_subscripts(terms[:-1], terms[-1]))
+
+
+def executable_of(
+    records: Sequence[LaunchRecord], result: Layout, workspace_bytes: int, describer: Callable[[], Sequence[Task]]
+) -> Executable:
+    records = with_marks(records, describer()) if is_marking() else records
+    program = Program((), {}, (), workspace_bytes, (result,), _NO_CHOICES)
+    return Executable(program, records, records, workspace_bytes, describer=describer)

@@ -9,11 +9,9 @@ from ...core.layout import Layout
 from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.semirings import ORDINARY
+from ...planner.paths.quick import MOST_OPERANDS, is_quick_to_order
 from ..specification import arithmetic_type
-from .order import MOST_OPERANDS, is_quick_to_order
 
-# That one structure remembers, each for a range of extents.
-MOST_FORMS = 256
 # A recipe's kernels count in 32 bits.
 MOST_ELEMENTS = 2**30
 
@@ -70,6 +68,7 @@ class Structure:
         )
         self.result_type = types[-1] if has_out else self.dtype
         terms, output, self.one = notation.numbered(named, named_output)
+        self.names = list(dict.fromkeys(mode for term in named for mode in term))
         # For each axis of each array, the result included.
         self.terms = [tuple([m if n > 1 else self.one for m, n in zip(*pair)]) for pair in zip(terms, shapes)]
         present = {mode for term in self.terms for mode in term}
@@ -83,7 +82,7 @@ class Structure:
         ]
 
     def extents(self, layouts: Sequence[Layout]) -> list[int] | None:
-        """Of each mode. None if two axes disagree."""
+        """Give each mode's extent. None if two axes disagree."""
         lengths = [extent for layout in layouts for extent in layout.shape]
         extents = [lengths[axis] if axis >= 0 else 1 for axis in self._first_axes]
         return extents if [extents[mode] for mode in self._modes_of_axes] == lengths else None

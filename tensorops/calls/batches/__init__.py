@@ -101,7 +101,7 @@ class _Batch:
         executable = compiler.whole(request, self.device)
         if executable.program.arena_bytes * count > _MAX_ARENAS_BYTES or not executable.records:
             return None
-        return ThroughTables([executable.program.result] * count, request.scalar_type, executable)
+        return ThroughTables([executable.program.results[0]] * count, request.scalar_type, executable)
 
     @cached_property
     def make_results(self) -> Callable[[int], tuple[list[Any], Sequence[int]]]:
@@ -167,7 +167,7 @@ def run_batch(
             members = zip(zip(*operands), outs or [None] * count)
             return [dispatcher.call(member, own_out, alpha, beta, stream) for member, own_out in members]
         executables = [binding.executable_for(stream) for binding in bindings]
-        results, scalar_type = [e.program.result for e in executables], bindings[0].scalar_type
+        results, scalar_type = [e.program.results[0] for e in executables], bindings[0].scalar_type
         launch = OverStreams(results, scalar_type, executables, operator.index(streams), batch.device)
     return _run_resident(batch, launch, columns, pointers, outs, alpha, beta, stream)
 

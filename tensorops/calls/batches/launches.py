@@ -49,7 +49,9 @@ class ThroughTables(BatchLaunch):
         first = _upload_table(np.stack([bases[base] + offset for base, offset in places]), scratch, stream)
         for record in records:
             tables = [first + 8 * count * places.index(place) for place in record.places]
-            record.launch.start([*tables, count], arenas + arena_bytes * count, stream, alpha, beta)
+            record.launch.start(
+                [*tables, count], arenas + arena_bytes * count, stream, *record.scalars or (alpha, beta)
+            )
 
 
 @dataclass(frozen=True, eq=False)

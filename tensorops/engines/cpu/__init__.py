@@ -54,4 +54,5 @@ ENGINE = Engine(
     fuses_steps=native.cpu_loops is not None,
     wants_matrices=True,
     adds_in_place=True,
+    runs_passes=True,
 )

@@ -66,5 +66,6 @@ ENGINE = Engine(
     offer_to_merge=merged.offer,
     takes_tables=True,
     adds_in_place=True,
+    runs_passes=True,
     joins_graphs=True,
 )

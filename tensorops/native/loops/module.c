@@ -19,28 +19,38 @@ static const Loops *loops_for(long vector_bytes) {
     return vector_bytes == 16 ? &portable_loops : NULL;
 }
 
+// It needs no interpreter. The call path has its address, and native/foreign.h its type.
+static bool run_program(long vector_bytes, const void *program, char *const *addresses, const char *scalars, int threads,
+                        const char *core_bits, size_t core_bytes) {
+    const Call call = {loops_for(vector_bytes), program, addresses, scalars};
+    Cores cores = {{0}};
+    memcpy(cores.bits, core_bits, (size_t)least((Word)core_bytes, sizeof cores.bits));
+    return run_on_team(&call, threads, &cores);
+}
+
 // Takes the bytes of a vector, a program, a tuple of addresses, alpha and beta as bytes, the most threads,
 // and their cores as the bits of a bytes object.
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     if (count != 6) return PyErr_Format(PyExc_TypeError, "run takes six arguments");
     char *addresses[MOST_ADDRESSES];
-    const Call call = {loops_for(PyLong_AsLong(arguments[0])), (const Program *)PyBytes_AsString(arguments[1]),
-                       addresses, PyBytes_AsString(arguments[3])};
-    const Py_ssize_t address_count = PyTuple_Size(arguments[2]);
-    const long threads = PyLong_AsLong(arguments[4]);
+    const long vector_bytes = PyLong_AsLong(arguments[0]), threads = PyLong_AsLong(arguments[4]);
+    const char *program = PyBytes_AsString(arguments[1]), *scalars = PyBytes_AsString(arguments[3]);
+    const char *core_bits = PyBytes_AsString(arguments[5]);
+    const Py_ssize_t address_count = PyTuple_Size(arguments[2]), core_bytes = PyBytes_Size(arguments[5]);
     for (Py_ssize_t n = 0; n < least(address_count, MOST_ADDRESSES); n++)
         addresses[n] = PyLong_AsVoidPtr(PyTuple_GetItem(arguments[2], n));
-    const char *bits = PyBytes_AsString(arguments[5]);
     if (PyErr_Occurred()) return NULL;
-    Cores cores = {{0}};
-    memcpy(cores.bits, bits, (size_t)least(PyBytes_Size(arguments[5]), sizeof cores.bits));
-    if (!call.loops) return PyErr_Format(PyExc_ValueError, "this processor has no vectors of %R bytes", arguments[0]);
+    if (!loops_for(vector_bytes)) return PyErr_Format(PyExc_ValueError, "this processor has no vectors of %ld bytes", vector_bytes);
     if (address_count > MOST_ADDRESSES)
         return PyErr_Format(PyExc_ValueError, "a program takes at most %d addresses", MOST_ADDRESSES);
     PyThreadState *state = PyEval_SaveThread();
-    const bool has_run = run_on_team(&call, (int)threads, &cores);
+    const bool has_run = run_program(vector_bytes, program, addresses, scalars, (int)threads, core_bits, (size_t)core_bytes);
     PyEval_RestoreThread(state);
     return has_run ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return PyLong_FromUnsignedLongLong((uintptr_t)run_program);
 }
 
 static bool append(PyObject *list, PyObject *item) {
@@ -67,6 +77,7 @@ static PyObject *contents(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argum
 
 static PyMethodDef functions[] = {
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+    {"address", address, METH_NOARGS, NULL},
     {"contents", contents, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -17,7 +17,7 @@ class StepTree:
     """It grows a step at a time. A step keeps the modes that the output, or a value that is still to be used, has."""
 
     def __init__(self, terms: Iterable[Collection[int]], output: Collection[int], extents: Sequence[int] = ()) -> None:
-        # Of each value. An operand's stand as they were given, and a step's in the order of its inputs'.
+        # Each value's modes. An operand's stand as they were given, and a step's in the order of its inputs'.
         self.terms = [tuple(term) for term in terms]
         self.operand_count, self._extents = len(self.terms), extents
         self.steps: dict[int, tuple[int, ...]] = {}  # for each step's result, the values that it reads

@@ -49,7 +49,7 @@ class Schedule(NamedTuple):
 
 
 def least_bytes(request: Request, given: Sequence[Path]) -> float:
-    """Of a network's workspace without slices. It spares planning whole what cannot fit."""
+    """Bound from below a network's workspace without slices. That spares planning whole what cannot fit."""
     if len(request.inputs) <= FEW_OPERANDS or 0 in request.extents:
         return 0
     trees = (StepTree(*modes_of(request)).follow(path) for path in given)

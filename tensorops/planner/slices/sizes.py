@@ -13,7 +13,7 @@ from ...core.units import ceil_div, round_up
 from ...program.arena import ARENA_ALIGNMENT
 from ...program.steps import Buffer, Path
 from ..request import Request
-from ..tensors import laid_over
+from ..tensors import laid_over, restore_broadcast_sums
 from ..tree import grow
 
 Sizes = tuple[int, ...]  # a slice's extent in each mode
@@ -66,8 +66,9 @@ class Slicer:
             laid_over(Buffer(), term, layout.compacted() if is_copied else layout)
             for term, layout, is_copied in zip((*request.terms, request.output), self._layouts, are_copied)
         ]
-        steps = grow(inputs, output, path)
         self._orders = [tensor.modes for tensor in given]
+        restore_broadcast_sums(inputs, request.terms, request.output, request.extents)
+        steps = grow(inputs, output, path)
         # Such a copy also holds what lies off the diagonals.
         self._given = _Volumes(
             [

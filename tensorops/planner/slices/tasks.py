@@ -16,7 +16,7 @@ from .sizes import FEW_OPERANDS, Sizes, Slicer
 
 _TASKS_PER_WORKER = 4
 _NETWORK_BYTES_PER_SECOND = 1e9
-# Of the operands' slices and the intermediates in one task.
+# One task's slices of the operands and its intermediates may take this much together.
 _TASK_BYTES = 2**30
 
 

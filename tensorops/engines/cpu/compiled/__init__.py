@@ -3,6 +3,7 @@
 docs/cpu.md explains the words, and follows a step through these modules.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ...base import Candidate, Compiled, Declined
 from ..prices import seconds_of
 from . import fusing, parts, types, ways
 from .fusing import Fusion
-from .launch import fused_launch, step_launch, touching_launches
+from .launch import StepLauncher, fused_launch, touching_launches
 from .ways import Way
 
 # Tuning also tries boxes with this much more or less room.
@@ -54,18 +55,33 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     return offers
 
 
-def compile(problem: Problem, recipe: Passes) -> Compiled:
+def _problems(problem: Problem, passes: Passes) -> Iterator[tuple[Problem, Way | Fusion]]:
+    for way in (passes.first, *passes.adding):
+        yield problem, way
+        problem = parts.adding(problem, way.parts) if way.parts > 1 else problem
+
+
+def _written(problem: Problem, way: Way) -> Problem:
+    return parts.writing(problem) if way.parts > 1 else problem
+
+
+def launchers_of(problem: Problem, passes: Passes) -> list[StepLauncher | None]:
+    """With these, `compile` quickly makes the same passes for other extents."""
+    return [
+        StepLauncher(_written(own, way), way) if type(way) is Way else None for own, way in _problems(problem, passes)
+    ]
+
+
+def compile(problem: Problem, passes: Passes, launchers: Sequence[StepLauncher | None] = ()) -> Compiled:
     # A call's addresses are the inputs', the output's, and the workspace's.
-    count, launches, offset = len(problem.inputs), touching_launches(problem, recipe.first.vector_bytes), 0
+    count, launches, offset = len(problem.inputs), touching_launches(problem, passes.first.vector_bytes), 0
     sources = [(position, 0) for position in range(count)]
-    for way in (recipe.first, *recipe.adding):
+    for (own, way), launcher in zip(_problems(problem, passes), launchers or launchers_of(problem, passes)):
         target = (count + 1, offset) if way.parts > 1 else (count, 0)
         if isinstance(way, Fusion):
-            launches.append(fused_launch(problem, way))
-        else:
-            own = parts.writing(problem) if way.parts > 1 else problem
-            launches.append(step_launch(own, way, [*sources, target], count))
+            launches.append(fused_launch(own, way))
+        elif launcher:
+            launches.append(launcher.launch(_written(own, way), [*sources, target], count))
         if way.parts > 1:
-            sources, offset = [target], offset + parts.nbytes(problem, way.parts)
-            problem = parts.adding(problem, way.parts)
+            sources, offset = [target], offset + parts.nbytes(own, way.parts)
     return Compiled(tuple(launches), offset)

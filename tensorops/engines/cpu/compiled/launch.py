@@ -1,13 +1,13 @@
 """A call of the compiled loops."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from .... import native
+from .... import caches, native
 from ....arrays.host import out_of_host_memory
 from ....core import dtypes
 from ....core.problem import Access, Problem, packed
@@ -18,7 +18,7 @@ from ..prices import useful_threads
 from . import types
 from .boxes import shared_out
 from .fusing import Fusion, steps_of
-from .records import Place, program_bytes, step_words
+from .records import Place, StepRecord, program_bytes
 from .sides import Sides
 from .way import COPY, Way
 
@@ -26,6 +26,7 @@ from .way import COPY, Way
 _JOBS_PER_THREAD = 4
 # The allocator keeps smaller blocks than this for the next call, with their pages.
 _PAGE_BYTES, _FEWEST_PAGES = 2**21, 16
+_BRIEF_NANOSECONDS = 2000
 
 
 @cache
@@ -34,7 +35,7 @@ def _neutral(lane_type: str, combine: str) -> np.ndarray:
     return np.full(64, 1 if combine == "mul" else -0.0).astype(dtypes.to_numpy(lane_type))
 
 
-@lru_cache(1)
+@caches.bounded(1)
 def _as_bits(cores: frozenset[int]) -> bytes:
     return sum(1 << core for core in cores).to_bytes(max(cores) // 8 + 1, "little")
 
@@ -47,32 +48,44 @@ class CompiledLaunch(Launch):
     scratch_bytes: int  # of each thread
     neutral_address: int
     scalar_types: tuple[np.dtype, np.dtype] | None  # the problem's and the lanes', if the step scales
+    is_brief: bool = False  # other threads can wait for the interpreter's lock until it ends
+
+    def team(self) -> tuple[int, bytes]:
+        """Tell how many threads a call may have now, and on which cores."""
+        threads = 1 if self.most_threads == 1 else min(self.most_threads, allowed_threads())
+        return threads, _as_bits(own_cores()) if threads > 1 else b""
 
     def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         scalars = np.array([alpha, beta], own[0]).astype(own[1]).tobytes() if (own := self.scalar_types) else b""
-        threads = 1 if self.most_threads == 1 else min(self.most_threads, allowed_threads())
-        cores = _as_bits(own_cores()) if threads > 1 else b""
         try:
             every = *addresses, workspace, self.neutral_address
-            native.cpu_loops.run(self.vector_bytes, self.program, every, scalars, threads, cores)
+            native.cpu_loops.run(self.vector_bytes, self.program, every, scalars, *self.team())
         except MemoryError:
             raise out_of_host_memory(self.scratch_bytes) from None
 
 
-def _launch(problem: Problem, program: bytes, vector_bytes: int, threads: int, scratch_bytes: int) -> Launch:
+def _launch(problem: Problem, program: bytes, vector_bytes: int, threads: int, scratch_bytes: int) -> CompiledLaunch:
     lanes = types.lane_type(problem)
     scalar_types = (dtypes.to_numpy(problem.dtype), dtypes.to_numpy(lanes)) if problem.scaling else None
     neutral = _neutral(lanes, problem.combine).ctypes.data
     return CompiledLaunch(program, vector_bytes, threads, scratch_bytes, neutral, scalar_types)
 
 
-def step_launch(problem: Problem, way: Way, places: Sequence[tuple[int, int]], input_count: int) -> Launch:
-    """`places` are those of the problem's tensors among the addresses of a call with so many inputs."""
-    sides, most = Sides(problem, way.vector_bytes, way.is_swapped), useful_threads(way.nanoseconds)
-    if most > 1 and (threads := min(most, allowed_threads())) > 1:
-        way = way._replace(box=shared_out(sides, way, _JOBS_PER_THREAD * threads // way.parts))
-    words, scratch_bytes = step_words(sides, way, sides.arranged([Place(*p) for p in places], Place(input_count + 2)))
-    return _launch(problem, program_bytes([words], scratch_bytes), way.vector_bytes, most, scratch_bytes)
+class StepLauncher:
+    """It makes the launches of one way, for the problem that it was chosen for or for one with other extents."""
+
+    def __init__(self, problem: Problem, way: Way) -> None:
+        sides, most = Sides(problem, way.vector_bytes, way.is_swapped), useful_threads(way.nanoseconds)
+        if most > 1 and (threads := min(most, allowed_threads())) > 1:
+            way = way._replace(box=shared_out(sides, way, _JOBS_PER_THREAD * threads // way.parts))
+        self._record = StepRecord(sides, way)
+        self._like = _launch(problem, b"", way.vector_bytes, most, self._record.end_bytes)
+        self._like.is_brief = way.nanoseconds < _BRIEF_NANOSECONDS
+
+    def launch(self, problem: Problem, places: Sequence[tuple[int, int]], input_count: int) -> Launch:
+        """`places` are those of the problem's tensors among the addresses of a call with so many inputs."""
+        words = self._record.words(problem, [Place(*place) for place in places], Place(input_count + 2))
+        return replace(self._like, program=program_bytes([words], self._record.end_bytes))
 
 
 def touching_launches(problem: Problem, vector_bytes: int) -> list[Launch]:
@@ -81,17 +94,18 @@ def touching_launches(problem: Problem, vector_bytes: int) -> list[Launch]:
     The system clears a new page for every thread that meets it at the same time, and then keeps only one.
     """
     output, count = problem.output, len(problem.inputs)
-    pages = problem.size(output) * output.itemsize // _PAGE_BYTES
+    if (pages := problem.size(output) * output.itemsize // _PAGE_BYTES) < _FEWEST_PAGES:
+        return []
     is_dense = all(output.strides[mode] == stride for mode, stride in packed(problem.extents, output.modes).items())
     # An elementwise step may write over its first input.
     may_read_output = problem.scaling.reads_out or problem.inputs[0].strides == output.strides
-    if pages < _FEWEST_PAGES or not is_dense or may_read_output:
+    if not is_dense or may_read_output:
         return []
-    marks = Problem((pages,), (Access((0,), "uint8"),), Access((_PAGE_BYTES,), "uint8"), "uint8")
-    sides, neutral = Sides(marks, vector_bytes, False), Place(count + 2)
-    way = Way(COPY, False, (0,), (False, False, False), (1,), vector_bytes)
-    words, scratch_bytes = step_words(sides, way, sides.arranged([neutral, Place(count)], neutral))
-    return [_launch(marks, program_bytes([words], scratch_bytes), vector_bytes, pages, scratch_bytes)]
+    marks = Problem((int(pages),), (Access((0,), "uint8"),), Access((_PAGE_BYTES,), "uint8"), "uint8")
+    way, neutral = Way(COPY, False, (0,), (False, False, False), (1,), vector_bytes), Place(count + 2)
+    record = StepRecord(Sides(marks, vector_bytes, False), way)
+    program = program_bytes([record.words(marks, [neutral, Place(count)], neutral)], record.end_bytes)
+    return [_launch(marks, program, vector_bytes, int(pages), record.end_bytes)]
 
 
 def fused_launch(problem: Problem, fusion: Fusion) -> Launch:
@@ -99,9 +113,8 @@ def fused_launch(problem: Problem, fusion: Fusion) -> Launch:
     for size, ways in zip((fusion.size, fusion.last_size), (fusion.ways, fusion.last_ways)):
         steps, held_bytes = steps_of(problem, fusion.mode, size, fusion.size, fusion.layout)
         for step, way in zip(steps, ways):
-            sides = Sides(step.problem, way.vector_bytes, way.is_swapped, step.far)
-            words, end = step_words(sides, way, sides.arranged(step.places, neutral), held_bytes)
-            records.append(words)
-            scratch_bytes = max(scratch_bytes, end)
+            record = StepRecord(Sides(step.problem, way.vector_bytes, way.is_swapped, step.far), way, held_bytes)
+            records.append(record.words(step.problem, step.places, neutral))
+            scratch_bytes = max(scratch_bytes, record.end_bytes)
     program = program_bytes(records, scratch_bytes, fusion.blocks, fusion.blocks_per_job)
     return _launch(steps[-1].problem, program, fusion.vector_bytes, useful_threads(fusion.nanoseconds), scratch_bytes)

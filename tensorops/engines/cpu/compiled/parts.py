@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ....core import dtypes
-from ....core.problem import Access, Problem, Scaling, normalised, packed
+from ....core.problem import Access, Problem, Scaling, packed
 from ....core.units import round_up
 from . import types
 
@@ -26,9 +26,9 @@ def writing(problem: Problem) -> Problem:
 def adding(problem: Problem, count: int) -> Problem:
     """In double precision, where the result can be rounded from that."""
     kept, part, out = problem.kept, _part(problem), problem.output
-    added = normalised(
-        [*(problem.extents[mode] for mode in kept), count],
-        [part._replace(strides=(*(part.strides[mode] for mode in kept), problem.volume(kept)))],
+    added = Problem(
+        (*(problem.extents[mode] for mode in kept), count),
+        (part._replace(strides=(*(part.strides[mode] for mode in kept), problem.volume(kept))),),
         out._replace(strides=(*(out.strides[mode] for mode in kept), 0)),
         problem.dtype,
         scaling=problem.scaling,

@@ -1,11 +1,11 @@
 """Steps as the words that native/loops/loops.h describes."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .... import native
-from ....core.problem import Scaling
+from ....core.formulas import pack
+from ....core.problem import Problem, Scaling
 from ....core.units import round_up
 from . import types
 from .sides import OUT, A, B, Sides, volume
@@ -73,33 +73,50 @@ def _tile_words(sides: Sides, way: Way, scratch: _Scratch) -> list[int]:
     return [columns_are_inner, streams_a, scratch.reserve(slab_vectors * depth * way.vector_bytes), slab_vectors]
 
 
-def step_words(sides: Sides, way: Way, places: Sequence[Place], scratch_bytes: int = 0) -> tuple[list[int], int]:
-    """`places` are a's, b's and out's. The buffers start after `scratch_bytes`, and their end is returned too."""
-    problem, scratch, roles = sides.problem, _Scratch(scratch_bytes), _roles(sides, way)
-    position = {mode: n for n, mode in enumerate(roles)}
-    buffers = [way.buffer_strides(sides, t) if way.staged[t] else ({}, 0) for t in (A, B, OUT)]
-    if way.loop == COPY and way.staged[A]:  # The two share one buffer, so a is repeated along modes that it lacks.
-        buffers[A] = buffers[OUT]
-    elements = [round_up(count, _BUFFER_ELEMENTS) for _, count in buffers]
-    ready = [scratch.reserve(elements[t] * sides.itemsize) for t in (A, B)]
-    ready.append(ready[A] if way.loop == COPY else scratch.reserve(elements[OUT] * sides.itemsize))
-    former = scratch.reserve(elements[OUT] * sides.itemsize if problem.scaling == Scaling.BETA else 0)
+class StepRecord:
+    """A way as words. They hold for any extents and strides, as long as each tensor has the same modes.
 
-    words: list[Any] = [way.loop, way.vector_bytes, types.arithmetic(problem), sides.itemsize, problem.scaling]
-    words += [sides.tensors[A].conj, sides.tensors[B].conj, sides.has_b]
-    words += [sum(1 << t for t in way.vector_tensors(sides))]
-    words += _tile_words(sides, way, scratch)
-    words += [way.parts, sides.nbytes[OUT], places[OUT].holds_parts, former, len(way.box)]
-    for t, (tensor, place) in enumerate(zip(sides.tensors, places)):
-        raw = scratch.reserve(elements[t] * tensor.itemsize if sides.converts[t] else 0)
-        words += [place.base, place.offset_bytes, place.block_stride_bytes, tensor.itemsize, sides.far[t]]
-        words += [sum([1 << position[mode] for mode in sides.modes[t]]), elements[t]]
-        words += [*_conversions(sides, way, t), raw, ready[t]]
-    for (mode, role), walked in zip(roles.items(), walking_order(sides)):
-        words += [sides.extents[mode], way.box[mode], role, position[walked]]
-        words += [tensor.strides[mode] * tensor.itemsize for tensor in sides.tensors]
-        words += [strides.get(mode, 0) for strides, _ in buffers]
-    return words, scratch.end_bytes
+    The buffers start after `scratch_bytes` of a thread's scratch, and end at `self.end_bytes`.
+    """
+
+    def __init__(self, sides: Sides, way: Way, scratch_bytes: int = 0) -> None:
+        problem, scratch, roles = sides.problem, _Scratch(scratch_bytes), _roles(sides, way)
+        position = {mode: n for n, mode in enumerate(roles)}
+        buffers = [way.buffer_strides(sides, t) if way.staged[t] else ({}, 0) for t in (A, B, OUT)]
+        if way.loop == COPY and way.staged[A]:  # The two share one buffer, so a is repeated along modes that it lacks.
+            buffers[A] = buffers[OUT]
+        elements = [round_up(count, _BUFFER_ELEMENTS) for _, count in buffers]
+        ready = [scratch.reserve(elements[t] * sides.itemsize) for t in (A, B)]
+        ready.append(ready[A] if way.loop == COPY else scratch.reserve(elements[OUT] * sides.itemsize))
+        self._former = scratch.reserve(elements[OUT] * sides.itemsize if problem.scaling == Scaling.BETA else 0)
+
+        self._head: list[Any] = [way.loop, way.vector_bytes, types.arithmetic(problem), sides.itemsize, problem.scaling]
+        self._head += [sides.tensors[A].conj, sides.tensors[B].conj, sides.has_b]
+        self._head += [sum(1 << t for t in way.vector_tensors(sides)), *_tile_words(sides, way, scratch), way.parts]
+        self._tensors = []
+        for t, tensor in enumerate(sides.tensors):
+            raw = scratch.reserve(elements[t] * tensor.itemsize if sides.converts[t] else 0)
+            modes = sum([1 << position[mode] for mode in sides.modes[t]])
+            own = tensor.itemsize, sides.far[t], modes, elements[t], *_conversions(sides, way, t), raw, ready[t]
+            self._tensors.append(own)
+        self._modes = [
+            (mode, (way.box[mode], role, position[walked]), [strides.get(mode, 0) for strides, _ in buffers])
+            for (mode, role), walked in zip(roles.items(), walking_order(sides))
+        ]
+        self._sides, self.end_bytes = sides, scratch.end_bytes
+
+    def words(self, problem: Problem, places: Sequence[Place], neutral: Place) -> list[int]:
+        """`places` are those of the problem's tensors, and `neutral` that of a constant for a missing second input."""
+        a, b, out = tensors = self._sides.arranged(problem.tensors, self._sides.tensors[B])
+        places, results = self._sides.arranged(places, neutral), problem.volume(self._sides.problem.kept)
+        words = [*self._head, results * out.itemsize, places[OUT].holds_parts, self._former, len(self._modes)]
+        for place, own in zip(places, self._tensors):
+            words += place.base, place.offset_bytes, place.block_stride_bytes, *own
+        a_bytes, b_bytes, out_bytes = (tensor.itemsize for tensor in tensors)
+        for mode, box, staged in self._modes:
+            strides = a.strides[mode] * a_bytes, b.strides[mode] * b_bytes, out.strides[mode] * out_bytes
+            words += problem.extents[mode], *box, *strides, *staged
+        return words
 
 
 def program_bytes(
@@ -115,4 +132,4 @@ def program_bytes(
         scratch_bytes,
         *(word for step in steps for word in step),
     ]
-    return struct.pack(f"{len(words)}q", *words)
+    return pack(f"{len(words)}q", words)

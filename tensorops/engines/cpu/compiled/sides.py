@@ -30,7 +30,7 @@ class Sides:
         # Each tensor's first modes, as far as they lie without gaps.
         self.dense = [self._dense(t) for t in (A, B, OUT)]
         a, b = tensors[A].strides, tensors[B].strides
-        # Of the kept modes, both inputs have the batch, a alone has the rows, and a lacks the columns.
+        # The kept modes are the batch, which both inputs have; the rows, a's alone; and the columns, which a lacks.
         self.summed = problem.summed
         self.shared = [mode for mode in self.summed if a[mode] and (b[mode] or not self.has_b)]
         self.batch = [mode for mode in problem.kept if a[mode] and b[mode]]

@@ -19,7 +19,7 @@ _SEMIRING_INSTRUCTIONS = 5
 def _count_move(
     terms: Terms, sides: Sides, box: Sequence[int], orders: Sequence[list[int]], count: float, size: int
 ) -> None:
-    """Of so many elements, between two layouts whose first modes are these."""
+    """Count the work of moving so many elements between two layouts whose first modes are these."""
     first, second = ([mode for mode in order if box[mode] > 1] for order in orders)
     run, is_cut = size, False
     while first and second and first[0] == second[0] and not is_cut:

@@ -1,5 +1,6 @@
 """The ways to run one step: which loop, along which modes its vectors lie, and which tensors pass through buffers."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -100,7 +101,7 @@ def _tiles(sides: Sides, room: float) -> Iterator[Way]:
         box.take_terms(_STREAMS if is_streamed else _MOST_TERMS)
         rows = list(dict.fromkeys([*run, *sides.ordered(sides.rows, sides.largest_first)]))
         columns = sides.ordered(sides.columns, sides.largest_first)
-        a_bytes = _PACKED_A_BYTES * (3 if has_panels else 1)  # Of panels, only one slab need stay in the cache.
+        a_bytes = _PACKED_A_BYTES * (3 if has_panels else 1)  # Only one slab of panels need stay in the cache.
         tallest = max(tile_height, a_bytes // (volume(box.sizes, sides.summed) * sides.itemsize))
         multiples = ({run[0]: tile_height} if run else {}) | ({columns[0]: 8} if columns else {})
         wishes = [(rows, tile_height * (4 if has_panels else 1), tallest), (columns, 48, 2**20)]
@@ -167,12 +168,18 @@ def ranked(problem: Problem, vector_bytes: int, far: Sequence[bool] = (), room: 
     return sorted(found, key=lambda way: way.nanoseconds)
 
 
-def like(problem: Problem, known: Way) -> Way:
-    """The way of a problem with other extents, with new boxes. That spares pricing its rivals."""
-    sides = Sides(problem, known.vector_bytes, False)
-    if (known.loop, known.is_swapped) in _loops_for(sides):
-        sides = Sides(problem, known.vector_bytes, True) if known.is_swapped else sides
-        for way in _WAYS_OF[known.loop](sides, 1.0):
-            if way.staged == known.staged:
-                return _priced(sides, way, True)
-    return ranked(problem, known.vector_bytes)[0]
+def widened(problem: Problem, way: Way, factor: int) -> Way:
+    """Let the box grow with the extents, by up to `factor`, in the modes that it holds whole and no buffer has."""
+    sides, box = Sides(problem, way.vector_bytes, way.is_swapped), list(way.box)
+    fixed = {mode for t in (A, B, OUT) if way.staged[t] for mode in sides.modes[t]}
+    for mode, extent in enumerate(problem.extents):
+        has_room = mode not in sides.summed or factor * volume(box, sides.summed) <= _MOST_TERMS
+        if box[mode] >= extent and mode not in fixed and has_room and not way.has_panels:
+            box[mode] *= factor
+    return way._replace(box=tuple(box))
+
+
+def fits(problem: Problem, way: Way) -> bool:
+    """Whether a way that was chosen for other extents gives each part of the sum some terms, and not too many."""
+    rounds = math.prod([ceil_div(problem.extents[mode], way.box[mode]) for mode in problem.summed])
+    return way.parts <= rounds and ceil_div(rounds, way.parts) <= most_rounds(problem)

@@ -57,7 +57,12 @@ class KernelLaunch(Launch):
 
     @property
     def can_join_graph(self) -> bool:
-        return not self.scalar_type and not self.is_indirect
+        return not self.is_indirect
 
-    def node(self, addresses: Sequence[int], workspace: int) -> Node:
-        return Node(self.kernel, self.blocks, self.threads, self._arguments(b"", (*addresses, workspace)))
+    @property
+    def holds_scalars(self) -> bool:
+        return bool(self.scalar_type)
+
+    def node(self, addresses: Sequence[int], workspace: int, alpha: Any, beta: Any) -> Node:
+        scalars = pack_scalars(self.scalar_type, alpha, beta) if self.scalar_type else b""
+        return Node(self.kernel, self.blocks, self.threads, self._arguments(scalars, (*addresses, workspace)))

@@ -1,13 +1,11 @@
-"""The steps of a recipe, found in microseconds."""
+"""Paths that are found in microseconds, for calls that cannot wait."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...core import dtypes
-from ...planner import paths
-from ...planner.paths.networks import WRITE_COST
-from ...planner.paths.step_tree import StepTree, by_number
+from . import candidates
+from .networks import WRITE_COST
+from .step_tree import StepTree, by_number
 
 MOST_OPERANDS = 64
 # Up to here the best path is found in well under a millisecond. Beyond, the path is a greedy one.
@@ -26,7 +24,7 @@ def likeness(extents: Sequence[int], is_exact: bool) -> tuple[int, ...]:
 
 def quick_path(terms: Sequence[Sequence[int]], output: Sequence[int], extents: Sequence[int], optimize: Any) -> Any:
     if optimize != "auto":
-        return paths.candidates(list(map(frozenset, terms)), frozenset(output), extents, optimize, 1)[0]
+        return candidates(list(map(frozenset, terms)), frozenset(output), extents, optimize, 1)[0]
     if len(terms) < 3:
         return [(0, 1)] * (len(terms) - 1)
     import cotengrust
@@ -51,10 +49,3 @@ def quick_tree(
     for left, right in by_number(quick_path([tree.terms[v] for v in values], output, extents, optimize), len(terms)):
         values.append(tree.join(values[left], values[right]))
     return tree
-
-
-def cpu_seconds(tree: StepTree, operand_sizes: Sequence[int], dtype: str) -> float:
-    """A rough time for NumPy, which has no BLAS for integers and converts 16-bit floats slowly."""
-    elements = math.fsum([*operand_sizes, *map(tree.size, tree.steps)])
-    per_element, per_term = 6e-9 if dtype in dtypes.HALVES else 2e-9, 1e-9 if dtypes.KIND[dtype] in "biu" else 5e-11
-    return per_element * elements + per_term * math.fsum(map(tree.work, tree.steps))
