@@ -91,7 +91,7 @@ def measure(case: Case, others: list[str], rounds: int) -> dict[str, float]:
     calls: dict[str, Call] = {"tensorops": partial(to.contract, job.subscripts, *job.operands, device="cpu")}
     ours = _sample(calls["tensorops"]())
     tolerance = 50 * np.finfo(job.operands[0].dtype).eps ** 0.75 * np.linalg.norm(ours)
-    for name in (*_RIVALS, *others):
+    for name in (*(rival for rival in _RIVALS if rival in known), *others):
         try:
             call = known[name](job)
             theirs = _sample(call())

@@ -44,18 +44,18 @@ class Row(NamedTuple):
 
 
 def family_and_terms(problem: Problem, candidate: Candidate, target: Target) -> tuple[str, costs.Terms]:
-    recipe = candidate.recipe
+    config = candidate.config
     if candidate.engine == "cublas":
-        return "cublas", libraries.cublas_terms(problem, recipe.product, target)
+        return "cublas", libraries.cublas_terms(problem, config.product, target)
     if candidate.engine == "cutensor":
         return "cutensor", libraries.cutensor_terms(problem, target)
-    if isinstance(recipe, general.General):
-        return "general", general.terms_of(problem, recipe, target)
-    if isinstance(recipe, permute.Permutation):
-        return "permute", permute.terms_of(problem, recipe, target)
-    if isinstance(recipe, warpgroup.source.Recipe):
-        return "warpgroup", pricing.terms_of(recipe, target)
-    return "tile", tile.BoxPlan(tile.Structure(problem, target), recipe.box).terms_of(recipe)
+    if isinstance(config, general.General):
+        return "general", general.terms_of(problem, config, target)
+    if isinstance(config, permute.Permutation):
+        return "permute", permute.terms_of(problem, config, target)
+    if isinstance(config, warpgroup.source.Config):
+        return "warpgroup", pricing.terms_of(config, target)
+    return "tile", tile.BoxPlan(tile.Structure(problem, target), config.box).terms_of(config)
 
 
 def floor(problem: Problem, target: Target) -> float:

@@ -63,14 +63,14 @@ def timings(problem: Problem, target: Target, addresses: list[int]) -> list[Timi
     for offer in cpu.propose(problem, target, True):
         if offer.tuning_only:
             continue
-        if isinstance(offer.recipe, compiled.Passes):
-            way = offer.recipe.first
+        if isinstance(offer.config, compiled.Passes):
+            way = offer.config.first
             terms = terms_of(Sides(problem, way.vector_bytes, way.is_swapped), way)
         elif offer.name == "matmul" and target.vector_bytes == _VECTOR_BYTES[-1]:  # BLAS takes the widest.
-            terms = arithmetic.blas_terms(problem, offer.recipe, target)
+            terms = arithmetic.blas_terms(problem, offer.config, target)
         else:
             continue
-        launch, times = cpu.compile(problem, offer.recipe, None, None).launches[0], [math.inf]
+        launch, times = cpu.compile(problem, offer.config, None, None).launches[0], [math.inf]
         while len(times) < 3 + 2 * (min(times) < 3e6):
             start = time.thread_time_ns()
             launch.start(addresses[: len(problem.tensors)], addresses[-1], 0, 1, 0)

@@ -42,28 +42,28 @@ Offers = dict[Problem, list[Candidate]]
 FAMILIES = ("permute", "tile", "warpgroup")
 
 
-def recipes(family: str, problem: Problem, target: Target) -> list[Any]:
+def configs(family: str, problem: Problem, target: Target) -> list[Any]:
     """Quickest first, by the model, and more than the planner is offered."""
     if family == "warpgroup":
         product = warpgroup.product_of(problem, target)
-        return [recipe for _, recipe in warpgroup.search(problem, product, target)] if product else []
+        return [config for _, config in warpgroup.search(problem, product, target)] if product else []
     module = permute if problem.is_copy else tile
     offers = sorted(module.propose(problem, target, True), key=lambda offer: offer.seconds)
     if not offers or (family == "permute") != problem.is_copy:
         return []
     if problem.is_copy:
         boxes = permute.ranked_boxes(problem, target)
-        wider = [recipe for box in boxes for recipe in permute.recipes(problem, box, target, (128, 256, 512))]
+        wider = [config for box in boxes for config in permute.configs(problem, box, target, (128, 256, 512))]
     else:
         wider = [p.tiling for variants in tile.search(tile.Structure(problem, target), 20, 16) for p in variants]
-    return [offer.recipe for offer in offers] + wider
+    return [offer.config for offer in offers] + wider
 
 
 def generated(family: str, problem: Problem, target: Target, rng: random.Random) -> list[Candidate]:
     """The model's favourite, and some that it would pass over: mostly those that it thinks well of."""
-    found = recipes(family, problem, target)
+    found = configs(family, problem, target)
     picked = [found[int(len(found) ** share) - 1] for share in (0, *(rng.random() for _ in range(4))) if found]
-    return list({recipe.name: Candidate("kernels", recipe.name, 0, recipe) for recipe in picked}.values())
+    return list({config.name: Candidate("kernels", config.name, 0, config) for config in picked}.values())
 
 
 def prepare(job: tuple[Case, Target, list[str]]) -> tuple[str, Offers]:
@@ -81,7 +81,7 @@ def prepare(job: tuple[Case, Target, list[str]]) -> tuple[str, Offers]:
         for route in [route for route in routes if route.form == "direct"] + staged[:3]:
             task = route.tasks[route.main]
             offer = task.candidate
-            if offer.recipe and not offer.is_fallback and offer.seconds < SLOWEST_SECONDS[offer.engine]:
+            if offer.config and not offer.is_fallback and offer.seconds < SLOWEST_SECONDS[offer.engine]:
                 offers[task.problem].append(offer)
     if families:
         chosen = planning.program(planning.choose().chosen).tasks
@@ -89,7 +89,7 @@ def prepare(job: tuple[Case, Target, list[str]]) -> tuple[str, Offers]:
         if len(planning.steps) == 1:
             problem = router.problem([child.tensor for child in node.children], node.tensor)
         ours = [candidate for family in families for candidate in generated(family, problem, target, rng)]
-        for source in {spec.source for candidate in ours for spec in kernels.specs(problem, candidate.recipe)}:
+        for source in {spec.source for candidate in ours for spec in kernels.specs(problem, candidate.config)}:
             compile_cubin(source, target.architecture)
         offers[problem] += ours
     # The general kernel is timed beside the tiled ones, which are its rivals.
@@ -120,7 +120,7 @@ class CandidateTimer:
             pointers.append(self.pools[tensor.dtype].data_ptr() + offset)
             offset += int(problem.size(tensor) * tensor.itemsize * 1.5) // 4096 * 4096 + 4096
         nbytes = problem.size(problem.output) * problem.output.itemsize
-        compiled = ENGINES[candidate.engine].compile(problem, candidate.recipe, self.device, None)
+        compiled = ENGINES[candidate.engine].compile(problem, candidate.config, self.device, None)
         if isinstance(compiled, Declined) or max(offset, 2 * nbytes) > POOL_BYTES:
             return None
 

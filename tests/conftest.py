@@ -1,7 +1,6 @@
 import math
 import os
 import re
-import shutil
 import sys
 import zlib
 from collections import Counter
@@ -13,6 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.pop("TENSOROPS_DEVICE", None)
 
 from support.backends import ON_CPU, ON_GPU, make_backend, needs_gpu
+from support.emulation import needs_compiler
 
 import tensorops
 from tensorops import native
@@ -100,9 +100,6 @@ def backend(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return request.param
-
-
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++ to run kernels on the host")
 
 
 @pytest.fixture(params=[pytest.param("emulated", marks=needs_compiler), pytest.param("cuda", marks=needs_gpu)])

@@ -18,7 +18,7 @@ def run_page(page, folder, more_code=""):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
     has_jax = find_spec("jax") and tuple(map(int, version("jax").split(".")[:2])) >= (0, 10)
-    missing = ["import torch"] * (not find_spec("torch")) + ["import jax"] * (not has_jax)
+    missing = ["import torch", "torch."] * (not find_spec("torch")) + ["import jax"] * (not has_jax)
     code = "".join(block for block in blocks if not any(line in block for line in missing))
     run = subprocess.run([sys.executable, "-c", code + more_code], cwd=folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

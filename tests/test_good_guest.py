@@ -101,10 +101,9 @@ def test_a_named_search_never_seeds_what_other_threads_draw_from(spy):
 
 CALL = """
 import os, numpy as np, tensorops as to
-from tensorops import native
-from types import SimpleNamespace
-loops, used = native.cpu_loops, []
-native.cpu_loops = SimpleNamespace(**vars(loops) | {"run": lambda *a: used.append(a[4]) or loops.run(*a)})
+from tensorops.engines.cpu.compiled.launch import CompiledLaunch
+team, used = CompiledLaunch.team, []
+CompiledLaunch.team = lambda launch: used.append(team(launch)[0]) or team(launch)
 
 def threads(x=np.ones((48, 160, 160), "float32")):
     used.clear()

@@ -61,7 +61,7 @@ def program_of(subscripts, extents, dtype, target, calls):
 
 def digest(task):
     """Of the kernels' code and arguments, without comments."""
-    launches = kernels.specs(task.problem, task.candidate.recipe) if task.candidate.engine == "kernels" else []
+    launches = kernels.specs(task.problem, task.candidate.config) if task.candidate.engine == "kernels" else []
     parts = [(re.sub(r"//.*|\s", "", k.source), k.blocks, k.threads, k.shared_bytes, k.shape) for k in launches]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12] if parts else task.candidate.engine
 

@@ -60,7 +60,7 @@ def contract(
     Takes both of numpy.einsum's forms. Plans are cached, so it is safe in a loop. The options are
     described in docs/reference.md.
     """
-    front = None
+    call_key = None
     if type(subscripts) is not str:
         subscripts, operands = notation.split_arguments(subscripts, operands)
     elif (
@@ -71,7 +71,8 @@ def contract(
         and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY and sizes is None)
         and strip_exponent is False
         and native.call_path is not None
-        and (result := native.call_path.run(front := subscripts, operands, out, alpha, beta, False, SHARED)) is not None
+        and (result := native.call_path.run(call_key := subscripts, operands, out, alpha, beta, False, SHARED))
+        is not None
     ):
         return result
     notation.check_operand_count(len(operands))
@@ -105,11 +106,11 @@ def contract(
         conj = positions_of(conj, "conj", len(operands))
     options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
     given = options if strip_exponent is False else (*options, False, strip_exponent)
-    return contract_behind(front, subscripts, operands, given, out, alpha, beta, stream)
+    return contract_behind(call_key, subscripts, operands, given, out, alpha, beta, stream)
 
 
 def contract_behind(
-    front: Any,
+    call_key: Any,
     subscripts: Subscripts,
     operands: Sequence[Any],
     options: tuple[Any, ...],
@@ -118,15 +119,15 @@ def contract_behind(
     beta: Any = 0,
     stream: Any = None,
 ) -> Any:
-    """`contract`, for a function that has tried the compiled path under `front`, if that is not None."""
+    """`contract`, for a function that has tried the compiled path under `call_key`, if that is not None."""
     if not is_watched() and not wants_gradient(operands):
         try:
-            return _call(subscripts, operands, out, alpha, beta, options, stream, front)
+            return _call(subscripts, operands, out, alpha, beta, options, stream, call_key)
         except TracedTensorError:
             pass
     form = (subscripts, options, (), ()) if out is None and stream is None and is_zero(beta) else None
     return through_torch(
-        form, operands, alpha, _call, subscripts, operands, out, alpha, beta, options, stream, front=front
+        form, operands, alpha, _call, subscripts, operands, out, alpha, beta, options, stream, call_key=call_key
     )
 
 
@@ -138,10 +139,10 @@ def _call(
     beta: Any,
     given: tuple[Any, ...],
     stream: Any,
-    front: Any = None,
+    call_key: Any = None,
 ) -> Any:
     dispatcher = dispatcher_for(subscripts, checked_once(given, len(operands)))
-    return dispatcher.call(operands, out, alpha, beta, stream, None, front)
+    return dispatcher.call(operands, out, alpha, beta, stream, None, call_key)
 
 
 def plan(

@@ -45,11 +45,11 @@ def einsum(
     """numpy.einsum. A good path is sought even with `optimize=False`, since every path gives the same value."""
     if not operands:
         raise SubscriptError("pass subscripts and operands, or each operand followed by the list of its modes")
-    front, first, arrays, is_traced = None, operands[0], operands[1:], is_dynamo_reading()
+    call_key, first, arrays, is_traced = None, operands[0], operands[1:], is_dynamo_reading()
     if type(first) is str:
         subscripts: notation.Subscripts = first
         is_default = not is_traced and dtype is None and order is _K and casting is _SAFE and type(optimize) is bool
-        if is_default and (result := run_known(front := (first, "einsum"), arrays, out)) is not None:
+        if is_default and (result := run_known(call_key := (first, "einsum"), arrays, out)) is not None:
             return result
     else:
         subscripts, arrays = notation.split_arguments(first, arrays)
@@ -67,7 +67,7 @@ def einsum(
     # NumPy's own searches are slow or poor on large networks; a path is taken as it is.
     is_search = optimize is False or (isinstance(optimize, str) and optimize in ("greedy", "optimal"))
     options = _options(dtype, casting, order, "auto" if is_search else paths.frozen(optimize))
-    return contract_behind(front, subscripts, arrays, options, out)
+    return contract_behind(call_key, subscripts, arrays, options, out)
 
 
 def _axes(axes: Any, rank: int, role: str) -> list[int]:
@@ -80,7 +80,7 @@ def _axes(axes: Any, rank: int, role: str) -> list[int]:
     return [axis % rank for axis in given]
 
 
-def _tensordot_front(axes: Any) -> Any:
+def _tensordot_key(axes: Any) -> Any:
     """None unless `axes` has one of its usual forms."""
     if type(axes) is int:
         return "tensordot", axes
@@ -114,29 +114,31 @@ _usual_tensordot_modes = caches.bounded(1024)(_tensordot_modes)
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     """numpy.tensordot: sums over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
-    front = None
+    call_key = None
     if not is_dynamo_reading():
-        if (front := _tensordot_front(axes)) and (result := run_known(front, (a, b))) is not None:
+        if (call_key := _tensordot_key(axes)) and (result := run_known(call_key, (a, b))) is not None:
             return result
         if handing_over.is_for_numpy((a, b)):
             return handing_over.tensordot(a, b, axes)
     first, second = shape_of(a), shape_of(b)
     ranks = len(first), len(second)
-    left, right, subscripts = _usual_tensordot_modes(front[1], *ranks) if front else _tensordot_modes(axes, *ranks)
+    left, right, subscripts = (
+        _usual_tensordot_modes(call_key[1], *ranks) if call_key else _tensordot_modes(axes, *ranks)
+    )
     if [first[axis] for axis in left] != [second[axis] for axis in right]:
         raise ShapeError(
             f"tensordot cannot sum axes {tuple(left)} of shape {first} with axes {tuple(right)} of shape {second}"
         )
-    return contract_behind(front, subscripts, (a, b), _DEFAULTS)
+    return contract_behind(call_key, subscripts, (a, b), _DEFAULTS)
 
 
 def transpose(a: Any, axes: Any = None) -> Any:
     """numpy.transpose, as a fresh array in C order and never a view."""
-    front = None
+    call_key = None
     if not is_dynamo_reading():
         if axes is None or (type(axes) in (tuple, list) and {int}.issuperset(map(type, axes))):
-            front = "transpose", None if axes is None else tuple(axes)
-            if (result := run_known(front, (a,))) is not None:
+            call_key = "transpose", None if axes is None else tuple(axes)
+            if (result := run_known(call_key, (a,))) is not None:
                 return result
         if handing_over.is_for_numpy((a,)):
             return handing_over.transpose(a, axes)
@@ -144,7 +146,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     order = list(range(rank))[::-1] if axes is None else _axes(axes, rank, "axes")
     if len(order) != rank:
         raise ShapeError(f"axes {tuple(order)} must name each of the array's {rank} axes")
-    return contract_behind(front, ((tuple(range(rank)),), tuple(order)), (a,), _DEFAULTS)
+    return contract_behind(call_key, ((tuple(range(rank)),), tuple(order)), (a,), _DEFAULTS)
 
 
 def _check_matmul(a: Sequence[int], b: Sequence[int]) -> None:
@@ -162,10 +164,10 @@ def matmul(
     """numpy.matmul: vectors, matrices, and stacks of matrices that broadcast against each other."""
     if isinstance(out, tuple) and len(out) == 1:
         (out,) = out
-    front = None
+    call_key = None
     if not is_dynamo_reading():
         is_default = dtype is None and casting is _SAME_KIND and order is _K
-        if is_default and (result := run_known(front := ("matmul",), (x1, x2), out)) is not None:
+        if is_default and (result := run_known(call_key := ("matmul",), (x1, x2), out)) is not None:
             return result
         given = handing_over.changed(
             out=(out, None), casting=(casting, _SAME_KIND), order=(order, _K), dtype=(dtype, None)
@@ -180,4 +182,4 @@ def matmul(
     rows, columns = "i" * (len(a) > 1), "j" * (len(b) > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
     order = "C" if (order := _order(order)) in ("K", "A") else order
-    return contract_behind(front, subscripts, (x1, x2), _options(dtype, casting, order), out)
+    return contract_behind(call_key, subscripts, (x1, x2), _options(dtype, casting, order), out)

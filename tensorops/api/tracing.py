@@ -16,7 +16,7 @@ def through_torch(
     alpha: Any,
     plainly: Callable[..., Any],
     *arguments: Any,
-    front: Any = None,
+    call_key: Any = None,
 ) -> Any:
     """`form` has the leading arguments of autograd.contract, or is None if only `plainly` will do."""
     if not is_dynamo_reading() and _has_jax_tracer((*operands, alpha)):
@@ -34,7 +34,7 @@ def through_torch(
             return for_dynamo.contract(*form, alpha, *operands)
         return for_dynamo.outside_the_graph(plainly, *arguments)
     if form is not None and has_tensors:
-        return _eager_contract()(*form, alpha, *operands, front=front)
+        return _eager_contract()(*form, alpha, *operands, call_key=call_key)
     if has_tensors:
         refuse_recording()
     return plainly(*arguments)

@@ -50,7 +50,7 @@ def compile_kernel(spec: KernelSpec, device: Device, ask: Ask) -> None:
 
 @dataclass(frozen=True, eq=False)
 class _Printed:
-    """Takes a kernel's recipe's place, so that the caller's process need not unpickle that or print its source."""
+    """Takes a kernel's config's place, so that the caller's process need not unpickle that or print its source."""
 
     printed: list[KernelSpec]
     cubins: list[bytes]
@@ -69,10 +69,10 @@ def _plan(request: Request, target: Target, options: Options, paths: Sequence[Pa
     printed = {}
     for problem, candidate in dict.fromkeys(offers_of(program)):
         if ENGINES[candidate.engine] is kernels.ENGINE:
-            specs = kernels.specs(problem, candidate.recipe)
+            specs = kernels.specs(problem, candidate.config)
             cubins = [compile_cubin(spec.source, target.architecture) for spec in specs]
-            recipe = _Printed(specs, cubins, candidate.recipe.workspace_bytes(problem))
-            printed[problem, candidate] = replace(candidate, recipe=recipe)
+            config = _Printed(specs, cubins, candidate.config.workspace_bytes(problem))
+            printed[problem, candidate] = replace(candidate, config=config)
     tasks = (replace(t, candidate=printed.get((t.problem, t.candidate), t.candidate)) for t in program.tasks)
     return replace(program, tasks=tuple(tasks))
 
@@ -105,8 +105,8 @@ def _challenger(fitting: Fitting, current: Executable, device: int, is_thorough:
     program = ask(partial(_plan, request, target, options, paths, refusals))
     if program.choices == current.program.choices:
         return None
-    for recipe in dict.fromkeys(task.candidate.recipe for task in program.tasks):
-        for spec, cubin in zip(recipe.printed, recipe.cubins) if isinstance(recipe, _Printed) else ():
+    for config in dict.fromkeys(task.candidate.config for task in program.tasks):
+        for spec, cubin in zip(config.printed, config.cubins) if isinstance(config, _Printed) else ():
             load_kernel(spec.source, spec.name, spec.shared_bytes, get_device(device), cubin)
     room = None if limit is None else limit - program.arena_bytes
     # One at a time, so that all of it happens on this thread.

@@ -46,17 +46,17 @@ class _Crew:
 
     def add(self, job: Job) -> None:
         with self.lock:
-            self.waiting.append(job)
+            # The job is listed last, so that an interrupt never leaves one that no thread knows of.
             self.changed.notify()
             most = min(_MOST_WORKERS, max(1, usable_cores() // _CORES_FOR_A_WORKER))
-            if len(self.waiting) > self.idle_count and len(self.members) < most:
+            if len(self.waiting) >= self.idle_count and len(self.members) < most:
                 member = _Member(self, is_first=not any(member.is_first for member in self.members))
                 member.thread = try_to_start(member.work, "tensorops background")
-                if member.thread:
-                    self.members.append(member)
-                else:
-                    self.waiting.remove(job)
+                if not member.thread:
                     job.is_done = True
+                    return
+                self.members.append(member)
+            self.waiting.append(job)
 
     def take(self, member: "_Member") -> Job | None:
         """None once the member has been idle for long, or the crew has closed. It has then left the crew."""

@@ -1,6 +1,6 @@
 """The compiled call path. A binding publishes an entry, and later calls like that one go from C to the launches.
 
-A front stands for all of a call's arguments but its arrays. A table maps a front and a signature to entries.
+A call key stands for all of a call's arguments but its arrays. A table maps a call key and a signature to entries.
 """
 
 import sys
@@ -25,7 +25,7 @@ _MOST_KEYS = 64
 class Arguments(NamedTuple):
     """What the compiled path reads of a call."""
 
-    front: Any
+    call_key: Any
     operands: tuple[Any, ...]
     out: Any = None
     alpha: Any = 1
@@ -34,7 +34,7 @@ class Arguments(NamedTuple):
 
 
 def run_known(
-    front: Any,
+    call_key: Any,
     operands: Sequence[Any],
     out: Any = None,
     alpha: Any = 1,
@@ -45,7 +45,7 @@ def run_known(
     """Give the result, or None if the call must take the dispatcher."""
     if is_dynamo_reading() or native.call_path is None:
         return None
-    return native.call_path.run(front, operands, out, alpha, beta, ignores_autocast, table)
+    return native.call_path.run(call_key, operands, out, alpha, beta, ignores_autocast, table)
 
 
 @cache

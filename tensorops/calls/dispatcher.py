@@ -17,7 +17,7 @@ from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases
 from .binding import Binding, CallForm, planned_binding, scalar_type_of
 from .cache import bindings, editing
-from .compiled import SHARED, Arguments, Table, run_known
+from .compiled import SHARED, Arguments, Published, Table, run_known
 from .first_calls import FirstCalls
 from .new_extents import take_up
 from .scalars import BorrowedArray, fetched, scaling_of
@@ -43,11 +43,11 @@ class Dispatcher:
         beta: Any = 0,
         stream: Any = None,
         workspace: BorrowedArray | None = None,
-        front: Any = None,
+        call_key: Any = None,
     ) -> Any:
-        """A caller that gives a `front` has already tried the compiled path under it."""
-        has_out, has_tried = out is not None, front is not None
-        call = Arguments(front if has_tried else self, tuple(operands), out, alpha, beta)
+        """A caller that gives a `call_key` has already tried the compiled path under it."""
+        has_out, has_tried = out is not None, call_key is not None
+        call = Arguments(call_key if has_tried else self, tuple(operands), out, alpha, beta)
         is_plain = stream is None and workspace is None
         if is_plain and not has_tried and (result := run_known(*call, self.table)) is not None:
             return result
@@ -131,6 +131,7 @@ class EinsumDispatcher(Dispatcher):
             return None
         if self.check:
             self.check(*(operand.shape for operand in operands))
+        bindings.get(self._first_calls, Published)  # `cache_info` counts these calls too.
         return self._first_calls.run(operands)
 
     def _call_on_new_extents(self, call: Arguments, form: CallForm) -> Any:
@@ -157,8 +158,8 @@ class EinsumDispatcher(Dispatcher):
         fitting = Fitting(self.options, source, inputs, out, form.scaling, form.overlaps, form.aliases)
         has_recipe = takes(self.options, len(inputs)) and not form.overlaps
         recipe = self._book.find(arrays, form.has_out, form.scaling) if has_recipe else None
-        if recipe and (bound := recipe.bind([array.layout for array in arrays])):
-            return TieredBinding(fitting, recipe.scalar_type, recipe, bound)
+        if recipe and (prepared := recipe.bind([array.layout for array in arrays])):
+            return TieredBinding(fitting, recipe.scalar_type, recipe, prepared)
         return TieredBinding(fitting, scalar_type_of(fitting.compiler), None, None)
 
     def compiler(self, arrays: Sequence[ArrayInfo], has_out: bool) -> Compiler:

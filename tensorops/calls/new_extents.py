@@ -6,8 +6,8 @@ from typing import Any
 
 from .. import native
 from ..arrays import ArrayInfo
-from ..builder.recipes.recipe import Bound, Recipe
-from ..builder.recipes.structure import look_of
+from ..builder.recipes.recipe import Prepared, Recipe
+from ..builder.recipes.structure import stride_order_of
 from ..builder.recipes.toolbox import is_compiling
 from ..core.formulas import Worksheet
 from ..program.steps import Task
@@ -34,15 +34,15 @@ class LikeCalls(Published):
         return self.latest.describe() if self.latest else ()
 
 
-def in_formulas(recipe: Recipe, arrays: Sequence[ArrayInfo], sheet: Worksheet) -> Bound | None:
+def in_formulas(recipe: Recipe, arrays: Sequence[ArrayInfo], sheet: Worksheet) -> Prepared | None:
     """The sheet's inputs are each array's extents and then its strides."""
     formulas: Iterator[Any] = iter(sheet.inputs)
     layouts = []
-    for array, look in zip(arrays, recipe.looks):
-        shape, strides = (tuple([next(formulas) for _ in range(look.rank)]) for _ in range(2))
+    for array, stride_order in zip(arrays, recipe.stride_orders):
+        shape, strides = (tuple([next(formulas) for _ in range(stride_order.rank)]) for _ in range(2))
         layouts.append(array.layout._replace(shape=shape, byte_strides=strides))
-        # Run `look_of` on the formulas, so that its comparisons become guards that reject other stride orders.
-        if look_of(array._replace(layout=layouts[-1])) != look:
+        # Run `stride_order_of` on the formulas, so that its comparisons become guards that reject other stride orders.
+        if stride_order_of(array._replace(layout=layouts[-1])) != stride_order:
             return None
     return recipe.bind(layouts)
 
@@ -58,19 +58,19 @@ def take_up(call: Arguments, arrays: Sequence[ArrayInfo], recipe: Recipe) -> boo
     if (numbers := native.call_path.numbers(*call, None)) is None or native.call_path.has_entry(*call, SHARED):
         return False
     sheet = Worksheet(memoryview(numbers).cast("q").tolist())
-    bound = in_formulas(recipe, arrays, sheet)
-    if bound and bound.awaits_kernels:
+    prepared = in_formulas(recipe, arrays, sheet)
+    if prepared and prepared.awaits_kernels:
         return False
-    if bound is None or (entry := _entry(call, arrays[0], recipe, bound, sheet)) is None:
+    if prepared is None or (entry := _entry(call, arrays[0], recipe, prepared, sheet)) is None:
         like.failures += 1
         return False
-    like.entries, like.latest = (*like.entries, entry), bound.executable
+    like.entries, like.latest = (*like.entries, entry), prepared.executable
     like.put_in(SHARED, key)
     return True
 
 
-def _entry(call: Arguments, first: ArrayInfo, recipe: Recipe, bound: Bound, sheet: Worksheet) -> Any:
-    repeats = min(_MOST_REPEATS, math.ceil(_FREQUENT_SECONDS / bound.spare_seconds))
+def _entry(call: Arguments, first: ArrayInfo, recipe: Recipe, prepared: Prepared, sheet: Worksheet) -> Any:
+    repeats = min(_MOST_REPEATS, math.ceil(_FREQUENT_SECONDS / prepared.spare_seconds))
     has_out, scalar_type = call.out is not None, recipe.scalar_type if recipe.scaling else None
     place = first.adapter, first.device
-    return launch_entry(bound.executable, *place, len(call.operands), has_out, scalar_type, sheet, repeats)
+    return launch_entry(prepared.executable, *place, len(call.operands), has_out, scalar_type, sheet, repeats)

@@ -13,7 +13,7 @@ from ..builder import ahead, background
 from ..builder.ahead import Challenger
 from ..builder.fitting import Fitting
 from ..builder.placement import home_of
-from ..builder.recipes.recipe import Bound, Recipe
+from ..builder.recipes.recipe import Prepared, Recipe
 from ..builder.recipes.toolbox import is_compiling
 from ..core.errors import LibraryError, OutOfMemoryError
 from ..runtime.linking import Executable
@@ -57,18 +57,21 @@ class TieredBinding(Binding):
     _trial: Trial | None = None
     _worth, _calls_when_weighed, _last_seen = 0.0, 0, 0.0
 
-    def __init__(self, fitting: Fitting, scalars: str, recipe: Recipe | None, bound: Bound | None) -> None:
-        """With no `bound` recipe, the planner makes what it can for one call."""
+    def __init__(self, fitting: Fitting, scalars: str, recipe: Recipe | None, prepared: Prepared | None) -> None:
+        """With no `prepared` recipe, the planner makes what it can for one call."""
         super().__init__(fitting, scalars)
         self._born = time.monotonic()
-        if bound is None:
+        if prepared is None:
             self.plan(1)
             if self.fetches_scalars:
                 return
             self._seconds = self.runner.executable.program.seconds / 2
         else:
-            self.runner, self._seconds = self.runner_of(bound.executable, fitting.inputs[0].device), bound.spare_seconds
-            self._awaited = recipe if bound.awaits_kernels else None
+            self.runner, self._seconds = (
+                self.runner_of(prepared.executable, fitting.inputs[0].device),
+                prepared.spare_seconds,
+            )
+            self._awaited = recipe if prepared.awaits_kernels else None
         is_on_gpu = self.runner.device != HOST
         if not fitting.options.deterministic and (is_on_gpu or self._seconds > _LEAST_CPU_SECONDS):
             hot = math.ceil(_HOT_SECONDS[is_on_gpu] / max(self._seconds, 1e-6))
@@ -130,10 +133,12 @@ class TieredBinding(Binding):
         """The same recipe on our own kernels, once they are there."""
         if (recipe := self._awaited) is None or is_compiling():
             return None
-        bound = recipe.bind([array.layout for array in self.fitting.arrays], self.runner.executable.program.results[0])
-        if bound is None or not bound.awaits_kernels or not is_compiling():
+        prepared = recipe.bind(
+            [array.layout for array in self.fitting.arrays], self.runner.executable.program.results[0]
+        )
+        if prepared is None or not prepared.awaits_kernels or not is_compiling():
             self._awaited = None
-        return Challenger(bound.executable, self.runner.device) if bound and not bound.awaits_kernels else None
+        return Challenger(prepared.executable, self.runner.device) if prepared and not prepared.awaits_kernels else None
 
     def _take_up(self, challenger: Challenger) -> None:
         self.withdraw()

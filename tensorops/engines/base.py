@@ -18,7 +18,7 @@ class Candidate:
     engine: str
     name: str  # tells it from the engine's other candidates for the same problem
     seconds: float
-    recipe: Any  # plain data for the engine's `compile`; None if `seconds` is a bound that awaits a search
+    config: Any  # plain data for the engine's `compile`; None if `seconds` is a bound that awaits a search
     workspace_bytes: int = 0
     setup_seconds: float = 0.0  # paid once, when compiling
     tuning_only: bool = False
@@ -82,9 +82,9 @@ class Engine:
     name: str
     is_gpu: bool
     # Takes a problem, a target and `search`. It is a pure function. Without `search` it must be quick,
-    # and may give bounds in place of recipes.
+    # and may give bounds in place of configs.
     propose: Callable[[Problem, Target, bool], list[Candidate] | Declined]
-    # Takes a problem, a recipe, the device, which is current, and a limit on the workspace.
+    # Takes a problem, a config, the device, which is current, and a limit on the workspace.
     compile: Callable[[Problem, Any, Any, int | None], Compiled | Declined]
     # Compiling any offer takes at least this long. The engine is not asked about a problem that could not repay this.
     least_setup_seconds: float = 0.0

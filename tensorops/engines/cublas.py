@@ -152,10 +152,10 @@ class GemmLaunch(Launch):
         api.check(status)
 
 
-def compile(problem: Problem, recipe: Gemm, device: Device, workspace_limit: int | None) -> Compiled | Declined:
+def compile(problem: Problem, config: Gemm, device: Device, workspace_limit: int | None) -> Compiled | Declined:
     types = problem.inputs[0].dtype, problem.output.dtype, problem.dtype
-    launch = GemmLaunch(device, recipe, *types, bool(problem.scaling), problem.indirect)
-    return Compiled((launch,), recipe.workspace_bytes)
+    launch = GemmLaunch(device, config, *types, bool(problem.scaling), problem.indirect)
+    return Compiled((launch,), config.workspace_bytes)
 
 
 ENGINE = Engine(

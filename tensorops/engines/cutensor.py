@@ -225,22 +225,22 @@ class CutensorLaunch(Launch):
             raise _failure(ct, error) from None
 
 
-def compile(problem: Problem, recipe: Call, device: Device, workspace_limit: int | None) -> Compiled | Declined:
+def compile(problem: Problem, config: Call, device: Device, workspace_limit: int | None) -> Compiled | Declined:
     if reason := libraries.unmet("cutensor", device.target):
         return Declined(reason, always=True)
     from nvmath.bindings import cutensor as ct
 
     if (moved := as_moved(problem)) is not problem:
-        problem, recipe = moved, recipe._replace(tensors=tuple(_tensor(moved, tensor) for tensor in moved.tensors))
+        problem, config = moved, config._replace(tensors=tuple(_tensor(moved, tensor) for tensor in moved.tensors))
     try:
         with _planning:
-            plan = _Plan(problem, recipe, device, workspace_limit)
+            plan = _Plan(problem, config, device, workspace_limit)
     except ct.cuTENSORError as error:
         failure = _failure(ct, error)
         if failure.status.endswith(_REFUSALS):
             return Declined(f"cuTENSOR answers {failure.status}")
         raise failure from None
-    launch = CutensorLaunch(ct, plan, recipe.function, problem.dtype, bool(problem.scaling), problem.combine == "add")
+    launch = CutensorLaunch(ct, plan, config.function, problem.dtype, bool(problem.scaling), problem.combine == "add")
     return Compiled((launch,), plan.workspace_bytes)
 
 

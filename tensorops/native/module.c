@@ -16,12 +16,12 @@ static bool read_arguments(Call *call, PyObject *const *arguments, Py_ssize_t co
 // What to give for a call that could not be read.
 static PyObject *unless_raised(PyObject *answer) { return PyErr_Occurred() ? NULL : Py_NewRef(answer); }
 
-static PyObject *key_of(Call *call, PyObject *front, bool is_exact) {
+static PyObject *key_of(Call *call, PyObject *call_key, bool is_exact) {
     const Py_ssize_t more = is_exact ? call->number_count * (Py_ssize_t)sizeof(int64_t) + 1 : 0;
     if (is_exact) memcpy(call->look + call->look_bytes, call->numbers, (size_t)more - 1);
     if (is_exact) call->look[call->look_bytes + more - 1] = 'x';  // No look ends so.
     PyObject *signature = PyBytes_FromStringAndSize(call->look, call->look_bytes + more);
-    PyObject *key = signature ? PyTuple_Pack(2, front, signature) : NULL;
+    PyObject *key = signature ? PyTuple_Pack(2, call_key, signature) : NULL;
     Py_XDECREF(signature);
     return key;
 }

@@ -83,14 +83,14 @@ class Doubts:
                     unlike.setdefault(pick.route.candidate.likeness or pick.route.name, pick)
             for turn, pick in enumerate(islice(unlike.values(), _OFFERS_OF_A_KIND)):
                 is_new = pick.route.name != holder.route.name and self._might_win(pick, node)
-                if is_new and (changes := self._with_recipes({node: pick})):
+                if is_new and (changes := self._with_configs({node: pick})):
                     yield Rival(turn, planning.total(pick, self._totals) - self._totals[node], changes)
 
     def _settled(self, rough: Pick) -> list[Pick]:
         picks = (pick for pick in self._planning.settle(rough, False) if not pick.route.candidate.tuning_only)
         return sorted(picks, key=lambda pick: pick.seconds)
 
-    def _with_recipes(self, changes: dict[Node, Pick]) -> dict[Node, Pick] | None:
+    def _with_configs(self, changes: dict[Node, Pick]) -> dict[Node, Pick] | None:
         """A rival may need steps that were fused away, and so were never searched."""
         chosen = self._chosen | changes
         for node in self._planning.used(chosen):

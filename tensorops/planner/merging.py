@@ -69,7 +69,7 @@ def _launch(strands: Sequence[_Strand]) -> Task:
         tasks[0].candidate,
         name=f"{len(tasks)} {merged.NAME}",
         seconds=merged.LAUNCH_SECONDS + max(sum(task.candidate.seconds for task in s.tasks) for s in strands),
-        recipe=merged.Table(_side_by_side(strands)._replace(addresses=len(outside))),
+        config=merged.Table(_side_by_side(strands)._replace(addresses=len(outside))),
     )
     subscripts = "; ".join(task.subscripts for task in tasks)
     return Task(problem, candidate, tuple(map(Reference, outside)), subscripts, writes=len(strands))
@@ -87,7 +87,7 @@ def _strands(tasks: Sequence[Task]) -> dict[int, _Strand]:
     strands: dict[int, _Strand] = {}
     open_ends: dict[Buffer, int] = {}  # the strands that their one reader may take in, by their results
     for position, task in enumerate(tasks):
-        if task.candidate.recipe != merged.NAME:
+        if task.candidate.config != merged.NAME:
             continue
         ends = [end for buffer in task.reads if (end := open_ends.get(buffer)) is not None]
         ends = [end for end in ends if _is_alike(tasks[end], task)]
@@ -108,7 +108,7 @@ def merge(tasks: Sequence[Task]) -> list[Task]:
     launches: list[Task | list[_Strand]] = []
     leaves: list[_Strand] = []
     for position, task in enumerate(tasks):
-        if task.candidate.recipe != merged.NAME:
+        if task.candidate.config != merged.NAME:
             launches.append(task)
         elif strand := strands.get(position):
             if not strand.is_leaf:

@@ -135,13 +135,13 @@ class Planning:
         return self._routes[node]
 
     def settle(self, pick: Pick, everything: bool) -> list[Pick]:
-        """The pick with recipes in place of bounds, once for each offer that a search finds."""
+        """The pick with configs in place of bounds, once for each offer that a search finds."""
         route, router = pick.route, self.router
         main = route.tasks[route.main]
         before, after = (
             tuple(map(router.settled, part)) for part in (route.tasks[: route.main], route.tasks[route.main + 1 :])
         )
-        mains = router.searched(main) if everything or main.candidate.recipe is None else [main]
+        mains = router.searched(main) if everything or main.candidate.config is None else [main]
         return [self._pick(route._replace(tasks=(*before, task, *after)), pick.sources) for task in mains]
 
     def total(self, pick: Pick, totals: dict[Node, float]) -> float:
@@ -178,7 +178,7 @@ class Planning:
         """For each node the pinned pick, else the quickest whose copies and workspace fit `allowance`.
 
         Bounds stand in for searches until they are part of the best whole, so most searches never run.
-        Nodes that fusion leaves out keep their bounds, unless recipes are wanted `everywhere`.
+        Nodes that fusion leaves out keep their bounds, unless configs are wanted `everywhere`.
         Gives up once it is clear that the whole takes longer than `to_beat`.
         """
         names = dict(pins)
@@ -207,7 +207,7 @@ class Planning:
         return decision
 
     def _search_ahead(self, picks: Iterable[Pick]) -> None:
-        tasks = (task for pick in picks for task in pick.route.tasks if task.candidate.recipe is None)
+        tasks = (task for pick in picks for task in pick.route.tasks if task.candidate.config is None)
         searches.search_ahead(((task.candidate.engine, task.problem) for task in tasks), self.router.target)
 
     def _search(self, options: Picks, wanted: Sequence[tuple[Node, Pick]]) -> None:

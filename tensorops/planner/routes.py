@@ -42,8 +42,8 @@ class Route(NamedTuple):
 
     @property
     def has_bounds(self) -> bool:
-        """Whether a search must still turn an estimate into a recipe."""
-        return any(task.candidate.recipe is None for task in self.tasks)
+        """Whether a search must still turn an estimate into a config."""
+        return any(task.candidate.config is None for task in self.tasks)
 
     @property
     def family(self) -> str:
@@ -187,11 +187,11 @@ class Router:
         return self._cheapest(*self._tasks_on([source], target, self._all_engines))
 
     def settled(self, task: Task) -> Task:
-        """The helper task with a recipe, searched for now if its offer was only a bound on the time."""
-        if task.candidate.recipe is not None:
+        """The helper task with a config, searched for now if its offer was only a bound on the time."""
+        if task.candidate.config is not None:
             return task
         others, reasons = self.tasks(task.problem, task.references, task.subscripts, self._all_engines)
-        return self._cheapest([t for t in (*self.searched(task), *others) if t.candidate.recipe is not None], reasons)
+        return self._cheapest([t for t in (*self.searched(task), *others) if t.candidate.config is not None], reasons)
 
     def merged(self, inputs: Sequence[Tensor], output: Tensor) -> list[Route]:
         if len(self.request.inputs) < 3 or self._merge is None:

@@ -57,12 +57,12 @@ def compile_offers(
 ) -> dict[Offer, Compiled | Declined]:
     def compile_one(offer: Offer) -> Compiled | Declined:
         problem, candidate = offer
-        if isinstance(candidate.recipe, OnHost):
-            return candidate.recipe.compile(problem, workspace_limit)
+        if isinstance(candidate.config, OnHost):
+            return candidate.config.compile(problem, workspace_limit)
         if device and candidate.engine in NEEDS and (reason := libraries.unmet(candidate.engine, device.target)):
             return Declined(reason, always=True)
         with device.current() if device else nullcontext(), beside_captures() if device else nullcontext():
-            return ENGINES[candidate.engine].compile(problem, candidate.recipe, device, workspace_limit)
+            return ENGINES[candidate.engine].compile(problem, candidate.config, device, workspace_limit)
 
     distinct = list(dict.fromkeys(offers))
     if sum(candidate.setup_seconds > _WORTH_A_THREAD_SECONDS for _, candidate in distinct) < 2:

@@ -11,6 +11,7 @@ from support.problems import whole_numbers
 
 import tensorops as to
 from tensorops import TensorDescriptor as Tensor
+from tensorops import native
 from tensorops.calls import cache
 
 ENGINES = ["cpu", *(pytest.param(engine, marks=needs_gpu) for engine in ("cutensor", "kernels"))]
@@ -146,7 +147,9 @@ def test_explain_shows_who_runs_each_step(device):
         assert step.subscripts in plan.explain() and f"{step.engine} ({step.method})" in plan.explain()
 
 
-def test_the_cache_is_bounded_and_lets_go():
+def test_the_cache_is_bounded_and_lets_go(monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BINDINGS", 300)
+    monkeypatch.setattr(native, "call_path", None)  # With it, like extents share one entry.
     to.cache_clear()
     a = np.ones((2, 3))
     to.contract("ij->ji", a), to.contract("ij->ji", a + 1)

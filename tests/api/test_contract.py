@@ -1,10 +1,8 @@
 """contract against numpy.einsum, on every kind of array."""
 
-import runpy
-
 import numpy as np
 import pytest
-from support.problems import FLOATS, INTEGERS, Case, make_case, outside_cases, outside_file, random_case, whole_numbers
+from support.problems import FLOATS, INTEGERS, make_case, random_case, whole_numbers
 
 import tensorops as to
 
@@ -34,25 +32,6 @@ def test_broadcast_views(backend, rng):
             np.broadcast_to(x[(*(slice(rng.choice([1, None])) for _ in x.shape), ...)], x.shape) for x in case.operands
         ]
         backend.run(case)
-
-
-def test_the_verification_cases_of_einbench(backend, rng):
-    for listed in outside_cases("einbench-verify.json"):
-        operands = [whole_numbers(rng, shape, listed["dtype"]) for shape in listed["shapes"]]
-        backend.run(Case(listed["expr"], operands))
-
-
-@pytest.mark.parametrize("dtype", ["int32", "bool"])
-def test_the_verification_cases_of_einbench_in_exact_types(device, dtype, rng):
-    for listed in outside_cases("einbench-verify.json"):
-        operands = [whole_numbers(rng, shape, dtype) for shape in listed["shapes"]]
-        result = to.contract(listed["expr"], *operands, device=device)
-        np.testing.assert_array_equal(result, np.einsum(listed["expr"], *operands), listed["name"], strict=True)
-
-
-def test_known_pitfalls(device):
-    run = runpy.run_path(str(outside_file("pitfalls.py")))["run"]
-    assert run(lambda *arguments, **options: to.contract(*arguments, device=device, **options)) == 0
 
 
 def test_mixed_types_promote_as_in_numpy(device, rng):

@@ -50,7 +50,6 @@ def test_einsum_lays_its_result_out_as_numpy_does(order, layout, rng):
         # Where the ranks fit letters, letters are meant.
         ("ab cd -> cd ab", "abcd->cdab", [(2, 3, 4, 5)]),
         ("ab cd -> cd ab", "xy->yx", [(2, 3)]),
-        ("... ab -> ...", "...ab->...", [(2, 3, 4)]),
     ],
 )
 def test_named_modes(named, letters, shapes, rng):

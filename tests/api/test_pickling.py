@@ -13,7 +13,7 @@ import pytest
 from support.problems import ROOT
 
 import tensorops as to
-from tensorops.api.pickling import unpickle_plan
+from tensorops.api.pickling import reduced, unpickle_plan
 from tensorops.arrays import to_host
 from tensorops.builder import saved
 
@@ -70,7 +70,7 @@ def test_an_operations_plan_is_pickled(rng):
 
 def test_constants_from_a_missing_gpu_stay_on_the_host(rng):
     arrays = chain(rng)
-    _, (document, folded) = to.plan(CHAIN, *arrays, constants=(1, 2), device="cpu").__reduce__()
+    _, (document, folded) = reduced(to.plan(CHAIN, *arrays, constants=(1, 2), device="cpu"))
     rest = saved.from_json(folded["plan"], "plan")
     definition = replace(rest.definition, options=rest.definition.options._replace(device="cuda:63"))
     rest = rest._replace(definition=definition, operands_on_host=False)

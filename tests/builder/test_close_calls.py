@@ -43,7 +43,7 @@ def test_rival_tilings_differ_in_their_boxes_or_in_whether_blocks_stay():
     shapes = [(20, 22, 19, 21), (23, 21, 18, 22)]
     planning, _, rivals = rivals_of(described("amji,cbkm->kjicba", shapes, "float32"), H100)
     offers = [rival.changes[planning.steps[0]].route.candidate for rival in rivals]
-    boxes = [(offer.recipe.box, offer.recipe.is_persistent) for offer in offers if offer.name.startswith("tile")]
+    boxes = [(offer.config.box, offer.config.is_persistent) for offer in offers if offer.name.startswith("tile")]
     assert len(set(boxes)) == len(boxes) > 1
 
 

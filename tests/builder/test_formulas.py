@@ -1,4 +1,4 @@
-"""A recipe bound to formulas must give, for any extents that pass its guards, what binding those extents gives."""
+"""A recipe prepared to formulas must give, for any extents that pass its guards, what binding those extents gives."""
 
 import operator
 import struct
@@ -12,8 +12,10 @@ from support.programs import H100
 from tensorops.arrays import DEVICE_ARRAY, ArrayInfo
 from tensorops.builder.options import checked
 from tensorops.builder.recipes.on_gpu import GpuRecipe
-from tensorops.builder.recipes.structure import Structure, look_of
+from tensorops.builder.recipes.recipe import executable_of
+from tensorops.builder.recipes.structure import Structure, stride_order_of
 from tensorops.calls.new_extents import in_formulas
+from tensorops.calls.scripts import launch_entry
 from tensorops.core.formulas import LESS, Formula, Packed, Worksheet
 from tensorops.core.layout import Layout
 from tensorops.core.options import Options
@@ -48,8 +50,8 @@ def plain(value, registers):
     return registers[value.register] if isinstance(value, Formula) else value
 
 
-def launches(bound, registers=None):
-    executable = bound.executable
+def launches(prepared, registers=None):
+    executable = prepared.executable
     return plain([executable.records, executable.workspace_bytes, executable.program.results], registers)
 
 
@@ -76,10 +78,10 @@ def test_formulas_follow_the_extents(dtype, rng):
         arrays, options = arrays_of(extents), checked(Options(), len(terms))
         structure = Structure(subscripts, options, [array.layout for array in arrays], False)
         recipe = GpuRecipe(
-            structure, list(map(look_of, arrays)), options, Scaling.NONE, rng.choice(["C", "any"]), TOOLBOX
+            structure, list(map(stride_order_of, arrays)), options, Scaling.NONE, rng.choice(["C", "any"]), TOOLBOX
         )
         sheet = Worksheet(numbers_of(arrays))
-        if (bound := in_formulas(recipe, arrays, sheet)) is None:
+        if (prepared := in_formulas(recipe, arrays, sheet)) is None:
             continue
         for _ in range(8):
             others = arrays_of(
@@ -88,13 +90,13 @@ def test_formulas_follow_the_extents(dtype, rng):
             tried += 1
             if registers := registers_for(sheet, numbers_of(others)):
                 passed += 1
-                assert launches(bound, registers) == launches(recipe.bind([array.layout for array in others])), (
+                assert launches(prepared, registers) == launches(recipe.bind([array.layout for array in others])), (
                     subscripts
                 )
     assert passed > tried / 3
 
 
 def test_formulas_that_do_not_fit_words_leave_the_call_to_a_binding():
-    arrays = [ArrayInfo(DEVICE_ARRAY, Layout.dense((5, 6), "float32"), 0)]
-    recipe = SimpleNamespace(looks=list(map(look_of, arrays)), bind=lambda layouts: layouts[0].shape[0] < 2**63)
-    assert in_formulas(recipe, arrays, Worksheet(numbers_of(arrays))) is None
+    sheet, executable = Worksheet([5]), executable_of([], Layout.dense((), "float32"), 0, list)
+    assert sheet.inputs[0] < 2**63
+    assert launch_entry(executable, DEVICE_ARRAY, 0, 1, sheet=sheet) is None

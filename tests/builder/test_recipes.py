@@ -14,7 +14,7 @@ from tensorops.builder.options import checked
 from tensorops.builder.recipes import stand_ins
 from tensorops.builder.recipes.gpu_steps import Loops, Multiplication
 from tensorops.builder.recipes.on_gpu import GpuRecipe
-from tensorops.builder.recipes.structure import Structure, look_of
+from tensorops.builder.recipes.structure import Structure, stride_order_of
 from tensorops.builder.recipes.toolbox import Toolbox
 from tensorops.calls.scalars import scaling_of
 from tensorops.core.options import Options
@@ -76,12 +76,12 @@ def layouts_of(case):
 def recipe_for(case, toolbox, order="C"):
     has_out, options = case.out is not None, checked(Options(conj=case.options.get("conj", ())), len(case.operands))
     scaling = scaling_of(case.options.get("alpha", 1), case.options.get("beta", 0), has_out)[0]
-    looks = [look_of(read_one(x)[2]) for x in (*case.operands, case.out) if x is not None]
-    if has_out and not looks[-1].is_orderly:
+    stride_orders = [stride_order_of(read_one(x)[2]) for x in (*case.operands, case.out) if x is not None]
+    if has_out and not stride_orders[-1].is_orderly:
         case.out = case.out.copy()
         return recipe_for(case, toolbox, order)
     return GpuRecipe(
-        Structure(case.subscripts, options, layouts_of(case), has_out), looks, options, scaling, order, toolbox
+        Structure(case.subscripts, options, layouts_of(case), has_out), stride_orders, options, scaling, order, toolbox
     )
 
 
@@ -180,7 +180,7 @@ def test_pytorch_stands_in_for_every_kernel(dtype, rng):
         case = random_case(rng, dtype, negative=False)
         recipe = recipe_for(case, toolbox)
         if recipe.scaling == Scaling.NONE:
-            bound = recipe.bind(layouts_of(case))
-            run_executable(bound.executable, case, False)
-            count += bound.awaits_kernels
+            prepared = recipe.bind(layouts_of(case))
+            run_executable(prepared.executable, case, False)
+            count += prepared.awaits_kernels
     assert count > 40

@@ -13,7 +13,7 @@ import tensorops as to
 from tensorops import native, store
 from tensorops.arrays import to_host
 from tensorops.builder import ahead, background, compiler, fitting
-from tensorops.calls import cache, dispatcher, trial
+from tensorops.calls import cache, trial
 
 KINDS = ["numpy-cpu", "torch-cpu", *(pytest.param(f"{kind}-cuda", marks=needs_gpu) for kind in ("torch", "cupy"))]
 
@@ -31,7 +31,6 @@ def hurried(monkeypatch, tmp_path):
     settle()
     to.cache_clear()
     hurry(monkeypatch.setattr)
-    monkeypatch.setattr(dispatcher, "MOST_ELEMENTS", -1)
     monkeypatch.setattr(store, "directory", lambda: tmp_path)
     yield
     to.cache_clear()
@@ -140,6 +139,7 @@ def test_a_known_call_follows_the_environment(call_path, monkeypatch):
 
 def test_a_sweep_longer_than_the_cache_keeps_most_of_its_hits(monkeypatch):
     monkeypatch.setattr(cache, "_MOST_BINDINGS", 100)
+    monkeypatch.setattr(native, "call_path", None)  # With it, like extents share one entry.
     to.cache_clear()
     for length in list(range(2, 122)) * 10:
         to.contract("i->", np.ones(length), alpha=2)

@@ -48,7 +48,7 @@ def test_offered_kernels_compile(architecture):
         pytest.skip(reason)
     tasks = [task for program in filter(None, offered(target, np.random.default_rng(0))) for task in program.tasks]
     specs = [
-        spec for t in tasks if t.candidate.engine == "kernels" for spec in kernels.specs(t.problem, t.candidate.recipe)
+        spec for t in tasks if t.candidate.engine == "kernels" for spec in kernels.specs(t.problem, t.candidate.config)
     ]
     specs.append(grouped.group([(Layout.dense((5, 5), "bfloat16"),) * 3], "float32", Scaling.DEVICE).spec)
     across, along = Access((90, 1), "bfloat16"), Access((1, 70), "bfloat16")

@@ -56,7 +56,7 @@ def test_every_family_compiles(architecture, rng):
     ]
     for case, wanted, precision in jobs:
         task = plan_case(case, rng, wanted, target, precision=precision, engine="kernels").tasks[-1]
-        for launch in kernels.specs(task.problem, task.candidate.recipe):
+        for launch in kernels.specs(task.problem, task.candidate.config):
             assert nvrtc.compile_cubin(launch.source, architecture).startswith(b"\x7fELF")
 
 
@@ -65,7 +65,7 @@ def test_the_passes_around_a_shifted_product_compile(rng):
     case = make_case(rng, "ik,kj->ij", dict.fromkeys("ijk", 40), "float32")
     tasks = plan_case(replace(case, options={"semiring": "log-sum-exp"}), rng, "shifted").tasks
     for task in tasks[1], tasks[-1]:
-        (launch,) = kernels.specs(task.problem, task.candidate.recipe)
+        (launch,) = kernels.specs(task.problem, task.candidate.config)
         assert launch.name == "shifted" and nvrtc.compile_cubin(launch.source, 80).startswith(b"\x7fELF")
 
 
@@ -75,7 +75,7 @@ def test_the_passes_of_strip_exponent_compile(rng):
         request = request_for(make_case(rng, "ik,kj->ij", dict.fromkeys("ijk", 80), dtype))
         tasks = plan_program(replace(request, exponent=Goal.DECIMAL, calls=1), H100, Options(), [((0, 1),)], {}).tasks
         for task, name in (tasks[0], "balance"), (tasks[-1], "rescale"):
-            launch = kernels.specs(task.problem, task.candidate.recipe)[0]
+            launch = kernels.specs(task.problem, task.candidate.config)[0]
             assert launch.name == name and nvrtc.compile_cubin(launch.source, 80).startswith(b"\x7fELF")
 
 
@@ -89,7 +89,7 @@ def test_saturating_and_guarded_kernels_compile(rng):
     ]:
         case = replace(make_case(rng, subscripts, dict.fromkeys("ijk", 40), dtype), options=options)
         for task in plan_case(case, rng, calls=1).tasks:
-            for launch in kernels.specs(task.problem, task.candidate.recipe):
+            for launch in kernels.specs(task.problem, task.candidate.config):
                 assert nvrtc.compile_cubin(launch.source, 80).startswith(b"\x7fELF")
 
 
@@ -100,7 +100,7 @@ def test_batches_and_device_scalars_compile(architecture, rng):
     launches = [grouped.group([(matrix,) * 3], "complex64", Scaling.DEVICE).spec]
     for wanted in ("general", "tile"):
         task = plan_case(draw(rng, FAMILIES["outer"], "float32"), rng, wanted).tasks[-1]
-        launches += kernels.specs(replace(task.problem, indirect=True, scaling=Scaling.DEVICE), task.candidate.recipe)
+        launches += kernels.specs(replace(task.problem, indirect=True, scaling=Scaling.DEVICE), task.candidate.config)
     for launch in launches:
         assert nvrtc.compile_cubin(launch.source, architecture).startswith(b"\x7fELF")
 

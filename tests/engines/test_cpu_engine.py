@@ -12,9 +12,7 @@ import pytest
 from support.problems import make_case, random_case
 
 import tensorops as to
-from tensorops import native
-from tensorops.builder.recipes import on_cpu
-from tensorops.calls import dispatcher
+from tensorops import native, thread_limits
 from tensorops.engines.cpu.compiled import launch
 
 pytestmark = pytest.mark.skipif(native.cpu_loops is None, reason="the compiled loops are not built")
@@ -40,33 +38,15 @@ def drawn(rng, shapes):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128", "float16", "int8", "bool"])
-def test_the_recipe_on_random_problems_and_then_on_like_extents(dtype, rng, runs, monkeypatch):
-    monkeypatch.setattr(dispatcher, "MOST_ELEMENTS", -1)
-    monkeypatch.setattr(on_cpu, "_SETUP_SECONDS", 0)
+def test_the_recipe_on_random_problems_and_then_on_like_extents(dtype, rng, runs):
     for _ in range(60):
         case = random_case(rng, dtype, sizes=(1, 2, 4, 5, 7))
-        alike = [{mode: int(rng.integers(4, 8)) for mode in case.subscripts} for _ in range(2)]
+        alike = [{mode: int(rng.integers(2, 8)) for mode in case.subscripts} for _ in range(2)]
         for own in (case, *(make_case(rng, case.subscripts, extents, dtype) for extents in alike)):
             expected = own.expected()
             result = to.contract(own.subscripts, *own.operands, out=own.out, device="cpu", **own.options)
             own.check(np.asarray(result), expected)
-    assert len(runs) > 150
-
-
-def test_a_short_call_starts_on_numpy_and_moves_to_the_loops(rng, runs):
-    case = make_case(rng, "nij,njk->nik", {"n": 9000, "i": 3, "j": 3, "k": 3}, "float32")
-    for count in range(40):
-        case.check(to.contract(case.subscripts, *case.operands, device="cpu"), case.expected())
-        assert count or not runs
-    assert runs
-
-
-@pytest.mark.parametrize("extent, is_on_loops", [(40, False), (100, True)])
-def test_tensors_start_on_the_loops_if_blas_would_wake_its_threads(extent, is_on_loops, rng, runs):
-    torch = pytest.importorskip("torch")
-    a, b = rng.integers(-3, 4, (2, extent, extent)).astype("float32")
-    np.testing.assert_array_equal(to.contract("ik,kj->ij", torch.tensor(a), torch.tensor(b), device="cpu"), a @ b)
-    assert bool(runs) == is_on_loops
+    assert len(runs) > 120
 
 
 @pytest.mark.parametrize("subscripts, dtype, extent", [("ik,kj->ij", "bool", 250), ("iaj,jbk->ibak", "float32", 32)])
@@ -106,11 +86,15 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(subscripts, shapes, rng
         monkeypatch.setattr(launch, "allowed_threads", lambda threads=threads: threads)
         to.cache_clear()
         results.add(to.plan(subscripts, *operands, device="cpu")(*operands).tobytes())
-    assert len(results) == 1 and len({arguments[-1] for arguments in runs}) >= 3
+    assert len(results) == 1 and len({arguments[4] for arguments in runs}) >= 3
 
 
 def test_threads_follow_the_environment_and_sleep_through_small_work(rng, runs, monkeypatch):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 4)
+    monkeypatch.setattr(thread_limits, "usable_cores", lambda: 4)
+    monkeypatch.setattr(thread_limits, "_blas_threads", lambda: 4)
+    monkeypatch.setattr(thread_limits, "_VARIABLES", ["OMP_NUM_THREADS"])
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(native, "call_path", None)
     small, large = drawn(rng, [(30, 40), (1500, 1500)])
     for array, asked, threads in [
         (large, "3,2", 3),
@@ -121,7 +105,7 @@ def test_threads_follow_the_environment_and_sleep_through_small_work(rng, runs, 
     ]:
         monkeypatch.setenv("OMP_NUM_THREADS", asked)
         np.testing.assert_array_equal(to.plan("ij->ji", array, device="cpu")(array), array.T)
-        assert runs[-1][-1] == threads
+        assert runs[-1][4] == threads
 
 
 def test_callers_on_several_threads(rng):

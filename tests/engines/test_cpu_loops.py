@@ -84,32 +84,32 @@ def is_same(got, want):
     return ((got == want) | ((got != got) & (want != want))).all()
 
 
-def check(rng, problem, recipe, operands, out, backing, want, alpha=1, beta=0):
+def check(rng, problem, config, operands, out, backing, want, alpha=1, beta=0):
     before, values = backing.copy(), out.copy()
-    code = compiled.compile(problem, recipe)
+    code = compiled.compile(problem, config)
     workspace = guarded(rng, code.workspace_bytes)
     for own in code.launches:
         own.start([array.ctypes.data for array in (*operands, out)], workspace.ctypes.data, 0, alpha, beta)
     got = out.copy()
     out[...] = values
-    assert (backing == before).all(), (problem, recipe)
-    assert got.tobytes() == want.tobytes() or (not problem.is_plain_copy and is_same(got, want)), (problem, recipe)
+    assert (backing == before).all(), (problem, config)
+    assert got.tobytes() == want.tobytes() or (not problem.is_plain_copy and is_same(got, want)), (problem, config)
 
 
 def with_any_box(rng, problem, offer):
     """The loops must be right for every box, and small ones reach the edges sooner."""
-    first = offer.recipe.first
+    first = offer.config.first
     box = tuple(int(rng.integers(max(1, extent // 4), extent + 1)) for extent in problem.extents)
     rounds = math.prod(-(-problem.extents[mode] // box[mode]) for mode in problem.summed)
     has_panels = first.loop == TILES and rng.random() < 0.5
     way = first._replace(box=box, has_panels=has_panels, parts=int(rng.integers(1, min(rounds, 5) + 1)))
-    return compiled.offer_of(problem, way).recipe
+    return compiled.offer_of(problem, way).config
 
 
-def every_recipe(rng, problem, vector_bytes):
+def every_config(rng, problem, vector_bytes):
     offers = compiled.propose(problem, replace(CPU, vector_bytes=vector_bytes), True)
     assert len({offer.name for offer in offers}) == len(offers)
-    return [recipe for offer in offers for recipe in (offer.recipe, with_any_box(rng, problem, offer))]
+    return [config for offer in offers for config in (offer.config, with_any_box(rng, problem, offer))]
 
 
 def reference(semiring, operands, terms, output, extents, dtype):
@@ -147,9 +147,9 @@ def run_products(rng, vector_bytes, dtype, semiring, count):
             if scaling:
                 want = want * want.dtype.type(alpha) + out.astype(want.dtype) * want.dtype.type(beta)
             want = np.asarray(want).astype(out.dtype)
-        for recipe in every_recipe(rng, problem, vector_bytes):
-            check(rng, problem, recipe, operands, out, backing, want, alpha, beta)
-            seen[recipe.first.name] += 1
+        for config in every_config(rng, problem, vector_bytes):
+            check(rng, problem, config, operands, out, backing, want, alpha, beta)
+            seen[config.first.name] += 1
     return seen
 
 
@@ -157,8 +157,8 @@ def test_an_elementwise_step_may_write_over_its_first_input(vector_bytes, rng):
     a, b = (whole_numbers(rng, [700], "float64") for _ in range(2))
     own = access(a, [0], 1)
     problem = normalised([700], [own, own], own, "float64")
-    for recipe in every_recipe(rng, problem, vector_bytes):
-        check(rng, problem, recipe, [a, b], a, a, a * b)
+    for config in every_config(rng, problem, vector_bytes):
+        check(rng, problem, config, [a, b], a, a, a * b)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
@@ -175,8 +175,8 @@ def test_a_tall_matrix_times_a_vector(dtype, vector_bytes, rng):
         out = (backing := guarded(rng, a[0].nbytes)).view(dtype).reshape(2, height)
         inputs = access(a, [0, 1, 2], 3, conj=dtypes.is_complex(dtype)), access(x, [0], 3)
         problem = normalised(a.shape, inputs, access(out, [1, 2], 3), dtype)
-        for recipe in every_recipe(rng, problem, vector_bytes):
-            check(rng, problem, recipe, [a, x], out, backing, np.einsum("kij,k->ij", a.conj(), x))
+        for config in every_config(rng, problem, vector_bytes):
+            check(rng, problem, config, [a, x], out, backing, np.einsum("kij,k->ij", a.conj(), x))
 
 
 def test_narrow_floats_integers_and_booleans(vector_bytes, rng):
@@ -201,8 +201,8 @@ def test_permutations_move_bits(dtype, vector_bytes, rng):
         want = np.broadcast_to(source.reshape([n if m in term else 1 for m, n in enumerate(extents)]), extents)
         tensors = access(source, term, len(extents)), access(out, output, len(extents))
         problem = normalised(extents, tensors[:1], tensors[1], dtypes.arithmetic(out.dtype.name))
-        for recipe in every_recipe(rng, problem, vector_bytes):
-            check(rng, problem, recipe, [source], out, backing, want)
+        for config in every_config(rng, problem, vector_bytes):
+            check(rng, problem, config, [source], out, backing, want)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
@@ -213,8 +213,8 @@ def test_a_few_rows_are_woven_and_split(dtype, vector_bytes, rng):
         source[:] = rng.integers(256, size=len(source))
         source, out = (x.view(dtype).reshape([extents[m] for m in t]) for x, t in [(source, term), (backing, output)])
         problem = normalised(extents, [access(source, term, 3)], access(out, output, 3), dtypes.arithmetic(dtype))
-        for recipe in every_recipe(rng, problem, vector_bytes):
-            check(rng, problem, recipe, [source], out, backing, source.swapaxes(1, 2))
+        for config in every_config(rng, problem, vector_bytes):
+            check(rng, problem, config, [source], out, backing, source.swapaxes(1, 2))
 
 
 def test_steps_within_blocks(vector_bytes, rng, monkeypatch):
@@ -238,9 +238,9 @@ def test_steps_within_blocks(vector_bytes, rng, monkeypatch):
         with np.errstate(over="ignore"):
             want = np.asarray(3 * want + 2 * out if scaling else want).astype(dtype)
         offers = compiled.propose(problem, target, True)
-        for recipe in () if isinstance(offers, Declined) else [offer.recipe for offer in offers]:
-            check(rng, problem, recipe, operands, out, backing, want, 3, 2)
-            fusion = recipe.first
+        for config in () if isinstance(offers, Declined) else [offer.config for offer in offers]:
+            check(rng, problem, config, operands, out, backing, want, 3, 2)
+            fusion = config.first
             ran[fusion.layout, fusion.size == fusion.last_size] += 1
             ran["buffers its part", fusion.ways[-1].staged[-1]] += fusion.blocks_per_job > 1
     assert len(+ran) == 2 * len(LAYOUTS) + 2
@@ -256,7 +256,7 @@ def test_every_16_bit_float_is_widened_and_rounded_as_numpy_does(vector_bytes, r
             for source, want in (every, wide), (near, near.astype(every.dtype)):
                 out, backing = placed(rng, np.zeros_like(want))
                 problem = normalised([len(out)], [access(source, [0], 1)], access(out, [0], 1), "float32")
-                check(rng, problem, every_recipe(rng, problem, vector_bytes)[0], [source], out, backing, want)
+                check(rng, problem, every_config(rng, problem, vector_bytes)[0], [source], out, backing, want)
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
@@ -266,5 +266,5 @@ def test_a_complex_sum_keeps_an_infinite_part_to_itself(dtype, vector_bytes, rng
     for kept in (0, 1):
         source, (out, backing) = placed(rng, values)[0], placed(rng, np.zeros(values.shape[kept], dtype))
         problem = normalised(values.shape, [access(source, [0, 1], 2)], access(out, [kept], 2), dtype)
-        for recipe in every_recipe(rng, problem, vector_bytes):
-            check(rng, problem, recipe, [source], out, backing, values.sum(1 - kept))
+        for config in every_config(rng, problem, vector_bytes):
+            check(rng, problem, config, [source], out, backing, values.sum(1 - kept))

@@ -75,7 +75,7 @@ def test_one_thread_of_the_general_kernel_keeps_the_digits_of_a_long_sum(on_gpu)
     if on_gpu:
         given, result = to.to_device(x), to.to_device(np.zeros(2, "float32"))
         with get_device(0).current():
-            (launch,) = kernels.compile(task.problem, task.candidate.recipe, get_device(0), None).launches
+            (launch,) = kernels.compile(task.problem, task.candidate.config, get_device(0), None).launches
             launch.start([given._memory.pointer, result._memory.pointer], 0, 0, 1, 0)
         got = result.to_numpy()
     else:

@@ -28,7 +28,7 @@ def test_the_general_kernel_splits_long_sums(family, rng, on_gpu):
         case = draw(rng, FAMILIES[family], dtype)
         program = plan_case(case, rng, "general", target=H100, calls=1)
         run_program(program, case, on_gpu)
-        splits.append(program.tasks[-1].candidate.recipe.splits * program.tasks[-1].candidate.recipe.lanes)
+        splits.append(program.tasks[-1].candidate.config.splits * program.tasks[-1].candidate.config.lanes)
     assert max(splits) > 1
 
 

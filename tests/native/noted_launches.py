@@ -155,14 +155,14 @@ for count in (4, 64, 65, 129, 1000):
     arrays, many = [Array(1024 * n) for n in range(1, count + 1)], Script(count + 1)
     many.add([count, 64, 0, 3, 1, 20, 1])
     many.add_record(IN_PYTHON, noting, (), ())
-    table = {call_path.key("front", tuple(arrays), None, 1, 0, False, True): (entry_of(many),)}
-    assert call_path.run("front", tuple(arrays[::-1]), None, 1, 0, False, table)
+    table = {call_path.key("call_key", tuple(arrays), None, 1, 0, False, True): (entry_of(many),)}
+    assert call_path.run("call_key", tuple(arrays[::-1]), None, 1, 0, False, table)
     assert notes[-1] == ([*range(1024 * count, 0, -1024), 2000, 3000], 4, 1, 0)
     # The last operand differs in an extent, in its alignment, or by repeating another.
     for last in Array(1024 * count, (21, 3)), Array(1024 * count + 4), arrays[0], arrays[-2]:
-        assert call_path.run("front", (*arrays[:-1], last), None, 1, 0, False, table) is None
+        assert call_path.run("call_key", (*arrays[:-1], last), None, 1, 0, False, table) is None
 assert (
-    call_path.key("front", (Array(1024, (2,) * 15),) * 1000, None, 1, 0, False, True) is None
+    call_path.key("call_key", (Array(1024, (2,) * 15),) * 1000, None, 1, 0, False, True) is None
 )  # Their numbers do not fit.
 
 # A script that is cut short, or has a word out of range, is refused before anything reads past it.

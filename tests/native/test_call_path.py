@@ -39,7 +39,7 @@ def test_known_calls_never_reach_the_dispatcher(spy):
         to.transpose: np.transpose,
     }
     for call in calls:
-        call(a)
+        call(a), call(np.ones((4, 3)))
     slow, before, taller = spy(dispatcher.Dispatcher, "call"), to.cache_info().hits, np.arange(15.0).reshape(5, 3)
     assert all(np.array_equal(call(taller), expected(taller)) for call, expected in calls.items())
     assert not slow and to.cache_info().hits == before + len(calls)
@@ -54,10 +54,10 @@ def test_einsum_keeps_its_rule_for_the_order():
 def test_what_has_no_signature_takes_the_dispatcher():
     arrays = [np.ones((1,) * 40)] * 70
     assert to.contract(",".join(["..."] * 70) + "->...", *arrays).shape == (1,) * 40
-    for operands in ([np.ones(2)], (np.ones(2, "M8[s]"),), (None,), tuple(arrays) * 300, (np.ones(2**16 + 1),)):
-        assert native.call_path.key("front", operands, None, False, False) is None
+    for operands in ([np.ones(2)], (np.ones(2, "M8[s]"),), (None,), tuple(arrays) * 300, (np.ones(0),)):
+        assert native.call_path.key("call_key", operands, None, 1, 0, False, False) is None
     with pytest.raises(TypeError, match="unhashable"):
-        native.call_path.run([], (), None, False, {})
+        native.call_path.run([], (), None, 1, 0, False, {})
 
 
 @pytest.mark.parametrize("kind", ["numpy-cpu", *ON_GPU])

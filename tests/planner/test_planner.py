@@ -38,7 +38,7 @@ def test_odd_16_bit_matrices_are_padded_for_the_matrix_units():
     program = program_for(
         "ik,kj->ij", {"i": 4001, "j": 3003, "k": 2501}, "float16", target=replace(H100, architecture=80)
     )
-    (product,) = (task.candidate.recipe.product for task in program.tasks if task.candidate.engine == "cublas")
+    (product,) = (task.candidate.config.product for task in program.tasks if task.candidate.engine == "cublas")
     assert math.gcd(8, product.m, product.n, product.a.leading, product.b.leading, product.c_leading) == 8
 
 
@@ -55,7 +55,7 @@ def test_two_large_products_share_a_kernel():
 
 def test_a_product_of_a_few_microseconds_fills_the_gpu_in_one_launch():
     (task,) = program_for("ik,kj->ij", {"i": 320, "j": 384, "k": 288}, "float64", engine="kernels").tasks
-    assert task.candidate.workspace_bytes == 0 and task.candidate.recipe.blocks > 0.75 * H100.processors
+    assert task.candidate.workspace_bytes == 0 and task.candidate.config.blocks > 0.75 * H100.processors
 
 
 def test_a_problem_met_once_compiles_nothing_of_its_own():

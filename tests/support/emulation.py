@@ -1,12 +1,15 @@
-"""Each GPU engine's recipe, carried out on host memory: kernels through a C++ compiler, libraries through NumPy."""
+"""Each GPU engine's config, carried out on host memory: kernels through a C++ compiler, libraries through NumPy."""
 
 import ctypes
+import re
+import shutil
 import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tensorops.arrays.adapter import host_viewer
 from tensorops.core import dtypes
@@ -16,6 +19,7 @@ from tensorops.engines.base import Compiled, Launch
 from tensorops.engines.kernels.common.launch import KernelLaunch
 from tensorops.engines.kernels.common.printing import header
 
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++ to run kernels on the host")
 UFUNCS = {"add": np.add, "mul": np.multiply}
 ENTRY = """
 static Arguments given;
@@ -27,17 +31,28 @@ extern "C" unsigned launch(const char* bytes, unsigned size,
 """
 
 
+FLAGS = ["-std=c++17", "-w", "-fPIC", "-fsanitize=alignment", "-fno-gnu-unique", "-fno-strict-aliasing", "-pipe"]
+
+
+@cache
+def system_headers():
+    """A folder with them precompiled. Reading math.h takes longer than compiling most kernels."""
+    folder = tempfile.TemporaryDirectory()
+    includes = re.findall(r"#include .*\n", Path(__file__).with_name("host_hardware.h").read_text())
+    Path(folder.name, "system.h").write_text("".join(includes))
+    subprocess.run(["g++", *FLAGS, "-x", "c++-header", "system.h"], cwd=folder.name, check=True)
+    return folder
+
+
 @cache
 def host_kernel(source, name):
     text = source + ENTRY.replace("KERNEL", name)
     for real, stand_in in (("common/hardware", "host_hardware.h"), ("warpgroup/hopper", "host_hopper.h")):
         text = text.replace(header(real), Path(__file__).with_name(stand_in).read_text())
-    flags = ["-std=c++17", "-w", "-fPIC", "-fsanitize=alignment", "-fno-gnu-unique", "-fno-strict-aliasing"]
+    compile = ["g++", *FLAGS, "-include", f"{system_headers().name}/system.h", "-c", "-x", "c++", "-", "-o", "k.o"]
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(
-            ["g++", *flags, "-c", "-x", "c++", "-", "-o", "k.o"], input=text.encode(), cwd=folder, check=True
-        )
-        subprocess.run(["g++", "-shared", "-Wl,-Bsymbolic", "k.o", "-o", "k.so"], cwd=folder, check=True)
+        subprocess.run(compile, input=text.encode(), cwd=folder, check=True)
+        subprocess.run(["gcc", "-shared", "-Wl,-Bsymbolic", "k.o", "-lm", "-o", "k.so"], cwd=folder, check=True)
         return ctypes.CDLL(f"{folder}/k.so").launch
 
 
@@ -66,13 +81,13 @@ def on_host(spec, scalar_type):
     return KernelLaunch(HostKernel(spec), spec.blocks, spec.threads, spec.tensors, spec.shape, scalar_type)
 
 
-def run_cublas(problem, recipe, pointers, workspace, alpha, beta):
+def run_cublas(problem, config, pointers, workspace, alpha, beta):
     """As cuBLAS's manual defines a strided-batched product of column-major matrices."""
-    m, n, k, a, b, ldc, _ = recipe.product
+    m, n, k, a, b, ldc, _ = config.product
 
     def matrices(position, rows, columns, leading, batch_stride):
         assert leading >= rows and batch_stride >= 0
-        shape = recipe.batch_count, rows, columns
+        shape = config.batch_count, rows, columns
         return view(pointers[position], shape, (batch_stride, 1, leading), problem.tensors[position].dtype)
 
     def operand(factor, rows, columns, batch_stride):
@@ -82,28 +97,28 @@ def run_cublas(problem, recipe, pointers, workspace, alpha, beta):
         return (stored.conj() if factor.operation == "C" else stored).swapaxes(1, 2)
 
     assert workspace % 256 == 0
-    value = operand(a, m, k, recipe.batch_strides[0]) @ operand(b, k, n, recipe.batch_strides[1])
-    store(matrices(2, m, n, ldc, recipe.batch_strides[2]), value, problem, alpha, beta)
+    value = operand(a, m, k, config.batch_strides[0]) @ operand(b, k, n, config.batch_strides[1])
+    store(matrices(2, m, n, ldc, config.batch_strides[2]), value, problem, alpha, beta)
 
 
-def run_cutensor(problem, recipe, pointers, workspace, alpha, beta):
+def run_cutensor(problem, config, pointers, workspace, alpha, beta):
     """As cuTENSOR's header defines each operation, with the limits that it states."""
-    *inputs, output = recipe.tensors
-    for tensor, pointer in zip(recipe.tensors, pointers):
+    *inputs, output = config.tensors
+    for tensor, pointer in zip(config.tensors, pointers):
         assert min((*tensor.extents, *tensor.strides), default=1) > 0 and len(set(tensor.modes)) == len(tensor.modes)
         assert pointer % tensor.alignment == 0 and tensor.alignment % dtypes.ITEMSIZE[tensor.dtype] == 0
-    *arrays, out = (view(p, t.extents, t.strides, t.dtype) for t, p in zip(recipe.tensors, pointers))
+    *arrays, out = (view(p, t.extents, t.strides, t.dtype) for t, p in zip(config.tensors, pointers))
     arrays = [(x.conj() if t.conj else x).astype(problem.dtype) for x, t in zip(arrays, inputs)]
     sums = {mode for tensor in inputs for mode in tensor.modes} - set(output.modes)
-    if recipe.function == "contraction":
+    if config.function == "contraction":
         value = np.einsum(arrays[0], inputs[0].modes, arrays[1], inputs[1].modes, output.modes)
-    elif recipe.function == "reduction":
+    elif config.function == "reduction":
         assert pointers[0] % 16 == 0
         value = UFUNCS[problem.reduce].reduce(
             np.einsum(arrays[0], inputs[0].modes, [*output.modes, *sums]), tuple(range(-len(sums), 0))
         )
     else:
-        assert not sums and (recipe.function != "permutation" or problem.scaling < 2)
+        assert not sums and (config.function != "permutation" or problem.scaling < 2)
         ones = np.ones(output.extents, problem.dtype)
         spread = [np.einsum(x, t.modes, ones, output.modes, output.modes) for x, t in zip(arrays, inputs)]
         value = UFUNCS[problem.combine](*spread) if len(spread) == 2 else spread[0]
@@ -116,12 +131,12 @@ class OnHost(Launch):
 
     @np.errstate(all="ignore")
     def start(self, addresses, workspace, stream, alpha, beta):
-        self.run(self.task.problem, self.task.candidate.recipe, addresses, workspace, alpha, beta)
+        self.run(self.task.problem, self.task.candidate.config, addresses, workspace, alpha, beta)
 
 
 def emulate(task):
     problem, candidate = task.problem, task.candidate
     if candidate.engine != "kernels":
         return Compiled((OnHost(task),), candidate.workspace_bytes)
-    launches = (on_host(spec, problem.scaling and problem.dtype) for spec in kernels.specs(problem, candidate.recipe))
+    launches = (on_host(spec, problem.scaling and problem.dtype) for spec in kernels.specs(problem, candidate.config))
     return Compiled(tuple(launches), candidate.workspace_bytes)

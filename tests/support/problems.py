@@ -1,6 +1,5 @@
 """Seeded random problems, on small whole numbers so that every sum is exact."""
 
-import json
 import math
 import string
 from dataclasses import dataclass, field
@@ -8,25 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import opt_einsum
-import pytest
 
 from tensorops.core.dtypes import to_numpy
 
 FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 ROOT = Path(__file__).parents[2]
-
-
-def outside_file(name):
-    """A file of benchmark cases: our own, or else an outside suite that lies beside the project."""
-    for folder in (ROOT / "benchmarks", ROOT.parent / "shared", ROOT / ".shared"):
-        if (folder / "cases" / name).exists():
-            return folder / "cases" / name
-    pytest.skip(f"../shared/cases/{name} is not here")
-
-
-def outside_cases(name):
-    return json.loads(outside_file(name).read_text())
 
 
 def whole_numbers(rng, shape, dtype):

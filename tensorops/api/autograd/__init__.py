@@ -152,7 +152,7 @@ def contract(
     axes: tuple[int, ...],
     alpha: Any,
     *operands: Any,
-    front: Any = None,
+    call_key: Any = None,
     is_replayed: bool = False,
 ) -> Any:
     """`planned` is empty, or else describes a plan's operands and then its result. `axes`, if any, permute it.
@@ -194,11 +194,11 @@ def contract(
     # Publish only under gradients or autocast. For other calls this key belongs to the entry that launches them.
     is_followed = (manner[1] or autocast is not None) and all(isinstance(x, torch.Tensor) for x in operands)
     if (
-        front is not None
+        call_key is not None
         and is_followed
         and not is_exact
         and not is_scaled
-        and (known := key_of(Arguments(front, operands, ignores_autocast=False), is_exact=False))
+        and (known := key_of(Arguments(call_key, operands, ignores_autocast=False), is_exact=False))
     ):
         bindings.keep(known, PublishedFunction, partial(_follow_known, prepared)).publish(known)
     if is_scaled:

@@ -24,9 +24,9 @@ _WORTH_ASKING_ELEMENTS = 2**22
 _SPARSEST_VIEW, _LEAST_SPAN = 4, 2**20
 
 
-def run(step: OperatorStep, tensors: Sequence[torch.Tensor], front: Any = None) -> torch.Tensor:
+def run(step: OperatorStep, tensors: Sequence[torch.Tensor], call_key: Any = None) -> torch.Tensor:
     options, calls = checked_once(step.options, len(tensors)), MANY_CALLS if step.is_planned else 1
-    return dispatcher_for((step.terms, step.output), options, calls).call(tensors, front=front)
+    return dispatcher_for((step.terms, step.output), options, calls).call(tensors, call_key=call_key)
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
@@ -52,12 +52,12 @@ def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
 
 
 def _compute(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    front = step.text, "step"
-    if (result := run_known(front, tensors, ignores_autocast=True)) is not None:
+    call_key = step.text, "step"
+    if (result := run_known(call_key, tensors, ignores_autocast=True)) is not None:
         return result
     if are_plain(tensors):
         try:
-            return run(step, tensors, front)
+            return run(step, tensors, call_key)
         except TracedTensorError:  # A wrapper that has outlived its transform, which an operator unwraps.
             pass
     return as_operator(step, tensors)

@@ -37,14 +37,14 @@ def einsum(*args: Any) -> torch.Tensor:
     if private.may_recompute():
         return _by_pytorch(args, equation, operands)
     is_allowed = private.allows_tf32()
-    front = equation, is_allowed, "torch"
-    if (result := run_known(front, operands)) is not None:
+    call_key = equation, is_allowed, "torch"
+    if (result := run_known(call_key, operands)) is not None:
         return result
     if not is_recorded() and not private.is_transforming() and equations.are_ours(operands):
         subscripts = equations.read(equation, tuple([operand.ndim for operand in operands]))
         if subscripts and all(operand.numel() for operand in operands):
             try:
-                return contract_behind(front, subscripts, operands, OPTIONS[operands[0].device.type, is_allowed])
+                return contract_behind(call_key, subscripts, operands, OPTIONS[operands[0].device.type, is_allowed])
             except (ArrayError, OutOfMemoryError, ShapeError):
                 pass
     return _by_pytorch(args, equation, operands)

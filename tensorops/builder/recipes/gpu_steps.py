@@ -13,7 +13,7 @@ from ...engines.kernels import any_shape, general
 from ...engines.matrices import Factor, Product
 from ...program.launches import Place
 from .toolbox import Toolbox
-from .values import Run, RunStep, Sizes, Value
+from .values import CallNumbers, Run, RunStep, Value
 
 
 class Means(Enum):
@@ -24,7 +24,7 @@ class Means(Enum):
     ANY_KERNELS = auto()  # the caller waits for those that must be compiled
 
 
-# A step's launches with their tensors' places, and the workspace that they need for themselves. None if a kernel is missing.
+# A step's launches with their tensors' places, and the workspace that they need. None if a kernel is missing.
 Launches = tuple[list[tuple[Launch, Sequence[Place]]], int] | None
 
 
@@ -39,8 +39,8 @@ class Loops(RunStep):
             return "multiply"
         return "transpose" if self.inputs[0].dtype == self.output.dtype and not self.scaling else "general"
 
-    def launches(self, sizes: Sizes, toolbox: Toolbox, means: Means) -> Launches:
-        problem, places = self.problem(sizes), [sizes.places[value.number] for value in self.values]
+    def launches(self, numbers: CallNumbers, toolbox: Toolbox, means: Means) -> Launches:
+        problem, places = self.problem(numbers), [numbers.places[value.number] for value in self.values]
         if means is Means.STAND_INS:
             return [(toolbox.stand_in(problem), places)], 0
         if (kernel := self.kernel) == "general":
@@ -88,10 +88,14 @@ class Multiplication(NamedTuple):
     def output(self) -> Value:
         return self.c.value
 
-    def gemm(self, sizes: Sizes) -> Gemm:
-        (a, b, c), volume, (tall, wide) = self[:3], sizes.volume, self.padding
+    def gemm(self, numbers: CallNumbers) -> Gemm:
+        (a, b, c), volume, (tall, wide) = self[:3], numbers.volume, self.padding
         m, n, k = round_up(volume(self.rows), tall), round_up(volume(self.columns), wide), volume(self.summed)
-        in_a, in_b, in_c = sizes.strides[a.value.number], sizes.strides[b.value.number], sizes.strides[c.value.number]
+        in_a, in_b, in_c = (
+            numbers.strides[a.value.number],
+            numbers.strides[b.value.number],
+            numbers.strides[c.value.number],
+        )
         left = Factor(0, a.operation, in_a[a.across[0]] if a.across else m if a.operation == "N" else k)
         right = Factor(1, b.operation, in_b[b.across[0]] if b.across else k if b.operation == "N" else n)
         product = Product(m, n, k, left, right, in_c[c.across[0]] if c.across else m, ())
@@ -101,15 +105,15 @@ class Multiplication(NamedTuple):
             count, strides = volume(self.batch[0]), (in_a.get(mode, 0), in_b.get(mode, 0), in_c[mode])
         return Gemm(product, count, strides, self.compute, lean_workspace(m * n * k * count))
 
-    def launches(self, sizes: Sizes, toolbox: Toolbox, means: Means) -> Launches:
-        gemm, values = self.gemm(sizes), self.values
+    def launches(self, numbers: CallNumbers, toolbox: Toolbox, means: Means) -> Launches:
+        gemm, values = self.gemm(numbers), self.values
         launch = toolbox.gemm(gemm, values[0].dtype, values[2].dtype, self.dtype, bool(self.scaling))
-        rounds = [[sizes.places[value.number] for value in values]]
+        rounds = [[numbers.places[value.number] for value in values]]
         for run in self.batch[1:]:
-            steps = [sizes.strides[v.number].get(run[0], 0) * dtypes.ITEMSIZE[v.dtype] for v in values]
+            steps = [numbers.strides[v.number].get(run[0], 0) * dtypes.ITEMSIZE[v.dtype] for v in values]
             rounds = [
                 [(base, offset + index * step) for (base, offset), step in zip(places, steps)]
-                for index in range(sizes.volume(run))
+                for index in range(numbers.volume(run))
                 for places in rounds
             ]
         return [(launch, places) for places in rounds], gemm.workspace_bytes
@@ -117,9 +121,9 @@ class Multiplication(NamedTuple):
     def method(self, means: Means) -> tuple[str, str]:
         return "cublas", "gemm"
 
-    def problem(self, sizes: Sizes) -> Problem:
+    def problem(self, numbers: CallNumbers) -> Problem:
         """This is only to describe the step."""
-        return RunStep.of(self.values[:2], self.output, self.dtype, self.scaling).problem(sizes)
+        return RunStep.of(self.values[:2], self.output, self.dtype, self.scaling).problem(numbers)
 
 
 Step = Loops | Multiplication

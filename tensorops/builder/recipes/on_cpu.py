@@ -21,8 +21,8 @@ from ...planner.paths.step_tree import StepTree
 from ...program.launches import LaunchRecord
 from ...program.steps import Task
 from .on_numpy import NumPyRecipe
-from .recipe import Bound, Recipe, executable_of
-from .values import Groups, RunStep, Sizes, Temporary, Value, in_slots, packed_strides
+from .recipe import Prepared, Recipe, executable_of
+from .values import CallNumbers, Groups, RunStep, Temporary, Value, in_slots, packed_strides
 
 # A call with longer steps repays planning at once, and the planner may send it to a GPU.
 _MOST_SECONDS = 0.02
@@ -49,17 +49,17 @@ class _Step:
         way = ways.ranked(problem, types.widest_vector_bytes())[0]
         self.step, self._way = step, ways.widened(problem, way, _SPREAD) if is_small and way.parts == 1 else way
         self.offer: Candidate = compiled.offer_of(problem, self._way)
-        self._launchers = compiled.launchers_of(problem, self.offer.recipe)
+        self._launchers = compiled.launchers_of(problem, self.offer.config)
         blas = _on_blas(problem) if self.offer.seconds > _LEAST_BLAS_SECONDS else None
         self._tries_blas = bool(blas and not blas[1].tuning_only and blas[1].seconds < self.offer.seconds)
 
     def compile(self, problem: Problem) -> tuple[Candidate, Compiled] | None:
         """None if these extents need another way."""
         if self._tries_blas and Formula not in map(type, problem.extents) and (blas := _on_blas(problem)):
-            return blas[1], cpu.compile(blas[0], blas[1].recipe, None, None)
+            return blas[1], cpu.compile(blas[0], blas[1].config, None, None)
         if not ways.fits(problem, self._way):
             return None
-        return self.offer, compiled.compile(problem, self.offer.recipe, self._launchers)
+        return self.offer, compiled.compile(problem, self.offer.config, self._launchers)
 
 
 class _Form(NamedTuple):
@@ -69,8 +69,8 @@ class _Form(NamedTuple):
     work: int  # on the extents that it was made for
 
 
-def _work(steps: Sequence[RunStep], sizes: Sizes) -> int:
-    return sum([math.prod(map(sizes.volume, step.runs)) for step in steps])
+def _work(steps: Sequence[RunStep], numbers: CallNumbers) -> int:
+    return sum([math.prod(map(numbers.volume, step.runs)) for step in steps])
 
 
 class CpuRecipe(Recipe):
@@ -78,45 +78,49 @@ class CpuRecipe(Recipe):
         super().__init__(*arguments)
         self._in_numpy: NumPyRecipe | None = None
         # The loops do not round an operand before they use it.
-        operands = self.looks[: len(self.structure.terms)]
-        if not native.cpu_loops or not all(dtypes.can_cast(look.dtype, self.structure.dtype) for look in operands):
+        operands = self.stride_orders[: len(self.structure.terms)]
+        if not native.cpu_loops or not all(
+            dtypes.can_cast(stride_order.dtype, self.structure.dtype) for stride_order in operands
+        ):
             self._leave_to_numpy()
 
     def _leave_to_numpy(self) -> None:
-        self._in_numpy = NumPyRecipe(self.structure, self.looks, self.options, self.scaling, self.order)
+        self._in_numpy = NumPyRecipe(self.structure, self.stride_orders, self.options, self.scaling, self.order)
 
-    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
+    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Prepared | None:
         structure = self.structure
         if self._in_numpy:
             return self._in_numpy.bind(layouts)
         if (extents := structure.extents(layouts)) is None:
             return None
-        sizes = self._sizes(layouts, extents, None if structure.has_out else self._result_order(None))
+        numbers = self._numbers(layouts, extents, None if structure.has_out else self._result_order(None))
         is_exact = self.options.deterministic
         is_small = len(structure.terms) < 3 and not is_exact and math.prod(extents) <= _SMALL_TERMS
         like = tuple([int(n.bit_length() // 2) for n in extents]) if is_small else likeness(extents, is_exact)
         # The loops take a mode whose stride is 0 for one that the tensor lacks.
-        lacking = [not n for own, term in zip(sizes.strides, self._terms) for n in map(own.get, structure.modes(term))]
+        lacking = [
+            not n for own, term in zip(numbers.strides, self._terms) for n in map(own.get, structure.modes(term))
+        ]
         strides = tuple([layout.byte_strides for layout in layouts]) if is_exact else ()
         key = is_small, like, tuple(lacking), strides
         # A long sum may need other parts than the form of like extents has. It then gets a form of its own.
         for own_key in key, (key, tuple(map(value_of, extents))):
             if (form := self._forms.get(own_key, False)) is False:
-                form = self._forms.keep(own_key, self._choose(sizes.plain(), is_small))
+                form = self._forms.keep(own_key, self._choose(numbers.plain(), is_small))
             if form is None:
                 return self._in_numpy.bind(layouts) if self._in_numpy else None
-            if bound := self._bound(form, sizes, layouts[-1] if structure.has_out else None):
-                return bound
+            if prepared := self._prepare(form, numbers, layouts[-1] if structure.has_out else None):
+                return prepared
         return None
 
-    def _steps(self, tree: StepTree, sizes: Sizes) -> tuple[list[RunStep], dict[int, Groups], Sizes]:
-        """Give the steps, the modes of each intermediate, and the sizes with those intermediates' strides."""
+    def _steps(self, tree: StepTree, numbers: CallNumbers) -> tuple[list[RunStep], dict[int, Groups], CallNumbers]:
+        """Give the steps, the modes of each intermediate, and the numbers with those intermediates' strides."""
         structure, count, dtype = self.structure, len(self.structure.terms), dtypes.arithmetic(self.structure.dtype)
         values = [self._given(number, conj) for number, conj in enumerate(structure.conj)]
         result = (
             self._given(count, False) if structure.has_out else Value(count, self._result_order(None), structure.dtype)
         )
-        steps, made, strides = list[RunStep](), dict[int, Groups](), list(sizes.strides)
+        steps, made, strides = list[RunStep](), dict[int, Groups](), list(numbers.strides)
         listed = tree.steps or {count: (0,)}
         for number, reads in listed.items():
             inputs, output = [values[value] for value in reads], result
@@ -124,44 +128,46 @@ class CpuRecipe(Recipe):
                 orders = [values[value].modes for value in sorted(reads, key=tree.size, reverse=True)]
                 output = Value(len(strides), tuple(held_order(orders[0], orders[-1], tree.terms[number])), dtype)
                 made[output.number] = groups = ((output.modes, 1),)
-                strides.append(packed_strides(groups, sizes.extents)[0])
+                strides.append(packed_strides(groups, numbers.extents)[0])
             values.append(output)
             steps.append(RunStep.of(inputs, output, dtype, self.scaling if output is result else Scaling.NONE))
-        return steps, made, Sizes(sizes.extents, strides)
+        return steps, made, CallNumbers(numbers.extents, strides)
 
-    def _choose(self, given: Sizes, is_small: bool) -> _Form | None:
-        steps, made, sizes = self._steps(self._tree(given.extents), given)
-        problems = [step.problem(sizes) for step in steps]
+    def _choose(self, given: CallNumbers, is_small: bool) -> _Form | None:
+        steps, made, numbers = self._steps(self._tree(given.extents), given)
+        problems = [step.problem(numbers) for step in steps]
         if any(map(types.unsupported, problems)):
             self._leave_to_numpy()
             return None
         if max(map(_rough_seconds, problems)) > _MOST_SECONDS:
             return None
         chosen = [_Step(step, problem, is_small) for step, problem in zip(steps, problems)]
-        temporaries = in_slots((step.values for step in steps), made, sizes.extents, steps[-1].output)
-        return _Form(chosen, temporaries, sum(own.offer.seconds for own in chosen), _work(steps, sizes))
+        temporaries = in_slots((step.values for step in steps), made, numbers.extents, steps[-1].output)
+        return _Form(chosen, temporaries, sum(own.offer.seconds for own in chosen), _work(steps, numbers))
 
-    def _bound(self, form: _Form, given: Sizes, out: Layout | None) -> Bound | None:
+    def _prepare(self, form: _Form, given: CallNumbers, out: Layout | None) -> Prepared | None:
         work = _work([own.step for own in form.steps], given)
-        if work > _MOST_GROWTH * form.work or (sizes := self._placed(given, form.temporaries)) is None:
+        if work > _MOST_GROWTH * form.work or (numbers := self._placed(given, form.temporaries)) is None:
             return None
         records, offers, scratch_bytes = list[LaunchRecord](), [], 0
         for number, own in enumerate(form.steps):
-            if (answer := own.compile(own.step.problem(sizes))) is None:
+            if (answer := own.compile(own.step.problem(numbers))) is None:
                 return None
-            places = [sizes.places[value.number] for value in own.step.values]
-            records += [LaunchRecord(launch, places, sizes.scratch_offset, number) for launch in answer[1].launches]
+            places = [numbers.places[value.number] for value in own.step.values]
+            records += [LaunchRecord(launch, places, numbers.scratch_offset, number) for launch in answer[1].launches]
             offers.append(answer[0])
             scratch_bytes = max(scratch_bytes, answer[1].workspace_bytes)
-        result = out or self._fresh_result(sizes.extents, sizes.strides[len(self.structure.terms)])
+        result = out or self._fresh_result(numbers.extents, numbers.strides[len(self.structure.terms)])
         growth = value_of(work) / form.work
-        describer = partial(self._describe, form, offers, sizes, growth)
-        executable = executable_of(records, result, sizes.scratch_offset + scratch_bytes, describer)
-        return Bound(executable, form.seconds * growth, form.seconds * growth * _SLACK)
+        describer = partial(self._describe, form, offers, numbers, growth)
+        executable = executable_of(records, result, numbers.scratch_offset + scratch_bytes, describer)
+        return Prepared(executable, form.seconds * growth, form.seconds * growth * _SLACK)
 
-    def _describe(self, form: _Form, offers: Sequence[Candidate], sizes: Sizes, growth: float) -> list[Task]:
+    def _describe(self, form: _Form, offers: Sequence[Candidate], numbers: CallNumbers, growth: float) -> list[Task]:
         return [
-            self._task(own.step.values, own.step.problem(sizes.plain()), "cpu", offer.name, own.offer.seconds * growth)
+            self._task(
+                own.step.values, own.step.problem(numbers.plain()), "cpu", offer.name, own.offer.seconds * growth
+            )
             for own, offer in zip(form.steps, offers)
         ]
 

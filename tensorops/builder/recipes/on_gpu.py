@@ -14,12 +14,12 @@ from ...planner.paths.quick import FEW_OPERANDS, likeness
 from ...planner.paths.step_tree import StepTree
 from ...program.launches import LaunchRecord
 from ...program.steps import Task
-from .gpu_choices import Chooser, Draft, Wish
+from .gpu_choices import Chooser, Draft, WantedOutput
 from .gpu_steps import Means, Multiplication, Step
-from .recipe import Bound, Recipe, executable_of
-from .structure import MOST_ELEMENTS, Look, Structure
+from .recipe import Prepared, Recipe, executable_of
+from .structure import MOST_ELEMENTS, StrideOrder, Structure
 from .toolbox import Toolbox
-from .values import Sizes, Temporary, Value, in_slots
+from .values import CallNumbers, Temporary, Value, in_slots
 
 # Longer calls repay planning at once: any call, one whose path is only a greedy one, and one that cuBLAS cannot take.
 _MOST_SECONDS, _MOST_GREEDY_SECONDS, _MOST_INTEGER_SECONDS = 0.5, 5e-3, 1e-3
@@ -45,43 +45,46 @@ class GpuRecipe(Recipe):
     def __init__(
         self,
         structure: Structure,
-        looks: Sequence[Look],
+        stride_orders: Sequence[StrideOrder],
         options: Options,
         scaling: Scaling,
         order: str,
         toolbox: Toolbox,
     ) -> None:
-        super().__init__(structure, looks, options, scaling, order)
+        super().__init__(structure, stride_orders, options, scaling, order)
         self.toolbox, self._is_half = toolbox, structure.dtype in dtypes.HALVES
         self._may_stand_in = (
             toolbox.has_stand_ins
             and not options.deterministic
             and not scaling
             and structure.one <= _MOST_STAND_IN_MODES
-            and all(dtype in CUDA_TYPES for dtype in (structure.dtype, *(look.dtype for look in looks)))
+            and all(
+                dtype in CUDA_TYPES
+                for dtype in (structure.dtype, *(stride_order.dtype for stride_order in stride_orders))
+            )
         )
 
-    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
+    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Prepared | None:
         structure = self.structure
         if (extents := structure.extents(layouts)) is None:
             return None
         is_free = structure.has_out or (result is None and self.order == "any")
         order = None if is_free else self._result_order(result)
-        sizes, out = self._sizes(layouts, extents, order), layouts[-1] if structure.has_out else None
+        numbers, out = self._numbers(layouts, extents, order), layouts[-1] if structure.has_out else None
         # For 16-bit types, whole vectors decide between cuBLAS's quick and slow kernels.
         is_whole = self._is_half and tuple([not extent % 8 for extent in extents])
         key = likeness(extents, self.options.deterministic), is_whole, order
         for means in (Means.LOADED_KERNELS, Means.STAND_INS) if self._may_stand_in else (Means.ANY_KERNELS,):
             has_kernels = means is not Means.STAND_INS
             if (form := self._forms.get((key, has_kernels), False)) is False:
-                form = self._forms.keep((key, has_kernels), self._choose(sizes.plain(), order, has_kernels))
-            if form is None or (bound := self._bound(form, sizes, out, means)):
-                return form and bound
+                form = self._forms.keep((key, has_kernels), self._choose(numbers.plain(), order, has_kernels))
+            if form is None or (prepared := self._prepare(form, numbers, out, means)):
+                return form and prepared
         return None
 
-    def _draft(self, tree: StepTree, sizes: Sizes, order: tuple[int, ...] | None, has_kernels: bool) -> Draft:
+    def _draft(self, tree: StepTree, numbers: CallNumbers, order: tuple[int, ...] | None, has_kernels: bool) -> Draft:
         structure, dtype, count = self.structure, self.structure.dtype, len(self.structure.terms)
-        chooser, whole = Chooser(self.toolbox.target, dtype, self.options.precision, has_kernels), Draft(sizes)
+        chooser, whole = Chooser(self.toolbox.target, dtype, self.options.precision, has_kernels), Draft(numbers)
 
         def follow(draft: Draft) -> Value:
             whole.extend(draft)
@@ -90,29 +93,29 @@ class GpuRecipe(Recipe):
         values = [self._given(n, conj) for n, conj in enumerate(structure.conj)]
         for n, value in enumerate(values):
             if not dtypes.can_cast(value.dtype, dtype):  # As in NumPy, such a cast comes before the arithmetic.
-                values[n] = follow(chooser.copy(whole.sizes, value, Wish(value.modes, dtype)))
+                values[n] = follow(chooser.copy(whole.numbers, value, WantedOutput(value.modes, dtype)))
         given = (
             self._given(count, False) if structure.has_out else None if order is None else Value(count, order, dtype)
         )
-        final = Wish(structure.modes(structure.output), structure.result_type, given, self.scaling)
+        final = WantedOutput(structure.modes(structure.output), structure.result_type, given, self.scaling)
         held = dtypes.held_type(dtype, self.options.precision)
         reader = {value: number for number, reads in tree.steps.items() for value in reads}
         for number, reads in tree.steps.items():
             modes = tree.terms[number]
             summed_next = frozenset(modes).difference(tree.terms[reader[number]]) if number in reader else None
-            wish = final if summed_next is None else Wish(modes, held, summed_next=summed_next)
-            values.append(follow(chooser.step(whole.sizes, [values[value] for value in reads], wish)))
+            wanted = final if summed_next is None else WantedOutput(modes, held, summed_next=summed_next)
+            values.append(follow(chooser.step(whole.numbers, [values[value] for value in reads], wanted)))
         if not tree.steps:
-            follow(chooser.copy(whole.sizes, values[0], final))
+            follow(chooser.copy(whole.numbers, values[0], final))
         return whole
 
-    def _choose(self, sizes: Sizes, order: tuple[int, ...] | None, has_kernels: bool) -> Form | None:
-        tree, dtype = self._tree(sizes.extents), self.structure.dtype
+    def _choose(self, numbers: CallNumbers, order: tuple[int, ...] | None, has_kernels: bool) -> Form | None:
+        tree, dtype = self._tree(numbers.extents), self.structure.dtype
         if any(tree.size(value) >= MOST_ELEMENTS for value in range(len(tree.terms))):
             return None
         modes = [list({m for value in reads for m in tree.terms[value]}) for reads in tree.steps.values()]
         modes = modes or [list(tree.terms[0])]
-        draft = self._draft(tree, sizes, order, has_kernels)
+        draft = self._draft(tree, numbers, order, has_kernels)
         most = _MOST_GREEDY_SECONDS if len(self.structure.terms) > FEW_OPERANDS else _MOST_SECONDS
         if draft.seconds > (most if dtype in CUDA_TYPES else _MOST_INTEGER_SECONDS):
             return None
@@ -121,43 +124,43 @@ class GpuRecipe(Recipe):
         if not all(map(self.toolbox.has, features)):
             return None
         result, target = draft.steps[-1].output, self.toolbox.target
-        work, given = sum(map(sizes.volume, modes)), [*tree.terms[: tree.operand_count], tree.terms[-1]]
+        work, given = sum(map(numbers.volume, modes)), [*tree.terms[: tree.operand_count], tree.terms[-1]]
         least = max(
-            sum(map(sizes.volume, given)) * dtypes.ITEMSIZE[dtype] / target.bytes_per_second,
+            sum(map(numbers.volume, given)) * dtypes.ITEMSIZE[dtype] / target.bytes_per_second,
             work * (4 if dtypes.is_complex(dtype) else 1) / target.matrix_lanes(dtype) / target.clocks_per_second,
         )
         slack = max(_LEAST_SLACK, 1 - (_LAUNCH_SECONDS + _BEST_PLAN_OVER_LEAST * least) / draft.seconds)
-        temporaries = in_slots((step.values for step in draft.steps), draft.made, sizes.extents, result)
+        temporaries = in_slots((step.values for step in draft.steps), draft.made, numbers.extents, result)
         return Form(draft.steps, temporaries, result, draft.seconds, slack, work, modes)
 
-    def _bound(self, form: Form, given: Sizes, out: Layout | None, means: Means) -> Bound | None:
-        if (sizes := self._placed(given, form.temporaries)) is None:
+    def _prepare(self, form: Form, given: CallNumbers, out: Layout | None, means: Means) -> Prepared | None:
+        if (numbers := self._placed(given, form.temporaries)) is None:
             return None
         if out is None:
-            out = self._fresh_result(sizes.extents, sizes.strides[form.result.number])
-            if sizes.volume(self.structure.output) >= MOST_ELEMENTS:
+            out = self._fresh_result(numbers.extents, numbers.strides[form.result.number])
+            if numbers.volume(self.structure.output) >= MOST_ELEMENTS:
                 return None
         records: list[LaunchRecord] = []
         is_complete, scratch_bytes = True, 0
         for number, step in enumerate(form.steps):
-            if isinstance(step, Multiplication) and _has_long_stride(step, sizes):
+            if isinstance(step, Multiplication) and _has_long_stride(step, numbers):
                 return None
             # The loop goes on past a missing kernel, so that all of them are asked for at once.
-            if (launches := step.launches(sizes, self.toolbox, means)) is None:
+            if (launches := step.launches(numbers, self.toolbox, means)) is None:
                 is_complete = False
             else:
-                records += [LaunchRecord(*own, sizes.scratch_offset, number) for own in launches[0]]
+                records += [LaunchRecord(*own, numbers.scratch_offset, number) for own in launches[0]]
                 scratch_bytes = max(scratch_bytes, launches[1])
         if not is_complete:
             return None
-        seconds = form.seconds * value_of(sum(map(sizes.volume, form.modes_of_steps))) / form.work
-        describer = partial(self._describe, form.steps, sizes, means, seconds)
-        executable = executable_of(records, out, sizes.scratch_offset + scratch_bytes, describer)
-        return Bound(executable, seconds, seconds * form.slack, means is Means.STAND_INS)
+        seconds = form.seconds * value_of(sum(map(numbers.volume, form.modes_of_steps))) / form.work
+        describer = partial(self._describe, form.steps, numbers, means, seconds)
+        executable = executable_of(records, out, numbers.scratch_offset + scratch_bytes, describer)
+        return Prepared(executable, seconds, seconds * form.slack, means is Means.STAND_INS)
 
-    def _describe(self, steps: Sequence[Step], sizes: Sizes, means: Means, seconds: float) -> list[Task]:
+    def _describe(self, steps: Sequence[Step], numbers: CallNumbers, means: Means, seconds: float) -> list[Task]:
         """A form has only one estimate, which its steps share by the bytes that they move."""
-        problems = [step.problem(sizes.plain()) for step in steps]
+        problems = [step.problem(numbers.plain()) for step in steps]
         rate = seconds / sum(problem.bytes_moved for problem in problems)
         return [
             self._task(step.values, problem, *step.method(means), rate * problem.bytes_moved)
@@ -165,9 +168,9 @@ class GpuRecipe(Recipe):
         ]
 
 
-def _has_long_stride(step: Multiplication, sizes: Sizes) -> bool:
+def _has_long_stride(step: Multiplication, numbers: CallNumbers) -> bool:
     limit = _MOST_LEADING_BYTES // dtypes.ITEMSIZE[step.output.dtype]
     return any(
-        (sizes.strides[value.number][across[0]] if across else sizes.volume(step.summed or step.rows)) >= limit
+        (numbers.strides[value.number][across[0]] if across else numbers.volume(step.summed or step.rows)) >= limit
         for value, _, across in step[:3]
     )

@@ -20,7 +20,7 @@ from ...planner.paths.step_tree import StepTree
 from ...program.launches import whole_call
 from ...program.steps import Task
 from . import numpy_calls
-from .recipe import Bound, Recipe, executable_of
+from .recipe import Prepared, Recipe, executable_of
 from .values import RunStep, Value
 
 # A longer call repays planning at once, and the planner may send it to a GPU.
@@ -69,7 +69,7 @@ class _Form(NamedTuple):
 
 
 class NumPyRecipe(Recipe):
-    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
+    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Prepared | None:
         structure = self.structure
         if (extents := structure.extents(layouts)) is None or structure.one > _MOST_MODES:
             return None
@@ -86,7 +86,7 @@ class NumPyRecipe(Recipe):
         launch = NumPyLaunch(form.compute, list(map(_viewer, every)), self.scaling, dtypes.to_numpy(self.scalar_type))
         record = whole_call(WithinThreadLimit(launch) if form.wakes_blas else launch, len(every))
         describer = partial(self._describe, layouts, extents, form.seconds)
-        return Bound(executable_of([record], every[-1], 0, describer), form.seconds, form.seconds / 2)
+        return Prepared(executable_of([record], every[-1], 0, describer), form.seconds, form.seconds / 2)
 
     def _choose(self, extents: Sequence[int], layouts: Sequence[Layout]) -> _Form | None:
         structure, tree = self.structure, self._tree(extents)
@@ -103,6 +103,6 @@ class NumPyRecipe(Recipe):
         structure, count, order = self.structure, len(self.structure.terms), self._result_order(None)
         inputs = [self._given(number, conj) for number, conj in enumerate(structure.conj)]
         step = RunStep.of(inputs, Value(count, order, structure.result_type), structure.dtype, self.scaling)
-        problem = step.problem(self._sizes(layouts, extents, order))
+        problem = step.problem(self._numbers(layouts, extents, order))
         problem = replace(problem, stages=tuple(self._tree(extents).steps.values()))
         return [self._task(step.values, problem, "cpu", "NumPy's calls", seconds)]

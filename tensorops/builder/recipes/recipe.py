@@ -19,15 +19,15 @@ from ...program.launches import WORKSPACE, LaunchRecord
 from ...program.steps import Choices, Program, Task
 from ...runtime.linking import Executable
 from ...runtime.marks import is_marking, with_marks
-from .structure import MOST_ELEMENTS, Look, Structure
-from .values import Sizes, Temporary, Value, packed_strides
+from .structure import MOST_ELEMENTS, StrideOrder, Structure
+from .values import CallNumbers, Temporary, Value, packed_strides
 
 _NO_CHOICES = Choices(())
 # The most forms that one recipe keeps.
 _MOST_FORMS = 256
 
 
-class Bound(NamedTuple):
+class Prepared(NamedTuple):
     """A recipe for one set of extents."""
 
     executable: Executable
@@ -40,14 +40,20 @@ class Recipe:
     """A form is the recipe's choices for a range of extents: the path, and how each step runs."""
 
     def __init__(
-        self, structure: Structure, looks: Sequence[Look], options: Options, scaling: Scaling, order: str
+        self, structure: Structure, stride_orders: Sequence[StrideOrder], options: Options, scaling: Scaling, order: str
     ) -> None:
-        self.structure, self.looks, self.options, self.scaling, self.order = structure, looks, options, scaling, order
+        self.structure, self.stride_orders, self.options, self.scaling, self.order = (
+            structure,
+            stride_orders,
+            options,
+            scaling,
+            order,
+        )
         self.scalar_type = scalar_type(structure.dtype, structure.result_type)
         self._forms: caches.Bounded[Any, Any] = caches.Bounded(_MOST_FORMS)
         self._terms = [*structure.terms, *[structure.output] * structure.has_out]
 
-    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Bound | None:
+    def bind(self, layouts: Sequence[Layout], result: Layout | None = None) -> Prepared | None:
         """`layouts` are the operands' and then out's. None leaves the call to the planner.
 
         `result` fixes the layout of a result whose order is free.
@@ -61,11 +67,19 @@ class Recipe:
 
     def _given(self, number: int, conj: bool) -> Value:
         """Describe an operand, or out."""
-        look, term = self.looks[number], self._terms[number]
-        modes = self.structure.modes([term[axis] for axis in look.axes])
-        is_diagonal = len(modes) < len(look.axes)
-        gaps = frozenset(modes if is_diagonal else [term[axis] for axis in look.gaps])
-        return Value(number, modes, look.dtype, gaps, look.is_orderly and not is_diagonal, conj, look.alignment)
+        stride_order, term = self.stride_orders[number], self._terms[number]
+        modes = self.structure.modes([term[axis] for axis in stride_order.axes])
+        is_diagonal = len(modes) < len(stride_order.axes)
+        gaps = frozenset(modes if is_diagonal else [term[axis] for axis in stride_order.gaps])
+        return Value(
+            number,
+            modes,
+            stride_order.dtype,
+            gaps,
+            stride_order.is_orderly and not is_diagonal,
+            conj,
+            stride_order.alignment,
+        )
 
     def _result_order(self, result: Layout | None) -> tuple[int, ...]:
         """List a fresh result's modes, fastest first."""
@@ -73,7 +87,7 @@ class Recipe:
         axes = result.fastest_first if result else axis_order(len(output), self.order)
         return self.structure.modes([output[axis] for axis in axes])
 
-    def _sizes(self, layouts: Sequence[Layout], extents: Sequence[int], order: tuple[int, ...] | None) -> Sizes:
+    def _numbers(self, layouts: Sequence[Layout], extents: Sequence[int], order: tuple[int, ...] | None) -> CallNumbers:
         """Give the operands' strides and the result's. A fresh result has its modes in `order`."""
         strides = []
         for term, layout in zip(self._terms, layouts):
@@ -83,13 +97,13 @@ class Recipe:
             strides.append(own)
         if not self.structure.has_out:
             strides.append(packed_strides(((order or (), 1),), extents)[0])
-        return Sizes(extents, strides)
+        return CallNumbers(extents, strides)
 
-    def _placed(self, sizes: Sizes, temporaries: Sequence[Temporary]) -> Sizes | None:
+    def _placed(self, numbers: CallNumbers, temporaries: Sequence[Temporary]) -> CallNumbers | None:
         """Add the temporaries' strides, and a place for every value. None if one is too large."""
-        strides, slot_bytes = list(sizes.strides), [0] * len(temporaries)
+        strides, slot_bytes = list(numbers.strides), [0] * len(temporaries)
         for groups, itemsize, slot in temporaries:
-            own, elements = packed_strides(groups, sizes.extents)
+            own, elements = packed_strides(groups, numbers.extents)
             strides.append(own)
             if elements >= MOST_ELEMENTS:
                 return None
@@ -98,7 +112,7 @@ class Recipe:
         count = len(self.structure.terms)
         places = [(number, 0) for number in range(count + 1)]
         places += [(WORKSPACE, sum(slot_bytes[:slot])) if slot >= 0 else (count, 0) for _, _, slot in temporaries]
-        return Sizes(sizes.extents, strides, places, sum(slot_bytes))
+        return CallNumbers(numbers.extents, strides, places, sum(slot_bytes))
 
     def _fresh_result(self, extents: Sequence[int], strides: dict[int, int]) -> Layout:
         output, dtype = self.structure.output, self.structure.dtype

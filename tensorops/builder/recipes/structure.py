@@ -16,7 +16,7 @@ from ..specification import arithmetic_type
 MOST_ELEMENTS = 2**30
 
 
-class Look(NamedTuple):
+class StrideOrder(NamedTuple):
     """An array without its extents."""
 
     dtype: str
@@ -35,7 +35,7 @@ def takes(options: Options, operand_count: int) -> bool:
     return is_ordinary and is_plain and is_quick_to_order(options.optimize) and operand_count <= MOST_OPERANDS
 
 
-def look_of(array: ArrayInfo) -> Look | None:
+def stride_order_of(array: ArrayInfo) -> StrideOrder | None:
     """None for an array that no recipe reads."""
     shape, strides, dtype, alignment, conj, negated, swapped = array.layout
     itemsize = end = dtypes.ITEMSIZE[dtype]
@@ -52,7 +52,7 @@ def look_of(array: ArrayInfo) -> Look | None:
         end, span = strides[axis] * shape[axis], span + step * (shape[axis] - 1)
     if span >= MOST_ELEMENTS * itemsize:
         return None
-    return Look(dtype, len(shape), tuple(axes), tuple(gaps), is_orderly, conj, alignment)
+    return StrideOrder(dtype, len(shape), tuple(axes), tuple(gaps), is_orderly, conj, alignment)
 
 
 class Structure:

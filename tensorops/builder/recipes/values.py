@@ -56,7 +56,7 @@ def runs_of(modes: Sequence[int], values: Sequence[Value]) -> list[Run]:
     return runs
 
 
-class Sizes(NamedTuple):
+class CallNumbers(NamedTuple):
     """The numbers of one call."""
 
     extents: Sequence[int]
@@ -64,10 +64,10 @@ class Sizes(NamedTuple):
     places: Sequence[Place] = ()  # for each value
     scratch_offset: int = 0
 
-    def plain(self) -> "Sizes":
+    def plain(self) -> "CallNumbers":
         """Give the extents and strides as integers, with no guard."""
         strides = [{mode: value_of(stride) for mode, stride in own.items()} for own in self.strides]
-        return Sizes(list(map(value_of, self.extents)), strides)
+        return CallNumbers(list(map(value_of, self.extents)), strides)
 
     def volume(self, modes: Sequence[int]) -> int:
         return self.extents[modes[0]] if len(modes) == 1 else math.prod([self.extents[mode] for mode in modes])
@@ -133,9 +133,9 @@ class RunStep(NamedTuple):
     def values(self) -> tuple[Value, ...]:
         return *self.inputs, self.output
 
-    def problem(self, sizes: Sizes) -> Problem:
+    def problem(self, numbers: CallNumbers) -> Problem:
         *inputs, output = [
-            Access(tuple([sizes.strides[v.number].get(run[0], 0) for run in self.runs]), v.dtype, v.alignment, v.conj)
+            Access(tuple([numbers.strides[v.number].get(run[0], 0) for run in self.runs]), v.dtype, v.alignment, v.conj)
             for v in self.values
         ]
-        return Problem(tuple(map(sizes.volume, self.runs)), tuple(inputs), output, self.dtype, self.scaling)
+        return Problem(tuple(map(numbers.volume, self.runs)), tuple(inputs), output, self.dtype, self.scaling)

@@ -36,13 +36,13 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     return [replace(offer, seconds=offer.seconds + extra) for offer in offers]
 
 
-def compile(problem: Problem, recipe: Any, device: None, workspace_limit: int | None) -> Compiled:
-    if isinstance(recipe, compiled.Passes):
-        return compiled.compile(problem, recipe)
+def compile(problem: Problem, config: Any, device: None, workspace_limit: int | None) -> Compiled:
+    if isinstance(config, compiled.Passes):
+        return compiled.compile(problem, config)
     # Elements in each of the temporaries that NumPy makes, which no workspace counts.
     room = sys.maxsize if workspace_limit is None else max(_LEAST_BLOCK, workspace_limit // _BYTES_FOR_AN_ELEMENT)
-    launch = (copying if problem.is_copy else arithmetic).prepare(problem, recipe, room)
-    wakes_blas = isinstance(recipe, Product) and multiply_adds(problem) > MOST_WORK_ON_ONE_THREAD
+    launch = (copying if problem.is_copy else arithmetic).prepare(problem, config, room)
+    wakes_blas = isinstance(config, Product) and multiply_adds(problem) > MOST_WORK_ON_ONE_THREAD
     return Compiled((WithinThreadLimit(launch) if wakes_blas else launch,))
 
 

@@ -142,8 +142,8 @@ class LoopLaunch(Launch):
             views[-1] *= views[-1].dtype.type(alpha)
 
 
-def prepare(problem: Problem, recipe: Product | str, room: int) -> Launch:
-    product = recipe if isinstance(recipe, Product) else None
+def prepare(problem: Problem, config: Product | str, room: int) -> Launch:
+    product = config if isinstance(config, Product) else None
     if long_sums.is_needed(problem, product):
         return long_sums.prepare(problem, product, room)
     return LoopLaunch(problem, *(_matmul(problem, product) if product else _loops(problem, room)))

@@ -103,9 +103,9 @@ class CopyLaunch(Launch):
             team.map(copy_share, range(0, len(blocks), share))
 
 
-def prepare(problem: Problem, recipe: Blocks, room: int) -> Launch:
+def prepare(problem: Problem, config: Blocks, room: int) -> Launch:
     source = problem.inputs[0]
     is_recast = recast_zero(problem.reduce, problem.combine, source.dtype, problem.output.dtype)
-    if (problem.scaling or source.conj or source.negated or is_recast) and room < _BLOCK_ELEMENTS * recipe.threads:
-        recipe = Blocks(_box(problem, min(room, _BLOCK_ELEMENTS)), 1)
-    return CopyLaunch(problem, recipe, [viewer(problem, tensor, problem.kept[::-1]) for tensor in problem.tensors])
+    if (problem.scaling or source.conj or source.negated or is_recast) and room < _BLOCK_ELEMENTS * config.threads:
+        config = Blocks(_box(problem, min(room, _BLOCK_ELEMENTS)), 1)
+    return CopyLaunch(problem, config, [viewer(problem, tensor, problem.kept[::-1]) for tensor in problem.tensors])

@@ -42,19 +42,19 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     return candidates or Declined(needs.unmet("tiled kernels", target) or "the fused steps do not fit shared memory")
 
 
-def specs(problem: Problem, recipe: Any) -> list[KernelSpec]:
-    return recipe.specs(problem)
+def specs(problem: Problem, config: Any) -> list[KernelSpec]:
+    return config.specs(problem)
 
 
-def compile(problem: Problem, recipe: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
-    printed = specs(problem, recipe)
+def compile(problem: Problem, config: Any, device: Device, workspace_limit: int | None) -> Compiled | Declined:
+    printed = specs(problem, config)
     # Asking loads NVRTC, which a process never needs if the background compiles for it.
     needs_compiler = not all(is_loaded(spec.source, spec.name, spec.shared_bytes, device) for spec in printed)
     if needs_compiler and (reason := libraries.unmet("kernels", device.target)):
         return Declined(reason, always=True)
     scalar_type = problem.dtype if problem.scaling else None
     launches = (KernelLaunch.of(spec, device, scalar_type, problem.indirect) for spec in printed)
-    return Compiled(tuple(launches), recipe.workspace_bytes(problem))
+    return Compiled(tuple(launches), config.workspace_bytes(problem))
 
 
 ENGINE = Engine(

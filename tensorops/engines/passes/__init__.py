@@ -25,7 +25,7 @@ class HostLaunch(Launch):
 
 
 class OnHost(NamedTuple):
-    """The recipe of a pass on the CPU."""
+    """The config of a pass on the CPU."""
 
     function: HostFunction
 
@@ -35,7 +35,7 @@ class OnHost(NamedTuple):
 
 
 def offer(name: str, problem: Problem, target: Target, kernel: Any, function: HostFunction) -> Candidate:
-    """`kernel` is the recipe for a GPU, and `function` does the same on the CPU."""
+    """`kernel` is the config for a GPU, and `function` does the same on the CPU."""
     seconds = 2 * problem.bytes_moved / target.bytes_per_second
     if target.is_gpu:
         return Candidate("kernels", name, 2.5e-6 + seconds, kernel, kernel.workspace_bytes(problem))

@@ -122,9 +122,9 @@ def _sectors(problem: Problem, tensor: Access, warp: dict[int, float]) -> float:
     return elements / run * max(1, run * tensor.itemsize / 32)
 
 
-def terms_of(problem: Problem, recipe: General, target: Target) -> Terms:
+def terms_of(problem: Problem, config: General, target: Target) -> Terms:
     outputs, terms = problem.volume(problem.kept), max(problem.volume(problem.summed), 1)
-    along_sum = min(32, recipe.lanes) if recipe.lanes_are_neighbours else max(1, 32 * recipe.lanes // _THREADS)
+    along_sum = min(32, config.lanes) if config.lanes_are_neighbours else max(1, 32 * config.lanes // _THREADS)
     warp: dict[int, float] = {}
     for modes, room in ((_sum_order(problem), float(along_sum)), (problem.kept, 32 / along_sum)):
         for mode in modes:
@@ -132,7 +132,7 @@ def terms_of(problem: Problem, recipe: General, target: Target) -> Terms:
             room /= warp[mode]
     sectors = [_sectors(problem, tensor, warp) for tensor in problem.inputs]
     missing = sum(count for count, t in zip(sectors, problem.inputs) if problem.size(t) * t.itemsize > 2**17)
-    sharing = recipe.lanes * recipe.splits
+    sharing = config.lanes * config.splits
     batches = ceil_div(terms, sharing * _TERMS_PER_THREAD) if problem.summed else 0
     warps, loads, clock = outputs * sharing / 32, outputs * terms / 32, 1 / target.clocks_per_second
     waves = max(1.0, warps / (48 * target.processors))
@@ -145,16 +145,16 @@ def terms_of(problem: Problem, recipe: General, target: Target) -> Terms:
         "issue.batches": warps * batches * (10 + 10 * len(problem.summed)) * clock,
         "issue.arithmetic": warps * batches * words * 128 / target.lanes(problem.dtype) * clock,
         "chain.batches": waves * (batches + 1) * 3e-7,
-        "chain.digits": waves * (batches * len(problem.summed) + len(problem.kept) + recipe.lanes.bit_length()) * 4e-8,
-        "serial.launches": 2.5e-6 * (1 + (recipe.splits > 1)),
+        "chain.digits": waves * (batches * len(problem.summed) + len(problem.kept) + config.lanes.bit_length()) * 4e-8,
+        "serial.launches": 2.5e-6 * (1 + (config.splits > 1)),
     }
 
 
 def propose(problem: Problem, target: Target) -> list[Candidate]:
-    recipes = {"general": choose(problem, target)}
-    if recipes["general"].splits > 1:
-        recipes["general, no workspace"] = choose(problem, target, may_split=False)
+    configs = {"general": choose(problem, target)}
+    if configs["general"].splits > 1:
+        configs["general, no workspace"] = choose(problem, target, may_split=False)
     return [
         Candidate("kernels", name, predict("general", terms_of(problem, r, target)), r, r.workspace_bytes(problem))
-        for name, r in recipes.items()
+        for name, r in configs.items()
     ]

@@ -77,7 +77,7 @@ class Strands(Problem):
 
 
 class Table(NamedTuple):
-    """The recipe of a merged launch. The table itself is packed from the problem's strands."""
+    """The config of a merged launch. The table itself is packed from the problem's strands."""
 
     size: Size
 

@@ -25,7 +25,7 @@ _MAX_BLOCKS = 2**31 - 1
 
 
 class Permutation(NamedTuple):
-    """The recipe of a permutation, in which each block copies one box."""
+    """The config of a permutation, in which each block copies one box."""
 
     box: Box
     threads: int
@@ -146,18 +146,18 @@ def _traffic_terms(problem: Problem, box: Box, target: Target) -> Terms:
     return terms
 
 
-def terms_of(problem: Problem, recipe: Permutation, target: Target) -> Terms:
-    terms = _traffic_terms(problem, recipe.box, target)
-    count, clock = math.prod(boxes.box_counts(problem, recipe.box)), 1 / target.clocks_per_second
-    fetch, store, source = recipe.fetch, recipe.store, problem.inputs[0]
+def terms_of(problem: Problem, config: Permutation, target: Target) -> Terms:
+    terms = _traffic_terms(problem, config.box, target)
+    count, clock = math.prod(boxes.box_counts(problem, config.box)), 1 / target.clocks_per_second
+    fetch, store, source = config.fetch, config.store, problem.inputs[0]
     gathers = count * store.instructions * store.vector if fetch else 0
-    resident = min(32, 2048 // recipe.threads, target.shared_bytes // (recipe.shared_bytes(problem) + 1024))
+    resident = min(32, 2048 // config.threads, target.shared_bytes // (config.shared_bytes(problem) + 1024))
     waves = max(1.0, count / (resident * target.processors))
     terms["issue.reads"] = count * (fetch or store).instructions * 2 * clock
     terms["issue.writes"] = count * store.instructions * 2 * clock
-    terms["issue.blocks"] *= recipe.threads / 256
+    terms["issue.blocks"] *= config.threads / 256
     terms["issue.gathers"] = gathers * len(store.axes[0].far if store.axes else ()) * 0.5 * clock
-    terms["issue.conflicts"] = gathers * recipe.conflicts * least_wavefronts(source.itemsize) * 0.5 * clock
+    terms["issue.conflicts"] = gathers * config.conflicts * least_wavefronts(source.itemsize) * 0.5 * clock
     # Past box.cuh's limit on unrolling, indices are worked out at run time.
     terms["issue.loops"] = count * store.instructions * store.vector * len(store.axes) * (store.passes > 32) * clock
     if store.axes:  # If a vector spans several modes, each pass must work out the offset of each of its elements.
@@ -165,13 +165,13 @@ def terms_of(problem: Problem, recipe: Permutation, target: Target) -> Terms:
         terms["issue.decoding"] = decodings * (len(store.axes[0].far) - 1) ** 2 * clock
     terms["issue.narrow_reads"] = terms["issue.reads"] * ((fetch or store).vector * source.itemsize < 4)
     terms["issue.lines"] = sum(
-        count * math.prod(recipe.box) * tensor.itemsize / min(128, run.length * tensor.itemsize) * clock
-        for tensor, run in zip(problem.tensors, _runs(problem, recipe.box))
+        count * math.prod(config.box) * tensor.itemsize / min(128, run.length * tensor.itemsize) * clock
+        for tensor, run in zip(problem.tensors, _runs(problem, config.box))
     )
     terms["chain.waves"] = waves * 1e-6
     terms["chain.passes"] = waves * (store.passes * (store.vector if fetch else 1) + (fetch or store).passes) * 1e-8
     if fetch is None:
-        run_bytes = _shared_run(problem, recipe.box)[0] * source.itemsize
+        run_bytes = _shared_run(problem, config.box)[0] * source.itemsize
         terms["memory.direct_reads"] = terms["memory.bytes"] * 8 / run_bytes
         terms["memory.direct_scalars"] = terms["memory.bytes"] * 0.2 * (store.vector * source.itemsize < FULL_ALIGNMENT)
     terms["memory.split_warps"] = (
@@ -202,7 +202,7 @@ def _walk(problem: Problem, box: Box) -> list[Digit]:
     return digits
 
 
-def recipes(problem: Problem, box: Box, target: Target, thread_counts: Sequence[int]) -> Iterator[Permutation]:
+def configs(problem: Problem, box: Box, target: Target, thread_counts: Sequence[int]) -> Iterator[Permutation]:
     source, output = problem.tensors
     reading, writing = _runs(problem, box)
     shared_length, shared_vector = _shared_run(problem, box)
@@ -237,11 +237,11 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate]:
         bound = 2.2e-6 + 1.03 * problem.bytes_moved / target.bytes_per_second
         return [Candidate("kernels", "permute", bound, None, setup_seconds=COMPILE_SECONDS)]
     found = {
-        recipe.name: recipe
+        config.name: config
         for box in ranked_boxes(problem, target)[:_FINALISTS]
-        for recipe in recipes(problem, box, target, (128, 256))
+        for config in configs(problem, box, target, (128, 256))
     }
     return [
-        Candidate("kernels", name, predict("permute", terms_of(problem, recipe, target)), recipe, 0, COMPILE_SECONDS)
-        for name, recipe in found.items()
+        Candidate("kernels", name, predict("permute", terms_of(problem, config, target)), config, 0, COMPILE_SECONDS)
+        for name, config in found.items()
     ]

@@ -13,7 +13,7 @@ from .. import general
 from ..common import boxes
 from ..common.boxes import SECTOR_BYTES, Box, volume
 from . import shared_memory
-from .recipe import Slot, Tiling
+from .config import Slot, Tiling
 from .shared_memory import Placement, Traffic
 from .stages import PART, LaneStage, Mapped, MatrixStage, Work, lane_stages, matrix_stages
 from .values import Structure
@@ -232,8 +232,8 @@ class BoxPlan:
         """The second kernel of a split sum, which adds up the shares, and its time."""
         if splits not in self._finishes:
             total = general.split_sum(self._problem, splits)[1]
-            recipe = general.choose(total, self._target, may_split=False)
-            self._finishes[splits] = recipe, predict("general", general.terms_of(total, recipe, self._target))
+            config = general.choose(total, self._target, may_split=False)
+            self._finishes[splits] = config, predict("general", general.terms_of(total, config, self._target))
         return self._finishes[splits]
 
     def terms_of(self, tiling: Tiling) -> Terms:

@@ -3,7 +3,7 @@
 // A job computes one box of the result, or one of SPLITS shares of that box's sum. It takes one round for each
 // box of the summed modes. A block does one job, or many if it is persistent, and fetches DEPTH - 1 rounds ahead.
 // The last stage leaves PARTS partial results in shared memory, which are reduced in order as they are stored.
-// recipe.py prints what this file needs: Inputs (the movers), EarlyStages, Last, Out, locate and the constants.
+// config.py prints what this file needs: Inputs (the movers), EarlyStages, Last, Out, locate and the constants.
 struct Cursor {
     unsigned job = blockIdx.x, round = 0;
 

@@ -35,7 +35,7 @@ def _extents(problem: Problem, product: Product) -> tuple[int, int]:
 
 
 def _bound(problem: Problem, product: Product, target: Target) -> float:
-    """The seconds that a good recipe might take. The planner uses this to decide whether a search is worth its time."""
+    """The seconds that a good config might take. The planner uses this to decide whether a search is worth its time."""
     (rows, columns), terms = _extents(problem, product), problem.volume(product.summed)
     all_rows = problem.volume(product.batch) * round_up(rows, 64)
     if product.onward:  # Only the rows are shared out, so few of them leave processors idle.
@@ -81,14 +81,14 @@ def propose(problem: Problem, target: Target, searches: bool) -> list[Candidate]
         return [Candidate("kernels", "warpgroups", _bound(problem, product, target), None, 0, COMPILE_SECONDS)]
     found = search(problem, product, target)
     # The quickest that packs nothing is offered too, since a limit on memory may rule out the others.
-    frugal = [entry for entry in found if is_frugal(entry.recipe.workspace_bytes(problem), problem)][:1]
-    # The model errs alike on recipes with one shape of tile, so the clock gains more from other shapes.
-    by_shape = {entry.recipe.layout.shape: entry for entry in reversed(found)}
+    frugal = [entry for entry in found if is_frugal(entry.config.workspace_bytes(problem), problem)][:1]
+    # The model errs alike on configs with one shape of tile, so the clock gains more from other shapes.
+    by_shape = {entry.config.layout.shape: entry for entry in reversed(found)}
     unlike = sorted(by_shape.values(), key=lambda entry: entry.seconds)
     offers = {
-        recipe.name: Candidate(
-            "kernels", recipe.name, seconds, recipe, recipe.workspace_bytes(problem), COMPILE_SECONDS
+        config.name: Candidate(
+            "kernels", config.name, seconds, config, config.workspace_bytes(problem), COMPILE_SECONDS
         )
-        for seconds, recipe in (*found[:_LIKE_OFFERS], *unlike[:_UNLIKE_OFFERS], *frugal)
+        for seconds, config in (*found[:_LIKE_OFFERS], *unlike[:_UNLIKE_OFFERS], *frugal)
     }
     return list(offers.values())

@@ -14,7 +14,7 @@ from .layout import MOST_SLOTS, SPARING_BYTES, TileLayout
 from .moves import Indices, Loader, Move
 from .pricing import terms_of
 from .product import Method, Order, Product, Side, ordered, orders, pairs_pieces, volume
-from .source import Recipe
+from .source import Config
 
 # The most real columns that a warpgroup's registers hold, for 64 rows.
 MOST_COLUMNS = {Method.AS_HALVES: 256, Method.AS_PIECES: 128, Method.AS_DOUBLES: 128}
@@ -45,7 +45,7 @@ class Shape(NamedTuple):
 
 class Priced(NamedTuple):
     seconds: float
-    recipe: Recipe
+    config: Config
 
 
 def _arrangements(problem: Problem, product: Product) -> Iterator[Arrangement]:
@@ -128,12 +128,12 @@ def _priced(layout: TileLayout, target: Target, variant: int) -> list[Priced]:
     # Splits fill the last round of blocks. None may be left without a step.
     wanted = (min(rounds * blocks // layout.tiles, steps // _LEAST_STEPS_IN_A_SPLIT) for rounds in (1, 2, 4))
     splits = dict.fromkeys([1, *(ceil_div(steps, ceil_div(steps, n)) for n in wanted if n > 1 and not layout.onward)])
-    recipes = (Recipe(layout, slots, count, min(blocks, layout.tiles * count), variant) for count in splits)
-    return [Priced(predict("warpgroup", terms_of(recipe, target)), recipe) for recipe in recipes]
+    configs = (Config(layout, slots, count, min(blocks, layout.tiles * count), variant) for count in splits)
+    return [Priced(predict("warpgroup", terms_of(config, target)), config) for config in configs]
 
 
 def search(problem: Problem, product: Product, target: Target) -> list[Priced]:
-    """Every recipe for the most promising arrangements, quickest first."""
+    """Every config for the most promising arrangements, quickest first."""
 
     def priced(variant: int, arrangement: Arrangement, shape: Shape) -> list[Priced]:
         return [entry for layout in _layouts(problem, arrangement, shape) for entry in _priced(layout, target, variant)]

@@ -1,4 +1,4 @@
-"""The terms of the cost model for a recipe."""
+"""The terms of the cost model for a config."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from ...costs import Terms
 from .layout import SPARING_BYTES
 from .moves import LINE_BYTES, Loader, Move
 from .product import SECTOR_BYTES, Method, Order, steps
-from .source import BAND, Recipe
+from .source import BAND, Config
 
 _CACHE_BYTES_PER_CLOCK, _MEMORY_LATENCY_CLOCKS = 48, 1000
 
@@ -70,15 +70,15 @@ def _split_share(result: Move) -> float:
     return min(1, (SECTOR_BYTES - math.gcd(SECTOR_BYTES, run_bytes, *starts)) / run_bytes)
 
 
-def terms_of(recipe: Recipe, target: Target) -> Terms:
-    layout = recipe.layout
+def terms_of(config: Config, target: Target) -> Terms:
+    layout = config.layout
     problem, left, right, result = layout.problem, layout.left, layout.right, layout.result
     method, parts, (batch, down, across, all_steps) = layout.product.method, layout.parts, layout.counts
     word, clock, byte = method.word, 1 / target.clock_hz, 1 / target.bytes_per_second
     terms: Terms = defaultdict(float, {"serial.launch": 4e-6})
     # The busiest processor decides.
-    tiles = ceil_div(layout.tiles * recipe.splits, target.processors)
-    per_step, per_tile = tiles * ceil_div(all_steps, recipe.splits) * clock, tiles * clock
+    tiles = ceil_div(layout.tiles * config.splits, target.processors)
+    per_step, per_tile = tiles * ceil_div(all_steps, config.splits) * clock, tiles * clock
     alone = 1 / min(tiles, layout.blocks_per_processor)
     rows, depth = left.own, left.terms * parts
     # Each operand, with the steps that load it, and the tiles that take each of its own.
@@ -95,10 +95,10 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
     terms[f"pipe.{word}_columns"] = products * 0.05 / layout.row_blocks
     terms[f"pipe.{word}_steps"] = per_step * 60 * alone
     terms[f"pipe.{word}_one_group"] = products * 0.1 * (layout.groups == 1) * alone
-    terms["pipe.two_slots"] = products * 0.2 * (recipe.slots == 2)
+    terms["pipe.two_slots"] = products * 0.2 * (config.slots == 2)
     terms["pipe.tiles"] = per_tile * result_tiles * 400 * alone
-    starves_cache = layout.shared_bytes(recipe.slots) * layout.blocks_per_processor > max(SPARING_BYTES)
-    terms["chain.slots"] = per_step * _MEMORY_LATENCY_CLOCKS / min(recipe.slots - 1, 4) * alone
+    starves_cache = layout.shared_bytes(config.slots) * layout.blocks_per_processor > max(SPARING_BYTES)
+    terms["chain.slots"] = per_step * _MEMORY_LATENCY_CLOCKS / min(config.slots - 1, 4) * alone
 
     for move, per_load, other_tiles in loads:
         requests, lines, sectors, shortness, wasted = _traffic(move)
@@ -135,9 +135,9 @@ def terms_of(recipe: Recipe, target: Target) -> Terms:
             terms["memory.reads_again"] += nbytes * (ceil_div(other_tiles, together) - 1) * byte
 
     written = sum(problem.size(t) * t.itemsize for t in (*result.tensors, *result.tensors[: problem.scaling.reads_out]))
-    if recipe.splits > 1:
-        sums = recipe.splits * problem.volume(problem.kept) * dtypes.ITEMSIZE[problem.dtype]
-        terms["serial.splits"] = 2e-6 + recipe.splits * 4e-8
+    if config.splits > 1:
+        sums = config.splits * problem.volume(problem.kept) * dtypes.ITEMSIZE[problem.dtype]
+        terms["serial.splits"] = 2e-6 + config.splits * 4e-8
         terms["serial.split_sums"] = (2 * sums + written) * byte
         return terms
     requests, lines, sectors, shortness, wasted = _traffic(result)

@@ -1,4 +1,4 @@
-"""A recipe, which is a tile's layout with its slots, splits and blocks, and its text in CUDA C++."""
+"""A config, which is a tile's layout with its slots, splits and blocks, and its text in CUDA C++."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ BAND = 12
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Config:
     layout: TileLayout
     slots: int
     splits: int
@@ -63,14 +63,14 @@ class Recipe:
         return _specs(self)
 
 
-def _specs(recipe: Recipe) -> list[KernelSpec]:
-    layout, problem = recipe.layout, recipe.layout.problem
-    packed = sum(map(recipe.packed_slots, layout.loads))
-    sums = problem.volume(problem.kept) * (recipe.splits > 1)
-    source = _source(recipe, f"#define PACKS {int(packed > 0)}\n#define ADDS_SPLITS {int(sums > 0)}\n")
+def _specs(config: Config) -> list[KernelSpec]:
+    layout, problem = config.layout, config.layout.problem
+    packed = sum(map(config.packed_slots, layout.loads))
+    sums = problem.volume(problem.kept) * (config.splits > 1)
+    source = _source(config, f"#define PACKS {int(packed > 0)}\n#define ADDS_SPLITS {int(sums > 0)}\n")
     grids = {
         "pack": (packed, 128, 0),
-        "product": (recipe.blocks, 128 * (1 + layout.groups), layout.shared_bytes(recipe.slots)),
+        "product": (config.blocks, 128 * (1 + layout.groups), layout.shared_bytes(config.slots)),
         "add_splits": (ceil_div(sums, 128), 128, 0),
     }
     tensors = (*range(len(problem.inputs)), OUTPUT, WORKSPACE)
@@ -139,8 +139,8 @@ def _map(move: Move) -> list[str]:
     ]
 
 
-def _operand(name: str, recipe: Recipe, move: Move, inputs: Sequence[int], workspace_offset: int) -> str:
-    layout, names = recipe.layout, [f"Input{n}" for n in inputs]
+def _operand(name: str, config: Config, move: Move, inputs: Sequence[int], workspace_offset: int) -> str:
+    layout, names = config.layout, [f"Input{n}" for n in inputs]
     nbytes = layout.tile_bytes(move)
     sizes = {"SWIZZLE": move.swizzle, "PITCH": layout.pitch(move), "PIECE_BYTES": nbytes // layout.pieces}
     sizes["OCTET_BYTES"] = layout.octet_bytes(move)
@@ -164,27 +164,27 @@ def _mending(layout: TileLayout) -> str:
     return "".join([*chunks, header("warpgroup/mending")])
 
 
-def _result(recipe: Recipe) -> str:
-    layout, move = recipe.layout, recipe.layout.result
+def _result(config: Config) -> str:
+    layout, move = config.layout, config.layout.result
     names = ["Output", *(f"Input{n}" for n in layout.product.factors)]
     lines = [
         f"using Staged = {C_TYPES[layout.staged_type]};",
         *_shape(move, names[0], names[1:], PITCH=layout.strip_pitch, BYTES=layout.strip_bytes),
         _overhangs(move, layout.left.own, layout.loads[-1].own),
-        constants("static constexpr unsigned long long", WORKSPACE_OFFSET=recipe.workspace_offsets[-2]),
+        constants("static constexpr unsigned long long", WORKSPACE_OFFSET=config.workspace_offsets[-2]),
     ]
     positions = len(layout.problem.inputs), *layout.product.factors
     tensors = "".join(_tensor(*args, move) for args in zip(names, positions, move.tensors))
     return tensors + printing.struct("Result", lines)
 
 
-def _source(recipe: Recipe, switches: str) -> str:
-    layout, problem, product = recipe.layout, recipe.layout.problem, recipe.layout.product
+def _source(config: Config, switches: str) -> str:
+    layout, problem, product = config.layout, config.layout.problem, config.layout.product
     left, right, parts = layout.left, layout.right, layout.parts
     sides, columns = (*product.sides, *filter(None, [product.onward])), layout.loads[-1].own * parts
-    operands = zip(("Left", "Right", "Onward"), layout.loads, sides, recipe.workspace_offsets)
+    operands = zip(("Left", "Right", "Onward"), layout.loads, sides, config.workspace_offsets)
     factor = left.tensors[0].dtype if product.method == Method.AS_HALVES else "bfloat16"
-    strips = recipe.slots * layout.slot_bytes
+    strips = config.slots * layout.slot_bytes
     drafts = strips + layout.groups * layout.strip_bytes
     assert layout.registers is not None
     # A tile that overhangs works out addresses past the tensor's end, though it does not use them.
@@ -198,10 +198,10 @@ def _source(recipe: Recipe, switches: str) -> str:
             f"constexpr Scaling SCALING = Scaling({int(problem.scaling)});\n",
             f"using Real = {'double' if dtypes.part_size(problem.dtype) == 8 else 'float'};\n",
             f"using Factor = {C_TYPES[factor]};\n",
-            constants(INPUTS=len(problem.inputs), PARTS=parts, PIECES=layout.pieces, SPLITS=recipe.splits, BAND=BAND),
+            constants(INPUTS=len(problem.inputs), PARTS=parts, PIECES=layout.pieces, SPLITS=config.splits, BAND=BAND),
             constants(GROUPS=layout.groups, ROW_BLOCKS=layout.row_blocks, BATCH=layout.counts[0]),
             constants(FIRST_COLUMNS=right.own * parts, COLUMNS=columns, DEPTH=left.terms * parts),
-            constants(SLOTS=recipe.slots, SLOT_BYTES=layout.slot_bytes, RIGHT_OFFSET=layout.right_offset),
+            constants(SLOTS=config.slots, SLOT_BYTES=layout.slot_bytes, RIGHT_OFFSET=layout.right_offset),
             constants(STRIPS_OFFSET=strips, DRAFTS_OFFSET=drafts, GATES_OFFSET=drafts + len(sides) * MAP_BYTES),
             constants(LOADING_REGISTERS=layout.registers[0], MULTIPLYING_REGISTERS=layout.registers[1]),
             constants(
@@ -214,9 +214,9 @@ def _source(recipe: Recipe, switches: str) -> str:
             _instruction("SHARED", right.own * parts, factor),
             _instruction("HELD", columns, factor),
             header("warpgroup/arguments"),
-            *(_operand(name, recipe, move, side.inputs, offset) for name, move, side, offset in operands),
+            *(_operand(name, config, move, side.inputs, offset) for name, move, side, offset in operands),
             "" if layout.onward else "using Onward = Right;\n",
-            _result(recipe),
+            _result(config),
             *(header(f"warpgroup/{name}") for name in _BODIES),
             _mending(layout) if product.method == Method.AS_PIECES else "",
             header("warpgroup/warpgroup"),

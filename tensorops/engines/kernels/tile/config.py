@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The recipe of a tiled kernel. tile.cuh explains jobs, rounds, splits and parts."""
+    """The config of a tiled kernel. tile.cuh explains jobs, rounds, splits and parts."""
 
     box: Box
     kept_order: tuple[int, ...]  # the modes along which jobs are numbered, fastest first
