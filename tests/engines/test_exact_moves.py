@@ -71,7 +71,7 @@ def test_a_permutation_keeps_every_bit(dtype, device, rng):
 def test_one_thread_of_the_general_kernel_keeps_the_digits_of_a_long_sum(on_gpu):
     x = np.full((2**18 + 3, 2), 0.1, "float32")
     (task,) = plan_program(request_of("ij->j", [x]), H100, Options(engine="kernels"), [()], {}).tasks
-    task = replace(task, candidate=replace(task.candidate, recipe=General(1, False, 1)))
+    task = replace(task, candidate=replace(task.candidate, config=General(1, False, 1)))
     if on_gpu:
         given, result = to.to_device(x), to.to_device(np.zeros(2, "float32"))
         with get_device(0).current():

@@ -26,6 +26,6 @@ def test_a_thread_keeps_no_long_running_total(dtype, semiring, most_roundings, r
     stage = next(own for own in lane_stages(structure, structure.last, box) if own.parts == 1)
     tilings = tile.BoxPlan(structure, box).tilings(128, [stage], padded=True)
     unsplit = next(priced.tiling for priced in tilings if priced.tiling.splits == 1)
-    program = replace(program, tasks=(replace(task, candidate=replace(task.candidate, recipe=unsplit)),))
+    program = replace(program, tasks=(replace(task, candidate=replace(task.candidate, config=unsplit)),))
     got = run_program(program, case, on_gpu)
     assert np.abs(got / want - 1).max() / np.finfo(dtype).eps <= most_roundings
