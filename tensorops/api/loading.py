@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..arrays import HOST, NUMPY, ArrayInfo, read_one
-from ..builder import saved
+from ..builder import plan_files, saved
 from ..builder.compiler import Compiler
 from ..builder.options import checked, engine_fits, wanted_device
 from ..builder.placement import described
@@ -25,7 +25,7 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
 
     On another card or with other libraries the plan keeps its path, chooses the rest anew, and warns.
     """
-    stored = saved.read(path)
+    stored = saved.of_document(plan_files.read(path), path)
     positions = stored.constants
     arrays = list(constants) if isinstance(constants, list | tuple) else [constants]
     if len(arrays) != len(positions):

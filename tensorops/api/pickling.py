@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import DEVICE_ARRAY, HOST, NUMPY, ArrayAdapter, ArrayInfo, read_one, to_host
-from ..builder import saved
+from ..builder import plan_files, saved
 from ..cuda.device import device_count
 from .constants import PlanWithConstants
 from .grouped_plans import GroupedPlan, with_saved_groups
@@ -20,7 +20,7 @@ _MODULES = {"PyTorch": "torch", "CuPy": "cupy", "JAX": "jax.numpy"}
 
 
 def reduced(plan: Plan) -> tuple[Any, ...]:
-    document = saved.to_json(plan._saved())
+    document = plan._to_json()
     plan = plan._plain if isinstance(plan, GroupedPlan) else plan
     if not isinstance(plan, PlanWithConstants):
         return unpickle_plan, (document,)
@@ -39,10 +39,10 @@ for _kind in (Plan, PlanWithConstants, GroupedPlan):
 
 def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:
     """Stored pickles name this function, so its module, its name and its arguments must stay."""
-    whole = saved.from_json(document, _SOURCE)
+    whole = _saved(document)
     if folded is None:
         return with_saved_groups(restored(whole, _SOURCE, None, (), ()), whole)
-    rest = saved.from_json(folded["plan"], _SOURCE)
+    rest = _saved(folded["plan"])
     home = HOST if folded["gpu"] is None or folded["gpu"] >= device_count() else folded["gpu"]
     adapter = _adapter(folded["module"], home)
     tensors = [rest.definition.specification.inputs[position] for position in rest.constants]
@@ -52,6 +52,10 @@ def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:
     assert isinstance(plan, PlanWithConstants)
     plan._stand_for(whole)
     return with_saved_groups(plan, whole)
+
+
+def _saved(text: str) -> saved.Saved:
+    return saved.of_document(plan_files.from_json(text, _SOURCE), _SOURCE)
 
 
 def _adapter(module: str | None, home: int) -> ArrayAdapter:

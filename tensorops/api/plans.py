@@ -12,7 +12,7 @@ from .. import native
 from ..arrays import HOST, ArrayInfo
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_dynamo_reading, is_watched
-from ..builder import saved
+from ..builder import plan_files, saved
 from ..builder.compiler import Compiler
 from ..builder.definition import PlanDefinition
 from ..builder.tuning import environment
@@ -199,7 +199,10 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the operation and the planner's choices as JSON, for `load_plan`."""
-        saved.write(path, self._saved())
+        plan_files.write(path, self._to_json())
+
+    def _to_json(self) -> str:
+        return saved.to_json(self._saved())
 
     def _saved(self) -> saved.Saved:
         definition, primary = self._compiler.definition, self._primary.fitting

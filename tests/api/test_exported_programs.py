@@ -23,8 +23,9 @@ for block in (program.module(), lowered.module()):
 """
 
 
-def test_a_program_exported_under_b91bee3_runs_lowers_and_has_gradients():
+@pytest.mark.parametrize("release", ["b91bee3", "9607d2d"])
+def test_an_exported_program_runs_lowers_and_has_gradients(release):
     """In a new process, where only the import of tensorops.autograd registers the operator."""
-    file = ROOT / "tests/stored/exported_b91bee3.pt2"
+    file = ROOT / f"tests/stored/exported_{release}.pt2"
     run = subprocess.run([sys.executable, "-c", SCRIPT, file], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]

@@ -9,7 +9,7 @@ import pytest
 from support.scale import scaled
 
 import tensorops as to
-from tensorops.builder import saved
+from tensorops.builder import plan_files
 from tensorops.core import notation
 
 TOKENS = [*"iijjkkaZ,,,,    ", "->", "->", "...", "...", *".->1_()\t\n\0é\ud800\u00a0", "head", "dim_2", "", "->i"]
@@ -72,7 +72,7 @@ def test_a_changed_file_gives_a_working_plan_or_our_own_error(half, dice, tmp_pa
             document = json.loads(original)
             for _ in range(dice.choice([1, 1, 2, 3])):
                 change_a_value(document, dice)
-            file.write_text(json.dumps(document | {"checksum": saved._checksum(document)}))
+            file.write_text(json.dumps(document | {"checksum": plan_files.checksum(document)}))
         try:
             with warnings.catch_warnings(action="ignore"):
                 plan = to.load_plan(file)

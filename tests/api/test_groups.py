@@ -11,7 +11,7 @@ import pytest
 import tensorops as to
 from tensorops.api import views
 from tensorops.arrays import to_host
-from tensorops.builder import saved
+from tensorops.builder import plan_files
 from tensorops.cli import main
 from tensorops.core import groups
 from tensorops.core.errors import ArrayError, PlanFileError, ShapeError
@@ -168,16 +168,14 @@ def test_constants_files_and_batches(backend, rng, tmp_path):
         plan(backend.put(x.T))
 
 
-def test_only_plans_with_groups_take_version_3(tmp_path):
+def test_groups_that_do_not_fit_the_tensors_are_refused(tmp_path):
     file = tmp_path / "plan.json"
-    to.plan("ab->ba", np.ones((2, 3))).save(file)
-    assert json.loads(file.read_text())["version"] == 2 and "groups" not in file.read_text()
     to.plan("(a b) c -> c (b a)", np.ones((6, 4)), sizes={"a": 2}, order="F").save(file)
     document = json.loads(file.read_text())
-    assert (document["version"], document["groups"]) == (3, [[2, 1], [1, 2]])
+    assert document["groups"] == [[2, 1], [1, 2]]
     for counts in [[2, 1]], [[2, 2], [1, 2]], [[4, -1], [1, 2]], [[2, 1], [2, 1]]:
         changed = document | {"groups": counts}
-        file.write_text(json.dumps(changed | {"checksum": saved._checksum(changed)}))
+        file.write_text(json.dumps(changed | {"checksum": plan_files.checksum(changed)}))
         with pytest.raises(PlanFileError, match="'groups'"):
             to.load_plan(file)
 

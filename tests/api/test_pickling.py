@@ -15,7 +15,7 @@ from support.problems import ROOT
 import tensorops as to
 from tensorops.api.pickling import reduced, unpickle_plan
 from tensorops.arrays import to_host
-from tensorops.builder import saved
+from tensorops.builder import plan_files, saved
 
 pytestmark = pytest.mark.filterwarnings("error:the pickled plan")
 CHAIN, SHAPES = "ij,jk,kl,lm->mi", [(2, 3), (3, 4), (4, 5), (5, 6)]
@@ -71,7 +71,7 @@ def test_an_operations_plan_is_pickled(rng):
 def test_constants_from_a_missing_gpu_stay_on_the_host(rng):
     arrays = chain(rng)
     _, (document, folded) = reduced(to.plan(CHAIN, *arrays, constants=(1, 2), device="cpu"))
-    rest = saved.from_json(folded["plan"], "plan")
+    rest = saved.of_document(plan_files.from_json(folded["plan"], "plan"), "plan")
     definition = replace(rest.definition, options=rest.definition.options._replace(device="cuda:63"))
     rest = rest._replace(definition=definition, operands_on_host=False)
     with pytest.warns(UserWarning, match="GPU that is not here"):
@@ -98,6 +98,28 @@ def test_descriptors_and_other_values_that_the_first_release_pickled_still_open(
     assert verification == to.Verification(1e-8, 1e-6)
     a, b = np.arange(6, dtype="complex64").reshape(3, 2).T * 1j, np.arange(12, dtype="complex64").reshape(3, 4)
     np.testing.assert_array_equal(operation.plan(preference)(a, b), (a.conj() @ b).T)
+
+
+def test_the_values_and_plans_that_9607d2d_pickled_still_open():
+    with warnings.catch_warnings(action="ignore"):  # On another machine the plans say that they plan again.
+        values = pickle.loads((ROOT / "tests/stored/values_9607d2d.pickle").read_bytes())
+    assert values["descriptor"] == to.TensorDescriptor("ij", (2, 3), "complex64", order="F").conj()
+    assert values["preference"] == to.PlanPreference(optimize="greedy", device="cpu")
+    assert (values["step"].subscripts, values["step"].bytes_moved) == ("ij->ji", 192)
+    assert values["verification"] == to.Verification(1e-8, 1e-6)
+    assert isinstance(values["error"], ValueError) and "extent 4" in str(values["error"])
+    assert isinstance(values["library_error"], to.LibraryError) and "cuBLAS" in str(values["library_error"])
+    assert values["cache_info"].misses == 6
+    a, b = np.arange(6, dtype="complex64").reshape(3, 2).T * 1j, np.arange(12, dtype="complex64").reshape(3, 4)
+    np.testing.assert_array_equal(values["operation"].plan(values["preference"])(a, b), (a.conj() @ b).T)
+
+    x, y = np.arange(12.0).reshape(3, 4), np.arange(20.0).reshape(4, 5)
+    plain, with_constant, grouped, stripped = values["plans"]
+    np.testing.assert_array_equal(plain(x, y), (x @ y).T)
+    np.testing.assert_array_equal(with_constant(x), x @ y)
+    np.testing.assert_array_equal(grouped(x, y), np.einsum("ihp,hpk->kih", x.reshape(3, 2, 2), y.reshape(2, 2, 5)))
+    mantissa, exponent = stripped(x, y)
+    np.testing.assert_allclose(mantissa * 10**exponent, (x @ y).sum())
 
 
 def test_a_saved_module_runs_in_a_process_with_no_gpu(rng, device, tmp_path):

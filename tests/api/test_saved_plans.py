@@ -9,7 +9,7 @@ import pytest
 from support.problems import ROOT, whole_numbers
 
 import tensorops as to
-from tensorops.builder import saved, timer, tuning
+from tensorops.builder import plan_files, timer, tuning
 
 SUBSCRIPTS, SHAPES = "pbk,kbl,lq->qbp", ((120, 6, 50), (50, 6, 70), (70, 90))
 
@@ -34,7 +34,7 @@ def fresh_caches(tmp_path, monkeypatch):
 def rewrite(file, **changes):
     """As one who knows the format would: with a fresh checksum."""
     document = json.loads(file.read_text()) | changes
-    file.write_text(json.dumps(document | {"checksum": saved._checksum(document)}))
+    file.write_text(json.dumps(document | {"checksum": plan_files.checksum(document)}))
 
 
 def test_tuning_leaves_out_alone_and_is_remembered(device, operands, fresh_caches, monkeypatch):
@@ -105,7 +105,8 @@ def test_a_plan_from_elsewhere_keeps_its_path_and_says_so(file, operands):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 5}, "version 5.* upgrade"),
+        ({"version": 6}, "version 6.* upgrade"),
+        ({"kind": "poem"}, "damaged.*kind"),
         ({"semiring": "max-max"}, "semiring must be one of"),
         ({"constants": [3]}, "'constants' cannot be"),
         ({"format": "other"}, "not a tensorops plan"),

@@ -15,7 +15,7 @@ from support.programs import H100, request_for
 
 import tensorops as to
 from tensorops.arrays import to_host
-from tensorops.builder import saved
+from tensorops.builder import plan_files
 from tensorops.core.options import Options
 from tensorops.planner.paths import annealing
 from tensorops.planner.planning import find_paths
@@ -134,7 +134,9 @@ def test_a_saved_plan_holds_its_slices(is_given, device, rng, tmp_path, monkeypa
 
     document = json.loads(file.read_text())
     for slices in ([[99, []]], [[14, [["a", 0]]]], [[14, [["nowhere", 1]]]]):
-        file.write_text(json.dumps((changed := document | {"slices": slices}) | {"checksum": saved._checksum(changed)}))
+        file.write_text(
+            json.dumps((changed := document | {"slices": slices}) | {"checksum": plan_files.checksum(changed)})
+        )
         with pytest.raises(ValueError, match="is damaged"):
             to.load_plan(file)
 
