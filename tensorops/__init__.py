@@ -11,6 +11,7 @@ from .api.numpy_like import einsum, matmul, tensordot, transpose
 from .api.operation import Operation
 from .api.plans import Plan, Step
 from .api.preference import PlanPreference
+from .api.profile import profile
 from .api.verification import Verification, verify
 from .arrays import DeviceArray, to_device
 from .calls.cache import cache_clear, cache_info
@@ -48,6 +49,7 @@ __all__ = [
     "load_plan",
     "matmul",
     "plan",
+    "profile",
     "tensordot",
     "to_device",
     "transpose",

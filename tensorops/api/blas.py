@@ -1,6 +1,7 @@
 """The matrix-product family, as thin fronts on `contract`: on the CPU and the GPU alike."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from ..arrays import shape_of
@@ -12,6 +13,7 @@ from ..calls.dispatcher import dispatcher_for
 from ..core.errors import ShapeError
 from ..core.options import Options, check_choice
 from .contraction import contract
+from .profile.observing import is_wanted, observe_batch
 
 
 def gemm(
@@ -85,6 +87,10 @@ def gemm_batched(
     A generator's matrices run one by one as it yields them.
     """
     subscripts, conj = gemm_subscripts(trans_a, trans_b)
+    if is_wanted():
+        given = {"streams": streams, "alpha": alpha, "beta": beta, "dtype": dtype, "order": order, "stream": stream}
+        again = partial(gemm_batched, a_list, b_list, out, trans_a=trans_a, trans_b=trans_b, **given)
+        return observe_batch(subscripts, a_list, again)
     options = checked(Options(dtype, order=order, conj=conj), 2)
     dispatcher = dispatcher_for(subscripts, options, 1, MatrixCheck(trans_a, trans_b))
     if is_streamed(a_list) or is_streamed(b_list) or is_streamed(out):

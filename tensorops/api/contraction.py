@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .. import native
 from ..arrays import aliases_of, outline
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_dynamo_reading, is_watched, wants_gradient
@@ -12,7 +11,6 @@ from ..builder.definition import PlanDefinition, definition_of
 from ..builder.options import checked, checked_once, positions_of
 from ..builder.placement import described
 from ..calls.cache import cached
-from ..calls.compiled import SHARED
 from ..calls.dispatcher import FEWEST_TO_SHARE, dispatcher_for
 from ..core import notation
 from ..core.descriptor import TensorDescriptor
@@ -28,11 +26,18 @@ from .constants import PlanWithConstants
 from .grouped import contract_grouped, grouping_of, split_all
 from .grouped_plans import GroupedPlan
 from .plans import Plan, make_plan
+from .quick_functions import quick_function
 from .tracing import is_zero, through_torch
 
 _SAFE, _C, _AUTO, _FULL, _NOTHING = "safe", "C", "auto", "full", ()
+_NEUTRAL_OPTIONS = {
+    **dict.fromkeys(("dtype", "memory_limit", "device", "engine", "sizes", "stream")),
+    **{"casting": _SAFE, "order": _C, "optimize": _AUTO, "precision": _FULL, "semiring": ORDINARY},
+    **{"tune": False, "strip_exponent": False, "conj": _NOTHING},
+}
 
 
+@quick_function(None, **{name: (value,) for name, value in _NEUTRAL_OPTIONS.items()})
 def contract(
     subscripts: Any,
     /,
@@ -60,21 +65,17 @@ def contract(
     Takes both of numpy.einsum's forms. Plans are cached, so it is safe in a loop. The options are
     described in docs/reference.md.
     """
-    call_key = None
     if type(subscripts) is not str:
         subscripts, operands = notation.split_arguments(subscripts, operands)
-    elif (
+    # Tests of identity are the quickest, and call no method of whatever was passed.
+    is_default = (
         not is_dynamo_reading()
-        # Tests of identity are the quickest, and call no method of whatever was passed.
         and (stream is None and dtype is None and casting is _SAFE)
         and (order is _C and optimize is _AUTO and memory_limit is None and precision is _FULL and device is None)
         and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY and sizes is None)
         and strip_exponent is False
-        and native.call_path is not None
-        and (result := native.call_path.run(call_key := subscripts, operands, out, alpha, beta, False, SHARED))
-        is not None
-    ):
-        return result
+    )
+    call_key = subscripts if is_default else None
     notation.check_operand_count(len(operands))
     if sizes is not None or (isinstance(subscripts, str) and "(" in subscripts):
         grouping = grouping_of(subscripts, operands, sizes)

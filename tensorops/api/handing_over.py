@@ -15,11 +15,13 @@ from numpy import tensordot as numpy_tensordot
 from numpy import transpose as numpy_transpose
 
 from ..arrays.host import unwrapped
+from ..calls import notes
 from ..core import notation
 from ..core.errors import SubscriptError
 from ..planner import paths
 
 _SERVED_BY_US = ("torch", "cupy", "jax", "jaxlib")
+_REASON = "Python objects, or arrays whose own library NumPy asks"
 
 
 @cache
@@ -116,6 +118,7 @@ def einsum(
     )
     # numpy.shape would itself be handed to the array's library, which may not have it.
     shapes = [array.shape if hasattr(array, "shape") else np.shape(array) for array in arrays]
+    notes.handed_back("numpy", _REASON)
     return numpy_einsum(_in_letters(subscripts, shapes), *arrays, **given)
 
 
@@ -141,12 +144,14 @@ def _in_letters(subscripts: notation.Subscripts, shapes: Sequence[Sequence[int]]
 
 def tensordot(a: Any, b: Any, axes: Any) -> Any:
     _refuse_masks((a, b))
+    notes.handed_back("numpy", _REASON)
     return numpy_tensordot(a, b, axes)
 
 
 def matmul(a: Any, b: Any, options: dict[str, Any]) -> Any:
     """NotImplemented if their library lacks the product and, as xarray does, lets NumPy's einsum read them plainly."""
     _refuse_masks((a, b))
+    notes.handed_back("numpy", _REASON)
     try:
         return numpy_matmul(a, b, **options)
     except NotImplementedError:
@@ -156,5 +161,6 @@ def matmul(a: Any, b: Any, options: dict[str, Any]) -> Any:
 
 
 def transpose(array: Any, axes: Any) -> Any:
+    notes.handed_back("numpy", _REASON)
     result = numpy_transpose(array, axes.tolist() if isinstance(axes, np.ndarray) else axes)
     return result.copy() if isinstance(result, np.ndarray) else result

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence, Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from ..arrays import read_one, shape_of
 from ..arrays.torch_private import is_dynamo_reading
 from ..calls.compiled import run_known
 from ..core import dtypes, notation
-from ..core.errors import DTypeError, ShapeError, SubscriptError
+from ..core.errors import DTypeError, OptionError, ShapeError, SubscriptError, TensorOpsError
 from ..core.options import Options
 from ..planner import paths
 from . import handing_over
 from .contraction import contract_behind
+from .profile.observing import is_wanted, observe
+from .quick_functions import quick_function
+from .tracing import is_zero
 
-_K, _SAFE, _SAME_KIND = "K", "safe", "same_kind"
+_K, _SAFE, _SAME_KIND, _OPTIMAL, _GREEDY = "K", "safe", "same_kind", "optimal", "greedy"
 _DEFAULTS = tuple(Options())
 
 
@@ -30,8 +34,12 @@ def _order(order: Any) -> Any:
     return order.upper() if isinstance(order, str) and len(order) == 1 else order or "K"
 
 
+def _ranks(arrays: Sequence[Any]) -> tuple[int, ...]:
+    return tuple([len(array.shape) if hasattr(array, "shape") else np.ndim(array) for array in arrays])
+
+
 def _as_numpy_reads(subscripts: str, arrays: Sequence[Any]) -> str:
-    ranks = tuple([len(array.shape) if hasattr(array, "shape") else np.ndim(array) for array in arrays])
+    ranks = _ranks(arrays)
     if is_dynamo_reading():
         from .autograd import for_dynamo
 
@@ -39,24 +47,35 @@ def _as_numpy_reads(subscripts: str, arrays: Sequence[Any]) -> str:
     return notation.as_numpy_reads(subscripts, ranks)
 
 
+@quick_function("einsum", dtype=(None,), order=(_K,), casting=(_SAFE,), optimize=(False, True, _OPTIMAL, _GREEDY))
 def einsum(
-    *operands: Any, out: Any = None, dtype: Any = None, order: str = "K", casting: str = "safe", optimize: Any = False
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    order: str = "K",
+    casting: str = "safe",
+    optimize: Any = False,
+    alpha: Any = 1,
+    beta: Any = 0,
 ) -> Any:
-    """numpy.einsum. A good path is sought even with `optimize=False`, since every path gives the same value."""
+    """numpy.einsum. A good path is sought even with `optimize=False`, since every path gives the same value.
+
+    `alpha` and `beta` are as in `contract`, and as in the einsum of PySCF or ebcc.
+    """
     if not operands:
         raise SubscriptError("pass subscripts and operands, or each operand followed by the list of its modes")
-    call_key, first, arrays, is_traced = None, operands[0], operands[1:], is_dynamo_reading()
-    if type(first) is str:
-        subscripts: notation.Subscripts = first
-        is_default = not is_traced and dtype is None and order is _K and casting is _SAFE and type(optimize) is bool
-        if is_default and (result := run_known(call_key := (first, "einsum"), arrays, out)) is not None:
-            return result
-    else:
-        subscripts, arrays = notation.split_arguments(first, arrays)
+    subscripts, arrays, is_traced = operands[0], operands[1:], is_dynamo_reading()
+    if type(subscripts) is not str:
+        subscripts, arrays = notation.split_arguments(subscripts, arrays)
+    is_default = not is_traced and dtype is None and order is _K and casting is _SAFE
+    is_keyed = is_default and (type(optimize) is bool or optimize is _OPTIMAL or optimize is _GREEDY)
+    call_key = (subscripts, "einsum") if is_keyed else None
     notation.check_operand_count(len(arrays))
     if isinstance(subscripts, str) and notation.may_have_two_readings(subscripts):
         subscripts = _as_numpy_reads(subscripts, arrays)
     if not is_traced and handing_over.is_for_numpy_einsum(arrays, out, dtype):
+        if not is_zero(beta) or not isinstance(alpha, int | float) or alpha != 1:
+            raise OptionError("only NumPy can contract these operands, and it takes no alpha or beta")
         return handing_over.einsum(subscripts, arrays, out, dtype, order, casting, optimize)
     if (order := _order(order)) in ("K", "A"):
         flags = [x.flags for x in arrays if isinstance(x, np.ndarray)]
@@ -67,7 +86,7 @@ def einsum(
     # NumPy's own searches are slow or poor on large networks; a path is taken as it is.
     is_search = optimize is False or (isinstance(optimize, str) and optimize in ("greedy", "optimal"))
     options = _options(dtype, casting, order, "auto" if is_search else paths.frozen(optimize))
-    return contract_behind(call_key, subscripts, arrays, options, out)
+    return contract_behind(call_key, subscripts, arrays, options, out, alpha, beta)
 
 
 def _axes(axes: Any, rank: int, role: str) -> list[int]:
@@ -112,12 +131,21 @@ def _tensordot_modes(axes: Any, first: int, second: int) -> tuple[list[int], lis
 _usual_tensordot_modes = caches.bounded(1024)(_tensordot_modes)
 
 
+def _tensordot_subscripts(a: Any, b: Any, axes: Any) -> notation.Subscripts:
+    try:
+        return _tensordot_modes(axes, *_ranks((a, b)))[2]
+    except (TensorOpsError, ValueError):  # The call itself says what is wrong.
+        return "tensordot"
+
+
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     """numpy.tensordot: sums over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
     call_key = None
     if not is_dynamo_reading():
         if (call_key := _tensordot_key(axes)) and (result := run_known(call_key, (a, b))) is not None:
             return result
+        if is_wanted():
+            return observe(_tensordot_subscripts(a, b, axes), (a, b), partial(tensordot, a, b, axes))
         if handing_over.is_for_numpy((a, b)):
             return handing_over.tensordot(a, b, axes)
     first, second = shape_of(a), shape_of(b)
@@ -140,6 +168,8 @@ def transpose(a: Any, axes: Any = None) -> Any:
             call_key = "transpose", None if axes is None else tuple(axes)
             if (result := run_known(call_key, (a,))) is not None:
                 return result
+        if is_wanted():
+            return observe("transpose", (a,), partial(transpose, a, axes))
         if handing_over.is_for_numpy((a,)):
             return handing_over.transpose(a, axes)
     rank = len(shape_of(a))
@@ -158,6 +188,11 @@ def _check_matmul(a: Sequence[int], b: Sequence[int]) -> None:
         raise ShapeError(f"matmul cannot multiply shapes {a} and {b}: their stacks do not broadcast")
 
 
+def _matmul_subscripts(first_rank: int, second_rank: int) -> str:
+    rows, columns = "i" * (first_rank > 1), "j" * (second_rank > 1)
+    return f"...{rows}k,...k{columns}->...{rows}{columns}"
+
+
 def matmul(
     x1: Any, x2: Any, /, out: Any = None, *, casting: str = "same_kind", order: str = "K", dtype: Any = None
 ) -> Any:
@@ -169,6 +204,9 @@ def matmul(
         is_default = dtype is None and casting is _SAME_KIND and order is _K
         if is_default and (result := run_known(call_key := ("matmul",), (x1, x2), out)) is not None:
             return result
+        if is_wanted():
+            again = partial(matmul, x1, x2, out, casting=casting, order=order, dtype=dtype)
+            return observe(_matmul_subscripts(*_ranks((x1, x2))), (x1, x2), again)
         given = handing_over.changed(
             out=(out, None), casting=(casting, _SAME_KIND), order=(order, _K), dtype=(dtype, None)
         )
@@ -179,7 +217,6 @@ def matmul(
     _check_matmul(a, b)
     if out is not None and dtype is None:  # Unlike einsum, matmul leaves out's type out of the promotion.
         dtype = dtypes.promote(read_one(x)[2].layout.dtype for x in (x1, x2))
-    rows, columns = "i" * (len(a) > 1), "j" * (len(b) > 1)
-    subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
+    subscripts = _matmul_subscripts(len(a), len(b))
     order = "C" if (order := _order(order)) in ("K", "A") else order
     return contract_behind(call_key, subscripts, (x1, x2), _options(dtype, casting, order), out)

@@ -4,11 +4,11 @@ import itertools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .. import native
 from ..arrays import HOST, ArrayInfo
 from ..arrays.torch_adapter import TracedTensorError
 from ..arrays.torch_private import is_dynamo_reading, is_watched
@@ -19,7 +19,9 @@ from ..builder.tuning import environment
 from ..calls.batches import iterable, run_batch
 from ..calls.batches.streamed import is_streamed, run_in_turn
 from ..calls.binding import Binding, planned_binding
+from ..calls.compiled import run_known
 from ..calls.dispatcher import PlanDispatcher
+from ..calls.fronts import Front, Settings, begins_in_c
 from ..calls.workspace import borrow_workspace
 from ..core.errors import OptionError, SubscriptError
 from ..core.notation import shortened
@@ -27,7 +29,10 @@ from ..cuda.device import get_device
 from ..planner.request import Aliases
 from ..program.steps import Program
 from . import drawing, explanation
+from .profile.observing import is_wanted, observe, observe_batch
 from .tracing import form_of, is_zero, through_torch
+
+_NEUTRAL_OPTIONS = {"stream": (None,), "workspace": (None,)}
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class Step:
     seconds: float
 
 
-class Plan:
+@begins_in_c
+class Plan(Front):
     """An operation, planned and compiled. `plan` and `Operation.plan` make one; call it with the operands.
 
     It holds no arrays but its constants, and is safe to share between threads and streams.
@@ -52,6 +58,7 @@ class Plan:
         self._compiler, self._primary = compiler, primary
         self._dispatcher, self._note = PlanDispatcher(compiler, primary.request.aliases), ""
         compiler.keep(primary.request, primary.runner.device, self._program.choices, self._program.slices)
+        self._front = Settings(self._dispatcher, False, self._dispatcher.table, _NEUTRAL_OPTIONS)
         self._form = form_of(compiler.definition, self._program.choices.path)
 
     def __call__(
@@ -64,10 +71,18 @@ class Plan:
         workspace: Any = None,
     ) -> Any:
         """Return alpha * result + beta * out. `workspace` lends a dense array of `workspace_size` bytes."""
-        if stream is None and workspace is None and not is_dynamo_reading() and native.call_path is not None:
-            result = native.call_path.run(self._dispatcher, operands, out, alpha, beta, False, self._dispatcher.table)
-            if result is not None:
+        if not is_dynamo_reading():
+            is_plain, dispatcher = stream is None and workspace is None, self._dispatcher
+            # The calls of a subclass have not been through the front.
+            if (
+                is_plain
+                and (result := run_known(dispatcher, operands, out, alpha, beta, False, dispatcher.table)) is not None
+            ):
                 return result
+            if is_wanted():
+                options = {"out": out, "alpha": alpha, "beta": beta, "stream": stream, "workspace": workspace}
+                again = partial(Plan.__call__, self, *operands, **options)
+                return observe(self.subscripts, operands, again, stream, self.flops)
         if not is_watched():
             try:
                 return self._run(operands, out, alpha, beta, stream, workspace)
@@ -99,6 +114,9 @@ class Plan:
         """
         if self._compiler.specification.strip_exponent:
             raise OptionError("a plan with strip_exponent=True has no map; call it in a loop")
+        if is_wanted():
+            options = {"out": out, "alpha": alpha, "beta": beta, "stream": stream, "streams": streams}
+            return observe_batch(self.subscripts, operand_tuples, partial(Plan.map, self, operand_tuples, **options))
         members = itertools.starmap(self._row, enumerate(iterable(operand_tuples, "operand_tuples")))
         if is_streamed(operand_tuples) or is_streamed(out):
             return run_in_turn(self._dispatcher, members, out, alpha, beta, stream, streams)

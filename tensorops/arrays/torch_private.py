@@ -3,11 +3,12 @@
 torch.compile reads the functions at the top, and they must answer it before they reach a private name.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from functools import cache, reduce
-from typing import Any
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
 
 from ..core.errors import ArrayError, UnsupportedError
 
@@ -56,8 +57,19 @@ def _assume_so(*arguments: Any) -> bool:
 
 
 def _assume_not(*arguments: Any) -> bool:
-    """For questions that only choose the words of an error."""
+    """For questions that only choose the words of an error, or what a profiler shows."""
     return False
+
+
+class Checkpoint(NamedTuple):
+    """One of the two runs of a checkpointed function."""
+
+    frame: Any  # the same in both runs
+    is_second_run: bool
+    saved_count: int  # of the tensors that this run has saved so far
+
+    def wrap_second_run(self, decorator: Callable[[Any], Any]) -> None:
+        self.frame.recompute_fn = decorator(self.frame.recompute_fn)
 
 
 class Internals:
@@ -77,6 +89,7 @@ class Internals:
         self._saving_hooks = find("_autograd._top_saved_tensors_default_hooks", self._probe_saving_hooks)
         self._precision_of = _find(torch._C, "_get_fp32_precision_getter")
         self._will_run = find("_will_engine_execute_node", _assume_so)
+        self.is_profiling = find("_autograd._profiler_enabled", _assume_not)
         self.is_all_zeros = find("TensorBase._is_zerotensor", _assume_not)
         self.is_deterministic = find("_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
         self.is_forward_mode_enabled = find("_is_fwd_grad_enabled", _assume_so)
@@ -131,10 +144,32 @@ class Internals:
         if register := _find(self._torch.jit, "_builtins._register_builtin"):
             register(function, operator)
 
-    def refresh_compiler_rules(self) -> None:
-        """torch.compile looks PyTorch's functions up by name once, and cannot trace one that was replaced just then."""
-        if clear := _find(sys.modules.get("torch._dynamo.trace_rules"), "get_torch_obj_rule_map.cache_clear"):
-            clear()
+    def keep_uncompiled(self, function: Callable[..., Any]) -> None:
+        """Below a frame that it has given up, torch.compile would compile this function anew for each equation."""
+        frames = _find(self._torch._C, "_dynamo.eval_frame")
+        if set_strategy := _find(frames, "set_code_exec_strategy"):
+            skip = frames._FrameAction.SKIP
+            set_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+    def decomposed(self, operator: Any) -> Callable[..., Any]:
+        """PyTorch's own kernel for an operator, whatever is registered over it."""
+        return partial(operator._op_dk, self._torch.DispatchKey.CompositeImplicitAutograd)
+
+    def remove_kernels(self, library: Any) -> None:
+        library._destroy()
+
+    def checkpoint(self) -> Checkpoint | None:
+        """The run of `torch.utils.checkpoint` that takes what is saved now. None under any other hooks."""
+        hooks, kind = self._saving_hooks(False), _find(self._torch, "utils.checkpoint._CheckpointFrame")
+        try:
+            pack = inspect.unwrap(hooks[0])
+            held = dict(zip(pack.__code__.co_freevars, (cell.cell_contents for cell in pack.__closure__)))
+            frame = held["frame"] if "frame" in held else held["target_frame_ref"]()
+            saved = len(frame.weak_holders) if "frame" in held else frame.recomp_counter[held["gid"]]
+            is_known = type(frame) is kind and callable(frame.recompute_fn)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return None
+        return Checkpoint(frame, "frame" not in held, saved) if is_known else None
 
     def autocast_state(self) -> int:
         """A number that tells the settings of autocast apart."""

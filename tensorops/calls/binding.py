@@ -13,6 +13,7 @@ from ..core.problem import Scaling
 from ..planner.request import MANY_CALLS, Aliases, scalar_type
 from ..program.steps import Task
 from ..runtime.linking import Executable
+from . import notes
 from .compiled import Arguments, Published, Table, key_of
 from .runners import CpuRunner, GpuRunner, Runner
 from .scalars import BorrowedArray, for_engine, lies_within
@@ -119,6 +120,7 @@ class Binding(Published):
             if borrowed := [scalar for scalar in (alpha, beta) if isinstance(scalar, BorrowedArray)]:
                 home_of([*self.fitting.arrays, *(scalar.info for scalar in borrowed)])
             alpha, beta = self.checked_scalars(alpha, beta)
+        notes.ran(self.runner.executable)
         try:
             return self._launch(stream, (owners, pointers, out, alpha, beta, stream, workspace, borrowed))
         except OutOfMemoryError:

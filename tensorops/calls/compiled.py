@@ -60,7 +60,9 @@ def _introduce(framework: str) -> None:
         watchers = private.dispatch_modes, private.is_tracing, private.is_transforming, private.may_have_tangents
         settings = private.is_deterministic, module.is_grad_enabled, module.is_inference_mode_enabled
         autocast = private.is_autocasting, private.autocast_state
-        call_path.know_torch(exchange, watchers, *settings, *autocast, module.nn.Parameter, module.Tensor)
+        call_path.know_torch(
+            exchange, watchers, *settings, *autocast, private.is_profiling, module.nn.Parameter, module.Tensor
+        )
 
 
 def key_of(call: Arguments, is_exact: bool) -> Any:

@@ -176,5 +176,5 @@ def launch_entry(
         *(sheet.as_words() if sheet else (b"", b"")),
         struct.pack(f"{len(script.patches)}q", *script.patches),
         most_repeats,
-        None if sheet else executable,  # The entry keeps its launches alive.
+        executable,  # The entry keeps its launches alive, and a profile asks what they are.
     )

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..cuda import lifetimes, streams
-from ..cuda.device import Device, check, driver, get_device
+from ..cuda.device import get_device
+from ..cuda.events import Event, seconds_between
 from .runners import GpuRunner, Runner
 
 # Whether each timed call takes the new runner. Its first two calls load code and build graphs.
@@ -36,9 +37,9 @@ class Trial:
             assert isinstance(runner, GpuRunner)
             with self._device.current():
                 handle = runner.current_stream() if stream is None else streams.handle_of(stream)
-                began = _mark(handle, self._device)
+                began = Event(handle, self._device)
                 result = runner.run(*arguments)
-                timing = began, _mark(handle, self._device)
+                timing = began, Event(handle, self._device)
             return result
         finally:
             self._note(is_new, timing)
@@ -55,27 +56,8 @@ class Trial:
                 lifetimes.free(self._device, self._judge_events)
 
     def _judge_events(self) -> None:
-        self._judge([(is_new, marks and _seconds_between(*marks)) for is_new, marks in self._timed])
+        self._judge([(is_new, events and seconds_between(*events)) for is_new, events in self._timed])
 
     def _judge(self, timed: Sequence[tuple[bool, float | None]]) -> None:
         new, old = ([s for is_new, s in timed if is_new == side and s is not None] for side in (True, False))
         self.ratio = min(new) / max(min(old), 1e-9) if new and old and not self._is_given_up else math.inf
-
-
-class _Mark:
-    """An event that keeps the time."""
-
-    def __init__(self) -> None:
-        self.handle = check(driver().cuEventCreate(driver().CUevent_flags.CU_EVENT_BLOCKING_SYNC))
-
-
-def _mark(stream: int, device: Device) -> _Mark:
-    mark = _Mark()
-    lifetimes.free_with(mark, device, driver().cuEventDestroy, mark.handle)
-    check(driver().cuEventRecord(mark.handle, stream))
-    return mark
-
-
-def _seconds_between(start: _Mark, end: _Mark) -> float:
-    check(driver().cuEventSynchronize(end.handle))
-    return 1e-3 * check(driver().cuEventElapsedTime(start.handle, end.handle))

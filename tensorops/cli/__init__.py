@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ..core.errors import TensorOpsError
-from . import commands
+from . import commands, profiling
 from .cases import cases_of
 from .info import info
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "tune": "time the candidates, and remember the quickest",
 }
 _EXAMPLES = """examples:
+  tensorops profile train.py --epochs 1
   tensorops explain "ik,kj->ij" --shapes 512x64 64x512
   tensorops bench "nij,njk->nik" --sizes n=100000 i=3 j=3 k=3 --plot speed.png
   tensorops verify "ij->ji" matrix.npy
@@ -31,6 +32,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tensorops", description="A fast einsum for GPUs and the CPU.", **shown)  # type: ignore[arg-type]
     subparsers = parser.add_subparsers(dest="command", required=True)
     subparsers.add_parser("info", help="show the GPUs and libraries found, and what is missing")
+    purpose = "run a program with PyTorch patched, and show what its contractions cost"
+    add = subparsers.add_parser("profile", help=purpose, description=purpose).add_argument
+    add("--json", action="store_true", help="print a list with an object for each row")
+    add("script", metavar="script.py")
+    add("arguments", nargs=argparse.REMAINDER, help="for the program")
     for name, purpose in _COMMANDS.items():
         add = subparsers.add_parser(name, help=purpose, description=purpose).add_argument
         add("subscripts", nargs="?", help='in quotes, such as "ik,kj->ij"')
@@ -76,10 +82,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     # Files that follow an option are unknown arguments to argparse, so they are collected here.
     given, rest = parser.parse_known_args(arguments)
-    if rest and (given.command == "info" or any(word.startswith("-") for word in rest)):
+    if rest and (given.command in ("info", "profile") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if given.command == "info":
         print("\n".join(info()))
+        return 0
+    if given.command == "profile":
+        if not os.path.isfile(given.script):
+            parser.error(f"{given.script} is not a file")
+        profiling.run(given.script, given.arguments, given.json)
         return 0
     given.files += rest
     try:

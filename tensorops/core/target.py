@@ -59,6 +59,11 @@ class Target:
         half, tf32 = rates.half_matrix, rates.half_matrix / 2 if self.architecture >= 80 else 0
         return {"float16": half, "bfloat16": half, "tf32": tf32, "int8": half * 2}.get(dtype) or plain
 
+    def floor_seconds(self, nbytes: int, flops: float, dtype: str) -> float:
+        """The longer of moving the bytes once and doing the arithmetic. A multiply-add counts as two flops."""
+        terms = flops / 2 * (4 if dtypes.is_complex(dtype) else 1)
+        return max(nbytes / self.bytes_per_second, terms / self.matrix_lanes(dtype) / self.clocks_per_second)
+
     def share(self, sharers: int) -> "Target":
         """The part of this processor that each of so many jobs has when all run at once."""
         processors = max(1, self.processors // max(1, sharers))

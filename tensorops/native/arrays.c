@@ -9,7 +9,7 @@ enum { FULL_ALIGNMENT = 16 };
 static struct { PyObject *type, *tagged_types; } numpy;
 static struct {
     PyObject *type, *parameter_type, *capsule, *watchers;
-    PyObject *is_deterministic, *is_grad_enabled, *is_inference_mode, *is_autocasting, *autocast_state;
+    PyObject *is_deterministic, *is_grad_enabled, *is_inference_mode, *is_autocasting, *autocast_state, *is_profiling;
     const ExchangeTable *exchange;
 } torch;
 static PyObject *cupy_type;
@@ -39,8 +39,8 @@ PyObject *know_cupy(PyObject *Py_UNUSED(module), PyObject *type) {
 
 PyObject *know_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject **places[] = {&torch.capsule,           &torch.watchers,       &torch.is_deterministic, &torch.is_grad_enabled,
-                           &torch.is_inference_mode, &torch.is_autocasting, &torch.autocast_state,   &torch.parameter_type,
-                           &torch.type};
+                           &torch.is_inference_mode, &torch.is_autocasting, &torch.autocast_state,   &torch.is_profiling,
+                           &torch.parameter_type,    &torch.type};
     const Py_ssize_t count = sizeof places / sizeof *places;
     if (PyTuple_Size(arguments) != count || !PyTuple_Check(PyTuple_GetItem(arguments, 1)))
         return PyErr_Format(PyExc_TypeError, "know_torch takes %zd arguments, of which the second is a tuple", count);
@@ -66,7 +66,7 @@ static int64_t number_of(PyObject *value) {
 }
 
 // These three call nothing once there is an error.
-static bool is_true(PyObject *question) { return PyErr_Occurred() || truth_of(PyObject_CallNoArgs(question)); }
+bool is_true(PyObject *question) { return PyErr_Occurred() || truth_of(PyObject_CallNoArgs(question)); }
 static PyObject *get(PyObject *object, PyObject *name) { return PyErr_Occurred() ? NULL : PyObject_GetAttr(object, name); }
 static PyObject *ask(PyObject *object, PyObject *method) {
     return PyErr_Occurred() ? NULL : PyObject_CallMethodObjArgs(object, method, NULL);
@@ -209,3 +209,5 @@ int64_t torch_settings(void) {
     if (torch.type) return is_true(torch.is_deterministic);
     return PyDict_GetItem(PyImport_GetModuleDict(), names.torch) ? -1 : 0;
 }
+
+bool is_torch_profiling(void) { return is_true(torch.is_profiling); }

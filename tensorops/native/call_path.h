@@ -16,6 +16,16 @@ enum { MAX_OPERANDS = 16384, MAX_RESULTS = 64, ROOM_ARRAYS = 64, ROOM_LOOK_BYTES
 enum { ROOM_PLACES = 2 * ROOM_ARRAYS, ROOM_ADDRESSES = ROOM_ARRAYS + MAX_RESULTS + 1 };
 enum { ROOM_WORDS = ROOM_ADDRESSES + 2 * ROOM_NUMBERS + ROOM_PLACES / 4 + ROOM_LOOK_BYTES / 8 };
 
+// module.c
+// The arguments of each function that reads a call.
+enum { CALL_KEY, OPERANDS, OUT, GIVEN_ALPHA, GIVEN_BETA, IGNORES_AUTOCAST, LAST, ARGUMENT_COUNT };
+// The last argument is a table. Gives the result, or None if Python must take the call.
+PyObject *run_call(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+
+// front.c
+PyObject *new_front_type(void);
+PyObject *set_call_behind(PyObject *module, PyObject *arguments);
+
 // scalars.c
 enum { UNSCALED, ALPHA, ALPHA_AND_BETA };
 enum { SCALARS_BYTES = 32 };
@@ -39,6 +49,7 @@ typedef struct {
     uintptr_t *addresses;  // the operands', the results' and the workspace's
     Py_ssize_t operand_count, look_bytes, number_count, rooms;
     bool is_launchable;  // PyTorch need not see it
+    bool has_tensors;
     Scalars scalars;
     int64_t *numbers;  // each array's extents, and then its strides in bytes
     char *look;  // all else, with the extents' sizes in bits; the numbers fit behind it
@@ -69,6 +80,9 @@ bool read_address(PyObject *object, uintptr_t *address);
 // These tell of PyTorch's state. They give a number for the look, or -1 if Python must take the call.
 int64_t torch_modes(bool ignores_autocast);
 int64_t torch_settings(void);
+bool is_torch_profiling(void);
+// Calls a function of no arguments. An error counts as true.
+bool is_true(PyObject *question);
 PyObject *know_numpy(PyObject *module, PyObject *types);
 PyObject *know_torch(PyObject *module, PyObject *arguments);
 PyObject *know_cupy(PyObject *module, PyObject *type);
@@ -104,6 +118,8 @@ extern PyType_Spec entry_spec;
 extern PyTypeObject *entry_type;
 PyObject *function_entry(PyObject *module, PyObject *function);
 PyObject *launch_entry(PyObject *module, PyObject *arguments);
+// Borrowed. It is None for an entry that calls a function.
+PyObject *executable_of(PyObject *entry);
 // The result; None if Python must take the call after all; NotImplemented if the call fails the entry's guards;
 // or NULL with an exception. With `only_asks` nothing runs, and the answer is one of None and NotImplemented.
 PyObject *run_entry(PyObject *entry, Call *call, PyObject *operands, PyObject *out, bool only_asks);

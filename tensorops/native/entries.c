@@ -20,7 +20,7 @@ typedef struct {
     long long calls, limit;  // from `limit` calls on, Python takes them again
     PyObject *function;
     PyObject *given;  // the arguments that made a launch entry; the objects below are borrowed from it
-    PyObject *device, *current_stream, *workspace_allocator, *note_written, *functions;
+    PyObject *device, *current_stream, *workspace_allocator, *note_written, *functions, *executable;
     PyObject *allocators;  // one for each result, or none if the call has out
     unsigned long long context;  // 0 on the CPU
     int64_t *words;  // a copy of the script and the formulas, which is aligned
@@ -84,10 +84,9 @@ static bool is_script(const Entry *entry) {
 static bool read_launch_entry(Entry *e) {
     const char *given[4];
     Py_ssize_t bytes[4];
-    PyObject *held;
     if (!PyArg_ParseTuple(e->given, "OKOOO!OO!y#y#y#y#LO", &e->device, &e->context, &e->current_stream, &e->workspace_allocator,
                           &PyTuple_Type, &e->allocators, &e->note_written, &PyTuple_Type, &e->functions, &given[0], &bytes[0], &given[1],
-                          &bytes[1], &given[2], &bytes[2], &given[3], &bytes[3], &e->most_repeats, &held))
+                          &bytes[1], &given[2], &bytes[2], &given[3], &bytes[3], &e->most_repeats, &e->executable))
         return false;
     e->words = PyMem_Malloc((size_t)(bytes[0] + bytes[1] + bytes[2] + bytes[3]) + 1);
     e->tallies = PyMem_Calloc(bytes[1] ? 1 << TALLY_BITS : 1, sizeof(Tally));
@@ -236,6 +235,8 @@ static PyObject *launch_by_formulas(Entry *entry, Call *call, PyObject *out, boo
     PyMem_Free(script);
     return result;
 }
+
+PyObject *executable_of(PyObject *self) { return ((Entry *)self)->function ? Py_None : ((Entry *)self)->executable; }
 
 PyObject *run_entry(PyObject *self, Call *call, PyObject *operands, PyObject *out, bool only_asks) {
     Entry *entry = (Entry *)self;

@@ -1,10 +1,35 @@
-// The module's functions. calls/compiled.py is their one user, and says what they are for.
+// The module's functions. calls/compiled.py says what they are for.
 #include "call_path.h"
 
 #include <string.h>
 
-// The arguments of each function that reads a call.
-enum { CALL_KEY, OPERANDS, OUT, GIVEN_ALPHA, GIVEN_BETA, IGNORES_AUTOCAST, LAST, ARGUMENT_COUNT };
+// While someone observes calls, Python must see each one begin, and is told which entry ran it. See calls/notes.py.
+static struct { PyObject *profiles, *is_observing, *note; } observers;
+
+static PyObject *know_observers(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *profiles, *is_observing, *note;
+    if (!PyArg_ParseTuple(arguments, "O!OO", &PyList_Type, &profiles, &is_observing, &note)) return NULL;
+    keep(&observers.is_observing, is_observing);
+    keep(&observers.note, note);
+    keep(&observers.profiles, profiles);
+    return Py_NewRef(Py_None);
+}
+
+static bool has_profiles(void) { return observers.profiles && PyList_Size(observers.profiles); }
+
+static bool would_escape_observers(const Call *call) {
+    const bool is_wanted = has_profiles() || (observers.profiles && call->has_tensors && is_torch_profiling());
+    return is_wanted && !is_true(observers.is_observing);
+}
+
+// Takes over the reference to the result, and gives it back unless the note fails.
+static PyObject *noted(PyObject *result, PyObject *entry) {
+    if (!has_profiles() || !result || result == Py_None || result == Py_NotImplemented) return result;
+    PyObject *nothing = PyObject_CallFunctionObjArgs(observers.note, executable_of(entry), NULL);
+    if (!nothing) Py_CLEAR(result);
+    Py_XDECREF(nothing);
+    return result;
+}
 
 static bool read_arguments(Call *call, PyObject *const *arguments, Py_ssize_t count) {
     call->heap = NULL;
@@ -57,7 +82,7 @@ static PyObject *run_under(Call *call, PyObject *const *arguments, bool is_exact
     for (Py_ssize_t n = 0; n < count && result == Py_NotImplemented; n++) {
         PyObject *entry = PyTuple_GetItem(entries, n);
         Py_DECREF(result);
-        result = Py_TYPE(entry) == entry_type ? run_entry(entry, call, arguments[OPERANDS], arguments[OUT], only_asks)
+        result = Py_TYPE(entry) == entry_type ? noted(run_entry(entry, call, arguments[OPERANDS], arguments[OUT], only_asks), entry)
                                               : PyErr_Format(PyExc_TypeError, "the table holds %R, which is no entry", entry);
     }
     Py_XDECREF(entries);
@@ -67,7 +92,7 @@ static PyObject *run_under(Call *call, PyObject *const *arguments, bool is_exact
 static PyObject *look_up(PyObject *const *arguments, Py_ssize_t count, bool only_asks) {
     Call call;
     if (count == ARGUMENT_COUNT && !PyDict_Check(arguments[LAST])) return PyErr_Format(PyExc_TypeError, "the last argument must be a table");
-    const bool is_read = read_arguments(&call, arguments, count);
+    const bool is_read = read_arguments(&call, arguments, count) && (only_asks || !would_escape_observers(&call)) && !PyErr_Occurred();
     PyObject *result = is_read && call.is_launchable ? run_under(&call, arguments, true, only_asks) : unless_raised(Py_NotImplemented);
     if (is_read && result == Py_NotImplemented) {
         Py_DECREF(result);
@@ -77,8 +102,7 @@ static PyObject *look_up(PyObject *const *arguments, Py_ssize_t count, bool only
     return result;
 }
 
-// The result, or None if Python must take the call.
-static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
+PyObject *run_call(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     PyObject *result = look_up(arguments, count, false);
     if (result != Py_NotImplemented) return result;
     Py_DECREF(result);
@@ -92,12 +116,14 @@ static PyObject *has_entry(PyObject *Py_UNUSED(module), PyObject *const *argumen
 }
 
 static PyMethodDef functions[] = {
-    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+    {"run", (PyCFunction)(void (*)(void))run_call, METH_FASTCALL, NULL},
     {"key", (PyCFunction)(void (*)(void))key, METH_FASTCALL, NULL},
     {"has_entry", (PyCFunction)(void (*)(void))has_entry, METH_FASTCALL, NULL},
     {"numbers", (PyCFunction)(void (*)(void))numbers, METH_FASTCALL, NULL},
     {"function_entry", function_entry, METH_O, NULL},
     {"launch_entry", launch_entry, METH_VARARGS, NULL},
+    {"set_call_behind", set_call_behind, METH_VARARGS, NULL},
+    {"know_observers", know_observers, METH_VARARGS, NULL},
     {"know_numpy", know_numpy, METH_VARARGS, NULL},
     {"know_torch", know_torch, METH_VARARGS, NULL},
     {"know_cupy", know_cupy, METH_O, NULL},
@@ -111,5 +137,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorops.nat
 
 PyMODINIT_FUNC PyInit__call_path(void) {
     if (!intern_names() || !(entry_type = (PyTypeObject *)PyType_FromSpec(&entry_spec))) return NULL;
-    return PyModule_Create(&definition);
+    PyObject *front_type = new_front_type(), *module = front_type ? PyModule_Create(&definition) : NULL;
+    if (module && PyModule_AddObjectRef(module, "Front", front_type)) Py_CLEAR(module);
+    Py_XDECREF(front_type);
+    return module;
 }

@@ -53,7 +53,7 @@ static bool add_first_place(Call *call, Py_ssize_t position) {
 }
 
 // The numbers of out come last. Python takes a call whose out may overlap an operand.
-static bool read_arrays(Call *call, PyObject *operands, PyObject *out, bool *has_tensors) {
+static bool read_arrays(Call *call, PyObject *operands, PyObject *out) {
     const Py_ssize_t count = call->operand_count;
     Array array, written;
     if (out != Py_None && (!read_array(&written, out, true) || written.wants_gradient)) return false;
@@ -63,18 +63,18 @@ static bool read_arrays(Call *call, PyObject *operands, PyObject *out, bool *has
         if (!read_array(&array, PyTuple_GetItem(operands, n), false) || !add_array(call, &array)) return false;
         call->addresses[n] = array.address;
         call->is_launchable &= !array.wants_gradient;
-        *has_tensors |= array.is_tensor;
+        call->has_tensors |= array.is_tensor;
         if (count >= FEWEST_TO_SHARE && !add_first_place(call, n)) return false;
         const Reach own = target.high ? reach_of(&array) : target;
         if (own.low < target.high && target.low < own.high) return false;
     }
-    if (out != Py_None) call->addresses[count] = written.address, *has_tensors |= written.is_tensor;
+    if (out != Py_None) call->addresses[count] = written.address, call->has_tensors |= written.is_tensor;
     return (out == Py_None || add_array(call, &written)) && add_number(call, 2 * count + (out != Py_None));
 }
 
 // What a call depends on besides its arrays.
-static bool read_settings(Call *call, bool has_tensors, bool ignores_autocast) {
-    const int64_t modes = has_tensors ? torch_modes(ignores_autocast) : 0;
+static bool read_settings(Call *call, bool ignores_autocast) {
+    const int64_t modes = call->has_tensors ? torch_modes(ignores_autocast) : 0;
     call->is_launchable &= !modes;
     return add_number(call, modes) && add(call, &call->scalars.scaling, 1) && add_text(call, getenv("TENSOROPS_DEVICE")) &&
            add_text(call, getenv("TENSOROPS_DETERMINISTIC")) && add_number(call, torch_settings());
@@ -93,11 +93,10 @@ static bool make_rooms(Call *call) {
 void end_call(Call *call) { PyMem_Free(call->heap); }
 
 bool read_call(Call *call, PyObject *operands, PyObject *out, bool ignores_autocast) {
-    bool has_tensors = false;
     if (!PyTuple_Check(operands) || (call->scalars.scaling == ALPHA_AND_BETA && out == Py_None)) return false;
     call->operand_count = PyTuple_Size(operands);
     call->look_bytes = call->number_count = 0;
-    call->is_launchable = true;
-    return call->operand_count <= MAX_OPERANDS && make_rooms(call) && read_arrays(call, operands, out, &has_tensors) &&
-           read_settings(call, has_tensors, ignores_autocast) && !PyErr_Occurred();
+    call->is_launchable = true, call->has_tensors = false;
+    return call->operand_count <= MAX_OPERANDS && make_rooms(call) && read_arrays(call, operands, out) &&
+           read_settings(call, ignores_autocast) && !PyErr_Occurred();
 }

@@ -390,3 +390,15 @@ def test_a_plan_checks_its_tracers():
     for operands, words in (((x, x[:, :2]), "has shape"), ((x, x.astype(int)), "is int64"), ((x,), "takes 2")):
         with pytest.raises(to.TensorOpsError, match=words):
             jax.jit(plan)(*operands)
+
+
+def test_the_drop_in_lowers_inside_a_pallas_kernel():
+    from jax.experimental import pallas
+
+    def kernel(x, result):
+        result[...] = einsum("pk,qk->pq", x[...], x[...])
+
+    block = jax.ShapeDtypeStruct((128, 128), "float32")
+    jax.eval_shape(lambda x: einsum("pk,qk->pq", x, x), block)  # JAX has seen the same call outside a kernel.
+    lowered = jax.jit(pallas.pallas_call(kernel, out_shape=block)).trace(block).lower(lowering_platforms=("tpu",))
+    assert "tpu_custom_call" in lowered.as_text()

@@ -1,20 +1,18 @@
 """tensorops.torch.einsum against torch.einsum itself."""
 
-from contextlib import nullcontext
+import pickle
 
-import opt_einsum
 import pytest
 from support.backends import needs_gpu
 from support.problems import random_expression
 
 import tensorops as to
-from tensorops.arrays import torch_private
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("torch.utils.flop_counter")
 
 from tensorops.api.torch import compiling  # noqa: E402
-from tensorops.torch import einsum, patch  # noqa: E402
+from tensorops.torch import einsum  # noqa: E402
 
 
 def our_calls():
@@ -128,49 +126,6 @@ def test_what_we_cannot_run_goes_to_pytorch():
     assert our_calls() == before + 1
 
 
-class Layer(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.randn(4, 5))
-
-    def forward(self, x):
-        return torch.einsum("bi,ij->jb", x, self.weight)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_patched_model_can_be_traced_scripted_and_exported():
-    layer, x = Layer(), torch.randn(3, 4)
-    expected = layer(x)
-    with patch():
-        exported = [torch.export.export(layer, (x,), strict=strict).run_decompositions() for strict in (False, True)]
-        models = [program.module() for program in exported]
-        if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has no TorchScript.
-            models += torch.jit.trace(layer, x), torch.jit.script(layer)
-    assert not any("tensorops" in str(program.graph) for program in exported)
-    for model in models:
-        torch.testing.assert_close(model(x), expected)
-
-
-@pytest.mark.parametrize("inside", ["forward", "backward"])
-@pytest.mark.parametrize(
-    ("block", "function"),
-    [
-        (patch, lambda a, b: torch.einsum("bid,bjd->bij", a, b)),
-        (patch, lambda a, b: opt_einsum.contract("id,jd->ij", a[0], b[0])),
-        (lambda: torch.utils.flop_counter.FlopCounterMode(display=False), lambda a, b: einsum("bid,bjd->bij", a, b)),
-    ],
-)
-def test_a_checkpoint_with_one_pass_inside_a_block(block, function, inside, rng):
-    from torch.utils.checkpoint import checkpoint
-
-    operands = [torch.tensor(rng.normal(size=(4, 4, 4)), requires_grad=True) for _ in range(2)]
-    expected = torch.autograd.grad(function(*operands).sin().sum(), operands)
-    with block() if inside == "forward" else nullcontext():
-        loss = checkpoint(lambda a, b: function(a, b).sin().sum(), *operands, use_reentrant=False)
-    with block() if inside == "backward" else nullcontext():
-        torch.testing.assert_close(torch.autograd.grad(loss, operands), expected)
-
-
 @pytest.mark.parametrize("earlier", [(9, 10, 10, 10), (10, 10, 10, 9)])
 def test_a_checkpoint_of_contract_outlives_the_cache(earlier, rng):
     from torch.utils.checkpoint import checkpoint
@@ -190,32 +145,32 @@ def test_a_checkpoint_of_contract_outlives_the_cache(earlier, rng):
     torch.testing.assert_close(*(torch.autograd.grad(y, operands) for y in (checkpointed, (a @ b @ c).sin().sum())))
 
 
-def test_pytorchs_own_einsum_compiles_after_a_patch_has_ended():
-    x = torch.ones(2, 3)
-    torch_private.internals().refresh_compiler_rules()
-    with patch():
-        torch.compile(lambda y: y.sin(), backend="eager")(x)
-    assert torch.compile(lambda y: torch.einsum("ij,ij->", y, y), backend="eager", fullgraph=True)(x) == 6
+def test_an_operand_from_inference_mode_can_be_saved(device):
+    with torch.inference_mode():
+        keys = whole((2, 5, 4), torch.float32, device).detach().clone()
+    queries = whole((2, 3, 4), torch.float32, device)
+    for _ in range(3):
+        (gradient,) = torch.autograd.grad(einsum("bqd,bkd->bqk", queries, keys).sum(), queries)
+        torch.testing.assert_close(gradient, keys.sum(1, keepdim=True).expand(2, 3, 4))
 
 
-def test_patches_end_in_any_order():
-    original, first, second = torch.einsum, patch(), patch()
-    first.close()
-    meanwhile = torch.einsum
-    second.close()
-    assert meanwhile is einsum and torch.einsum is original
+def test_compiled_autograd_makes_one_graph_of_the_backward_pass():
+    x, w, v = (whole(shape, torch.float64, "cpu") for shape in ((2, 3, 4), (4, 5), (5, 3)))
+    expected = torch.autograd.grad(torch.einsum("bld,dk,kl->bk", x, w, v).square().sum(), (x, w, v))
+    loss = einsum("bld,dk,kl->bk", x, w, v).square().sum()
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close((x.grad, w.grad, v.grad), expected)
 
 
-def test_patch_reaches_other_libraries_and_ends_with_its_block():
-    a, original = torch.randn(3, 3), torch.einsum
-    calls = [lambda: torch.einsum("ij,jk", a, a), lambda: opt_einsum.contract("ij,jk", a, a)]
-    for is_patched in (True, False):
-        for call in calls:
-            before = our_calls()
-            with patch() if is_patched else torch.no_grad():
-                torch.testing.assert_close(call(), a @ a)
-            assert (our_calls() > before) == is_patched
-    assert torch.einsum is original
+def test_the_drop_in_is_a_function_like_any_other():
+    assert pickle.loads(pickle.dumps(einsum))("i,i", torch.ones(3), torch.ones(3)) == 3
+    assert einsum.__name__ == "einsum" and "torch.einsum" in einsum.__doc__
+    graphs, x = [], torch.ones(2, 3)
+    torch.compiler.reset()
+    compiled = torch.compile(einsum, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert compiled("ij,ij->", x, x) == 6 and len(graphs) == 1
 
 
 @pytest.mark.parametrize("function", [einsum, to.einsum])

@@ -1,6 +1,7 @@
 """What torch.compile must be told. Importing this loads its compiler, which takes seconds, so eager calls do not."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,9 +9,19 @@ import torch
 from ...arrays.torch_private import refuse_recording
 from ...core import notation
 from . import contract as _contract
-from . import operator  # noqa: F401  # It must not be defined in the middle of a trace.
+from . import (
+    function,
+    operator,  # noqa: F401  # It must not be defined in the middle of a trace.
+)
+from .steps import OperatorStep
 
 contract = torch.compiler.allow_in_graph(_contract)
+
+
+@torch.compiler.allow_in_graph
+def gradients(text: str, looks: Any, gradient: torch.Tensor | None, *saved: torch.Tensor | None) -> Any:
+    ctx = SimpleNamespace(step=OperatorStep.parse(text), looks=looks, saved_tensors=saved, where="")
+    return function.gradients(ctx, gradient, looks)
 
 
 @torch.compiler.assume_constant_result
@@ -25,6 +36,6 @@ def as_numpy_reads(subscripts: str, ranks: tuple[int, ...]) -> str:
 
 
 @torch.compiler.disable
-def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+def outside_the_graph(call: Callable[..., Any], *arguments: Any) -> Any:
     refuse_recording()
-    return function(*arguments)
+    return call(*arguments)

@@ -1,7 +1,7 @@
 """One step as a PyTorch function. Each of its derivatives is another step, so they can be taken again."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -9,13 +9,15 @@ from torch.autograd import forward_ad
 
 from ... import caches
 from ...arrays.torch_adapter import TracedTensorError
-from ...arrays.torch_private import internals, is_recorded, wants_gradient
+from ...arrays.torch_private import internals, is_dynamo_reading, is_recorded, wants_gradient
 from ...builder.options import checked_once
+from ...calls import notes
 from ...calls.compiled import run_known
 from ...calls.dispatcher import dispatcher_for
 from ...core import dtypes
 from ...core.semirings import ORDINARY
 from ...planner.request import MANY_CALLS
+from ..profile.observing import is_wanted, observe
 from .labelled import PLAIN, hint, spread
 from .lowering import lowered
 from .steps import OperatorStep
@@ -34,7 +36,12 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _for_saving(tensor: torch.Tensor) -> torch.Tensor:
-    """A saved view keeps all of its base alive until the backward pass, so a small part of a large one is copied."""
+    """A saved view keeps all of its base alive until the backward pass, so a small part of a large one is copied.
+
+    So is a tensor from inference mode, which PyTorch refuses to save.
+    """
+    if tensor.is_inference():
+        return tensor.clone()
     if tensor.is_contiguous() or type(tensor) not in PLAIN or tensor.layout is not torch.strided:
         return tensor
     span = sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
@@ -76,6 +83,7 @@ def remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], want
     ctx.save_for_backward(*[tensor if count > own else None for tensor, own in zip(tensors, wanted)])
     ctx.save_for_forward(*tensors)
     ctx.set_materialize_grads(False)
+    ctx.where = notes.observed.note.where if notes.profiles and notes.observed.note else ""
 
 
 @caches.bounded(1024)
@@ -123,6 +131,7 @@ def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> 
         return semirings.gradients(step, saved, gradient, [look is not None for look in looks])
     if dtypes.is_complex(step.options.dtype):
         saved = [tensor if tensor is None else tensor.conj() for tensor in saved]
+    is_observed = is_wanted()
     for position, look in enumerate(looks):
         if look is None:
             continue
@@ -133,7 +142,14 @@ def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> 
         )
         own = _gradient_step(step.text, position, axes)
         others = *saved[:position], *saved[position + 1 :]
-        values = lowered(own, (gradient, *others)) if is_vectorised else apply(own, gradient, *others)
+        if is_vectorised:
+            values = lowered(own, (gradient, *others))
+        elif is_observed:
+            where = f"{ctx.where} (backward)" if ctx.where else "a backward pass"
+            call = partial(apply, own, gradient, *others)
+            values = observe((own.terms, own.output), (gradient, *others), call, where=where)
+        else:
+            values = apply(own, gradient, *others)
         if values.dtype != dtype or values.device != device:
             values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
         is_whole = own.output == term and values.shape == shape
@@ -162,6 +178,10 @@ class Contraction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if is_dynamo_reading():  # Compiled autograd makes a graph of the backward pass.
+            from . import for_dynamo
+
+            return None, *for_dynamo.gradients(ctx.step.text, ctx.looks, gradient, *ctx.saved_tensors)
         return None, *gradients(ctx, gradient, _awaited(ctx, gradient))
 
     @staticmethod

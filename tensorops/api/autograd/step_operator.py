@@ -4,12 +4,14 @@ A recorded program calls it with nothing around it, so it needs every derivative
 torch.library.custom_op is not used, because it takes a tangent for zero without a word.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...arrays.torch_private import internals, wants_gradient
 from ...calls.compiled import run_known
+from ..profile.observing import is_wanted, observe
 from .function import Contraction, Transformable, remember, run
 from .labelled import hint
 from .steps import OperatorStep
@@ -25,8 +27,12 @@ def _run_known(text: str, tensors: list[torch.Tensor]) -> torch.Tensor | None:
 
 
 def _compute(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    result = _run_known(text, tensors)
-    return run(OperatorStep.parse(text), tuple(tensors), (text, "step")) if result is None else result
+    if (result := _run_known(text, tensors)) is not None:
+        return result
+    step = OperatorStep.parse(text)
+    if is_wanted():
+        return observe((step.terms, step.output), tensors, partial(_compute, text, tensors))
+    return run(step, tuple(tensors), (text, "step"))
 
 
 def _outline(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Running an executable from inside an XLA program, on XLA's buffers and stream."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from ...core.units import round_up
 from ...cuda.device import get_device
 from ...program.arena import ARENA_ALIGNMENT
 from ...runtime.linking import Executable
+from ..profile.observing import is_wanted, observe_callback
 
 
 class Callback:
@@ -21,8 +23,10 @@ class Callback:
     The program names no plan and no address. So one from JAX's disk cache calls the plan that this process made.
     """
 
-    def __init__(self, executables: Mapping[int, Executable], shape: tuple[int, ...], dtype: str) -> None:
-        self._executables = executables
+    def __init__(
+        self, subscripts: str, executables: Mapping[int, Executable], shape: tuple[int, ...], dtype: str
+    ) -> None:
+        self._subscripts, self._executables = subscripts, executables
         self._results = [jax.ShapeDtypeStruct(shape, jax.numpy.dtype(dtype))]
         if nbytes := max(executable.workspace_bytes for executable in executables.values()):
             # A second result, which nothing reads, is the workspace. XLA does not promise the arena's alignment.
@@ -39,10 +43,18 @@ class Callback:
         device, destination = locate(results[0])
         pointers = [*(locate(operand)[1] for operand in operands), destination]
         workspace = round_up(locate(results[1])[1], ARENA_ALIGNMENT) if len(results) > 1 else 0
+        stream = 0 if device == HOST else context.stream
+        start = partial(self._start, device, pointers, workspace, stream)
+        if is_wanted():
+            observe_callback(self._subscripts, self._executables[device], device, stream, start)
+        else:
+            start()
+
+    def _start(self, device: int, pointers: Sequence[int], workspace: int, stream: int) -> None:
         executable = self._executables[device]
         if device == HOST:
             with np.errstate(all="ignore"):
                 executable.run(pointers, workspace, 0, 1, 0)
         else:
             with get_device(device).current():
-                executable.run(pointers, workspace, context.stream, 1, 0)
+                executable.run(pointers, workspace, stream, 1, 0)

@@ -44,5 +44,8 @@ def _callback(
     if not devices or not job.wins_on(devices[0]):
         return None
     return Callback(
-        {device: job.executable(device) for device in devices}, contraction.shape(shapes), contraction.dtype
+        contraction.subscripts,
+        {device: job.executable(device) for device in devices},
+        contraction.shape(shapes),
+        contraction.dtype,
     )

@@ -9,9 +9,11 @@ import numpy as np
 from jax.lax import Precision
 from opt_einsum.parser import parse_einsum_input
 
+from ...calls import notes
 from ...core import dtypes
+from ..profile.observing import is_wanted, observe_einsum
 from .contraction import Contraction, jax_einsum
-from .preparing import INEXACT_TYPES, evaluate, numbered, without_broadcasts
+from .preparing import INEXACT_TYPES, LEFT_TO_XLA, evaluate, numbered, without_broadcasts
 from .primitive import can_bind
 
 _ARRAY_TYPES = jax.Array, np.ndarray, np.generic, int, float, complex
@@ -31,6 +33,9 @@ def einsum(
     """jax.numpy.einsum, under any transformation. On an NVIDIA GPU our engines run what they should run quicker."""
     arguments = [x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in (subscripts, *operands)]
     options = {"optimize": optimize, "precision": precision, "preferred_element_type": preferred_element_type}
+    if is_wanted():
+        others = {"out": out, "_dot_general": _dot_general, "out_sharding": out_sharding}
+        return observe_einsum(einsum, tuple(arguments), options | others)
     levels = _levels(precision)
     if out is None and out_sharding is None and _dot_general is jax.lax.dot_general and levels:
         inputs, output, arrays = parse_einsum_input(arguments)
@@ -39,7 +44,9 @@ def einsum(
             is_auto = isinstance(optimize, str) and optimize == "auto"
             path = None if is_auto else tuple(map(tuple, jnp.einsum_path(text, *arrays, optimize=optimize)[0]))
             preferred = None if preferred_element_type is None else jnp.dtype(preferred_element_type)
+            notes.handed_back("xla", LEFT_TO_XLA)
             return _einsum(text, path, levels, preferred, *arrays)
+    notes.handed_back("xla", "one operand, or options or shardings that only JAX knows")
     return jax_einsum(*arguments, out=out, _dot_general=_dot_general, out_sharding=out_sharding, **options)
 
 

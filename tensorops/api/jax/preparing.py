@@ -11,6 +11,7 @@ from .contraction import Contraction, Term, by_xla
 from .primitive import bind
 
 INEXACT_TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+LEFT_TO_XLA = "XLA runs it, but for any steps on a GPU that have rows of their own"
 
 
 def numbered(terms: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> tuple[tuple[Term, ...], Term]:

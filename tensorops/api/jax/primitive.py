@@ -1,5 +1,6 @@
 """The primitive, and its rules for JAX's transformations. Each rule is made of further contractions."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
@@ -14,8 +15,16 @@ from .lowering import lower_by_xla, lower_for_gpus
 contract_p = Primitive("tensorops_contract")
 
 
+def _is_in_a_pallas_kernel() -> bool:
+    """Pallas has no public way to ask."""
+    environment = getattr(sys.modules.get("jax._src.pallas.core"), "_pallas_tracing_env", None)
+    return getattr(environment, "grid_context", None) is not None
+
+
 def can_bind(operands: Sequence[Any]) -> bool:
-    """XLA's own operations have the rules for symbolic shapes, and for shardings that are part of a type."""
+    """Only JAX's own operations have rules for Pallas, symbolic shapes, and shardings that are part of a type."""
+    if _is_in_a_pallas_kernel():
+        return False
     types = list(map(jax.typeof, operands))
     return not jax.sharding.get_abstract_mesh().explicit_axes and not any(
         kind.sharding.mesh.explicit_axes
@@ -35,7 +44,8 @@ def bind(contraction: Contraction, operands: Sequence[Any]) -> Any:
     operands = [
         jax.lax.pcast(x, tuple(a for a in every if a not in axes), to="varying") for x, axes in zip(operands, own)
     ]
-    return contract_p.bind(*operands, contraction=contraction)
+    with jax.named_scope("tensorops"):
+        return contract_p.bind(*operands, contraction=contraction)
 
 
 @partial(jax.jit, static_argnames="contraction")

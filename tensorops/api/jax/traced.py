@@ -11,6 +11,7 @@ from ...arrays import to_host
 from ...builder.definition import definition_of
 from ...builder.options import checked
 from ...builder.specification import Specification, check_operands
+from ...calls import notes
 from ...calls.scalars import fetched, scaling_of
 from ...core import dtypes
 from ...core.descriptor import TensorDescriptor
@@ -20,7 +21,7 @@ from ...core.options import Options
 from ...core.semirings import ORDINARY
 from ...planner.paths.given_trees import SlicedPath
 from .contraction import Contraction
-from .preparing import INEXACT_TYPES, evaluate, numbered, without_broadcasts
+from .preparing import INEXACT_TYPES, LEFT_TO_XLA, evaluate, numbered, without_broadcasts
 
 # For each option that a trace cannot honour: the values that ask for nothing, and the reason.
 _REFUSED = {
@@ -52,6 +53,7 @@ def contract(
             raise OptionError(f"{name}={value!r} cannot be used under jit, grad or vmap, where {reason}")
     if isinstance(options.optimize, SlicedPath):
         raise OptionError("a sliced tree cannot be used under jit, grad or vmap, where XLA owns the memory")
+    notes.handed_back("xla", LEFT_TO_XLA)
     arrays = [x if isinstance(x, jax.Array) else to_host(x) for x in operands]
     if planned:
         check_operands([(array.shape, array.dtype.name) for array in arrays], planned[:-1])

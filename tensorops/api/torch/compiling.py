@@ -14,7 +14,8 @@ from ...planner.paths.quick import MOST_OPERANDS, quick_tree
 from .. import autograd
 from ..autograd import operator  # noqa: F401  # It must not be defined in the middle of a trace.
 from ..autograd.labelled import hint
-from . import OPTIONS, equations
+from . import equations
+from .choosing import OPTIONS
 from .equations import Term
 from .symbolic import einsum_for_any_extents
 
@@ -28,20 +29,21 @@ _GPUS = ("cuda",)
 
 
 def einsum_in_graph(*args: Any) -> torch.Tensor:
-    """torch.compile reads this, so it only picks out what `_lowered` may take."""
+    """torch.compile reads this, so it only picks out what `lowered` may take."""
     equation, operands = equations.split(args)
     is_plain = all(type(operand) is torch.Tensor or type(operand) is torch.nn.Parameter for operand in operands)
-    if equation is None or not is_plain or not 2 <= len(operands) <= MOST_OPERANDS:
+    if equation is None or not is_plain or len(operands) < 2:
         return torch_einsum(*args)
-    return _lowered(equation, *operands)
+    return lowered(equation, *operands)
 
 
 @torch.compiler.allow_in_graph
-def _lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
+def lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
     """It runs on stand-ins for the tensors. Sizes are read as hints, so that other sizes need no new compilation."""
     # An exported program gets PyTorch's own operator. Asked from traced code, PyTorch 2.11 always says that it exports.
-    read = None if torch.compiler.is_exporting() else equations.read(equation, tuple(x.ndim for x in operands))
-    if read is None or not equations.are_ours(operands, set(map(type, operands))) or internals().is_transforming():
+    read = equations.read(equation, tuple(x.ndim for x in operands))
+    is_left = torch.compiler.is_exporting() or internals().is_transforming() or len(operands) > MOST_OPERANDS
+    if is_left or isinstance(read, str) or equations.unfit(operands, set(map(type, operands))):
         return einsum_for_any_extents(equation, operands)
     (terms, output), shapes = read, [tuple(map(hint, operand.shape)) for operand in operands]
     try:

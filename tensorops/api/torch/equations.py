@@ -1,4 +1,4 @@
-"""torch.einsum's arguments in our terms. Whatever is unusual or wrong gives None, and PyTorch then takes the call."""
+"""torch.einsum's arguments in our terms. PyTorch takes whatever is unusual or wrong."""
 
 import re
 import string
@@ -19,6 +19,8 @@ _TERM = r"(?:[a-zA-Z ]|\.\.\.)*"
 _EQUATION = re.compile(f"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")
 # The labels of the sublist form, in the order of their numbers.
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
+ONE_OPERATION = "it is one view, sum or elementwise product"
+_UNREAD = "the equation does not fit the operands"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NARROW = frozenset([torch.float16, torch.bfloat16, torch.float32])
 _TYPES = {
@@ -48,34 +50,68 @@ def split(arguments: Sequence[Any]) -> tuple[str | None, Sequence[Any]]:
 
 
 @caches.bounded(4096)
-def read(equation: str, ranks: tuple[int, ...]) -> Equation | None:
-    """Numbered. None also where PyTorch needs just one view, sum or elementwise product, which we cannot better."""
-    if len(ranks) < 2 or not _EQUATION.fullmatch(equation):
+def is_one_operation(equation: str) -> bool:
+    """Whether the text alone shows that PyTorch needs just one view, sum or elementwise product."""
+    inputs, arrow, output = equation.partition("->")
+    first, *others = inputs.split(",")
+    if len(others) != 1:
+        return not others
+    shared = set(first).intersection(others[0]) - {" "}
+    return shared <= set(output if arrow else ".")
+
+
+@caches.bounded(4096)
+def of_tensordot(ranks: tuple[int, int], first_axes: tuple[int, ...], second_axes: tuple[int, ...]) -> str | None:
+    """None for a mistake, or for more modes than there are letters."""
+    summed = []
+    for rank, axes in zip(ranks, (first_axes, second_axes)):
+        summed.append([axis % rank for axis in axes if -rank <= axis < rank])
+        if len(set(summed[-1])) != len(axes):
+            return None
+    if len(first_axes) != len(second_axes) or sum(ranks) - len(first_axes) > len(_LETTERS):
         return None
+    letters = iter(string.ascii_letters)
+    first = [next(letters) for _ in range(ranks[0])]
+    partners = {own: first[other] for other, own in zip(*summed)}
+    second = [partners.get(axis) or next(letters) for axis in range(ranks[1])]
+    output = [letter for letter in first + second if letter not in partners.values()]
+    return "{},{}->{}".format(*map("".join, (first, second, output)))
+
+
+@caches.bounded(4096)
+def read(equation: str, ranks: tuple[int, ...]) -> Equation | str:
+    """The numbered terms and output, or else the reason why PyTorch must take the call."""
+    if len(ranks) < 2 or not _EQUATION.fullmatch(equation):
+        return _UNREAD
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     # Unlike NumPy, PyTorch sums over an ellipsis that the output lacks.
     sums_ellipsis = bool(arrow) and "..." not in output
     try:
         terms, kept = notation.parse(inputs + arrow + "..." * sums_ellipsis + output, [(2,) * rank for rank in ranks])
     except SubscriptError:
-        return None
+        return _UNREAD
     kept = kept[len(kept) - len(output) :] if sums_ellipsis else kept
     uses = Counter(mode for term in terms for mode in set(term))
     if len(ranks) == 2 and all(count == 1 or mode in kept for mode, count in uses.items()):
-        return None
+        return ONE_OPERATION
     numbered_terms, numbered_output, _ = notation.numbered(terms, kept)
     return tuple(numbered_terms), numbered_output
 
 
-def are_ours(operands: Sequence[Any], types: Any = _PLAIN) -> bool:
-    """Dense tensors on one device, of one floating type. On others PyTorch's rules for types are not NumPy's."""
+def unfit(operands: Sequence[Any], types: Any = _PLAIN) -> str:
+    """Empty for dense tensors on one device, of one floating type. On others PyTorch's rules are not NumPy's."""
     if not all(type(x) in types and x.layout is torch.strided and not x.is_nested for x in operands):
-        return False
+        return "an operand is sparse, nested or of a subclass"
     devices, found = {x.device for x in operands}, {x.dtype for x in operands}
     kind = next(iter(devices)).type
     if len(devices) > 1 or kind not in _TYPES:
-        return False
+        return f"the operands are on {' and '.join(sorted(map(str, devices)))}"
     if torch.is_autocast_enabled(kind) and found & _NARROW:
         # On the CPU, autocast changes only those of einsum's inner steps that happen to be matrix products.
-        return kind == "cuda" and found <= _NARROW and dtypes.name_of(torch.get_autocast_dtype(kind)) in dtypes.HALVES
-    return len(found) == 1 and found <= _TYPES[kind]
+        is_ours = (
+            kind == "cuda" and found <= _NARROW and dtypes.name_of(torch.get_autocast_dtype(kind)) in dtypes.HALVES
+        )
+        return "" if is_ours else f"autocast on {kind}"
+    if len(found) == 1 and found <= _TYPES[kind]:
+        return ""
+    return f"the operands are {' and '.join(sorted(map(str, found)))} on {kind}"

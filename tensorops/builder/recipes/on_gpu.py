@@ -125,10 +125,7 @@ class GpuRecipe(Recipe):
             return None
         result, target = draft.steps[-1].output, self.toolbox.target
         work, given = sum(map(numbers.volume, modes)), [*tree.terms[: tree.operand_count], tree.terms[-1]]
-        least = max(
-            sum(map(numbers.volume, given)) * dtypes.ITEMSIZE[dtype] / target.bytes_per_second,
-            work * (4 if dtypes.is_complex(dtype) else 1) / target.matrix_lanes(dtype) / target.clocks_per_second,
-        )
+        least = target.floor_seconds(sum(map(numbers.volume, given)) * dtypes.ITEMSIZE[dtype], 2 * work, dtype)
         slack = max(_LEAST_SLACK, 1 - (_LAUNCH_SECONDS + _BEST_PLAN_OVER_LEAST * least) / draft.seconds)
         temporaries = in_slots((step.values for step in draft.steps), draft.made, numbers.extents, result)
         return Form(draft.steps, temporaries, result, draft.seconds, slack, work, modes)

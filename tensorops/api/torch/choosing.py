@@ -1,0 +1,97 @@
+"""Who runs a call of the drop-in or of the patch: we, or PyTorch and why."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ...arrays.torch_private import internals, is_recorded, wants_gradient
+from ...calls import notes
+from ...calls.compiled import run_known
+from ...core.errors import ArrayError, OutOfMemoryError, ShapeError
+from ...core.options import Options
+from ..contraction import contract_behind
+from ..profile.observing import is_wanted, observe
+from . import equations
+
+# By whether TF32 is allowed. The device is named so that TENSOROPS_DEVICE does not move a model's work.
+OPTIONS = {
+    (kind, is_allowed): tuple(Options(precision="tf32" if is_allowed and kind == "cuda" else "full", device=kind))
+    for kind in ("cpu", "cuda")
+    for is_allowed in (False, True)
+}
+# For each checkpoint, the calls that ran on us in its first run.
+_first_runs: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
+_private = internals()
+
+
+def contract_or_hand_back(
+    equation: str, operands: Sequence[Any], is_overridden: bool, by_pytorch: Callable[..., Any], *arguments: Any
+) -> torch.Tensor:
+    """`is_overridden` tells that a subclass or a mode has a rule of its own. `by_pytorch` takes the `arguments`."""
+    is_saved_by_hooks, is_one_operation = _private.may_recompute(), equations.is_one_operation(equation)
+    is_usual = not (is_saved_by_hooks or is_one_operation or is_overridden)
+    if is_usual and (result := run_known((equation, _private.allows_tf32(), "torch"), operands)) is not None:
+        return result
+    if is_wanted():
+        again = partial(contract_or_hand_back, equation, operands, is_overridden, by_pytorch, *arguments)
+        return observe(equation, operands, again)
+    if is_one_operation:
+        outcome: torch.Tensor | str = equations.ONE_OPERATION
+    elif is_saved_by_hooks:
+        outcome = _in_checkpoint(equation, operands, is_overridden)
+    else:
+        outcome = _onlooker(is_overridden) or _contracted(equation, operands)
+    if not isinstance(outcome, str):
+        return outcome
+    notes.handed_back("torch", outcome)
+    return by_pytorch(*arguments)
+
+
+def _onlooker(is_overridden: bool) -> str:
+    """Who must see PyTorch's own operators. Empty if nobody must."""
+    if is_overridden:
+        return "a subclass or a mode has __torch_function__"
+    if _private.is_transforming():
+        return "torch.func transforms it"
+    return "PyTorch traces or counts its operators" if is_recorded() else ""
+
+
+def _contracted(equation: str, operands: Sequence[Any], may_hand_back: bool = True) -> torch.Tensor | str:
+    """The result, or the reason why PyTorch must take the call."""
+    if reason := equations.unfit(operands):
+        return reason
+    subscripts = equations.read(equation, tuple([operand.ndim for operand in operands]))
+    if isinstance(subscripts, str):
+        return subscripts
+    if not all(map(torch.numel, operands)):
+        return "an operand is empty"
+    allows_tf32 = _private.allows_tf32()
+    call_key = equation, allows_tf32, "torch"
+    if _private.may_recompute() and (result := run_known(call_key, operands)) is not None:
+        return result
+    try:
+        return contract_behind(call_key, subscripts, operands, OPTIONS[operands[0].device.type, allows_tf32])
+    except (ArrayError, OutOfMemoryError, ShapeError) as error:
+        if not may_hand_back:
+            raise
+        return str(error)
+
+
+def _in_checkpoint(equation: str, operands: Sequence[Any], is_overridden: bool) -> torch.Tensor | str:
+    """A checkpoint pairs the tensors that its two runs save by position, and we save others than PyTorch does.
+
+    So each call of the second run goes where it went in the first, whatever patch or mode has begun or ended since.
+    """
+    if (checkpoint := _private.checkpoint()) is None:
+        return "hooks take the saved tensors, and may count on PyTorch's"
+    call = checkpoint.saved_count, equation, wants_gradient(operands)
+    if checkpoint.is_second_run:
+        was_ours = call in _first_runs.get(checkpoint.frame, ())
+        return _contracted(equation, operands, False) if was_ours else "PyTorch had it in the checkpoint's first run"
+    outcome = _onlooker(is_overridden) or _contracted(equation, operands)
+    if not isinstance(outcome, str):
+        _first_runs.setdefault(checkpoint.frame, set()).add(call)
+    return outcome

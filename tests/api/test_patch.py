@@ -1,0 +1,254 @@
+"""patch() reaches every caller of PyTorch's einsum and tensordot, and changes nothing else."""
+
+import threading
+import warnings
+from contextlib import nullcontext
+
+import opt_einsum
+import pytest
+from support.problems import random_expression
+
+import tensorops as to
+
+torch = pytest.importorskip("torch")
+
+from torch import einsum as imported_early  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
+from tensorops.api.torch import compiling  # noqa: E402
+from tensorops.torch import einsum, patch  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def ours_in(function, *arguments):
+    """The result, and how many calls ran on us."""
+    with to.profile() as report:
+        result = function(*arguments)
+    return result, sum(row.calls for row in report.rows if not row.reason)
+
+
+def outcome(function, operands):
+    try:
+        result = function(*operands)
+    except Exception as error:
+        return type(error), str(error)
+    return result, torch.autograd.grad(result.square().sum(), operands) if result.requires_grad else ()
+
+
+def same_when_patched(function, operands):
+    theirs = outcome(function, operands)
+    with patch():
+        ours, count = ours_in(outcome, function, operands)
+    if isinstance(theirs[0], type):
+        assert ours == theirs
+    else:
+        torch.testing.assert_close(ours, theirs)
+    return count
+
+
+def whole(shape, device="cpu", dtype=torch.float64):
+    return torch.randint(-2, 3, tuple(shape), device=device).to(dtype).requires_grad_(dtype.is_floating_point)
+
+
+def product(a, b):
+    return torch.einsum("ij,jk->ki", a, b)
+
+
+def dot(a, b):
+    return torch.tensordot(b, a, ([0], [1]))
+
+
+CALLERS = {
+    "an early import": lambda: lambda a, b: imported_early("ij,jk->ki", a, b),
+    "sublists": lambda: lambda a, b: torch.einsum(a, [0, 1], b, [1, 2], [2, 0]),
+    "tensordot": lambda: dot,
+    "opt_einsum": lambda: lambda a, b: opt_einsum.contract("ij,jk->ki", a, b),
+    "fx": lambda: torch.fx.symbolic_trace(product),
+    "TorchScript": lambda: torch.jit.script(product),
+    "TorchScript's tensordot": lambda: torch.jit.trace(dot, (whole((2, 3)), whole((3, 4)))),
+    "inference mode": lambda: torch.inference_mode()(lambda a, b: product(a.clone(), b.clone())),
+}
+
+
+@pytest.mark.parametrize("built_under_it", [False, True])
+@pytest.mark.parametrize("caller", CALLERS)
+def test_every_caller_is_reached_until_the_block_ends(caller, built_under_it, device):
+    with patch() if built_under_it else nullcontext():
+        function = CALLERS[caller]()
+    operands = whole((2, 3), device), whole((3, 4), device)
+    assert same_when_patched(function, operands) > 0
+    assert ours_in(function, *operands)[1] == 0
+
+
+def test_random_equations_and_mistakes(device, rng):
+    count = 0
+    for _ in range(120):
+        equation, extents = random_expression(rng, sizes=(1, 2, 3, 4))
+        terms, dtype = equation.split("->")[0].split(","), rng.choice([torch.float64] * 4 + [torch.int64])
+        operands = [whole([extents[m] + (rng.random() < 0.02) for m in term], device, dtype) for term in terms]
+        count += same_when_patched(lambda *x, e=equation: torch.einsum(e, *x), operands)
+    assert count > 60
+
+
+def test_random_tensordots_and_mistakes(device, rng):
+    count = 0
+    for _ in range(150):
+        operands = [whole(rng.choice([1, 3, 3, 3, 3, 2, 0], rng.integers(5), p=None), device) for _ in range(2)]
+        summed = rng.integers(3)
+        axes = [rng.integers(-x.ndim - 1, x.ndim + 1, summed + (rng.random() < 0.03)).tolist() for x in operands]
+        count += same_when_patched(lambda a, b, axes=axes: torch.tensordot(a, b, axes), operands)
+    assert count > 10
+
+
+def test_many_operands_need_no_search_unless_pytorch_runs_them(spy):
+    searches = spy(opt_einsum, "contract_path")
+    shapes = (40, 1), (1, 40), (40, 2), (2, 40)
+    with patch():
+        torch.einsum("ab,bc,cd,de->ae", *map(whole, shapes))
+        assert not searches
+        operands = [whole(shape, dtype=torch.int64) for shape in shapes]
+        result = torch.einsum("ab,bc,cd,de->ae", *operands)
+        assert len(searches) == 1
+    assert torch.equal(result, torch.linalg.multi_dot([x.double() for x in operands]).long())
+    assert torch.backends.opt_einsum.get_opt_einsum() is opt_einsum
+
+
+def test_subclasses_and_modes_see_pytorchs_own_function():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            seen.append(function)
+            return function(*arguments, **options or {})
+
+    class Tagged(torch.Tensor):
+        pass
+
+    original, a = torch.einsum, torch.ones(3, 3)
+    with patch():
+        assert torch.einsum is original
+        assert type(product(a.as_subclass(Tagged), a)) is Tagged
+        with Watching():
+            product(a, a)
+        with FlopCounterMode(display=False) as counter:
+            product(a, a)
+        torch.testing.assert_close(torch.vmap(product)(a[None], a[None]), 3 * a[None])
+    assert seen == [original] and counter.get_total_flops() == 54
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4, 5))
+
+    def forward(self, x):
+        return torch.einsum("bi,ij,ij->jb", x, self.weight, self.weight)
+
+
+def test_a_patched_model_can_be_traced_and_exported():
+    layer, x = Layer(), torch.randn(3, 4)
+    with patch():
+        exported = [torch.export.export(layer, (x,), strict=strict).run_decompositions() for strict in (False, True)]
+        traced = torch.jit.trace(layer, x)
+    assert not any("tensorops" in str(program.graph) for program in (*exported, traced))
+    for model in (*(program.module() for program in exported), traced):
+        torch.testing.assert_close(model(x), layer(x))
+
+
+def test_compiled_programs_take_our_path_and_have_a_cache_of_their_own(device, monkeypatch):
+    monkeypatch.setattr(compiling, "_GPUS", (device,))
+    monkeypatch.setattr(compiling, "_LEAST_COPIED_BYTES", 1)
+    x, tag = whole((3, 4, 5, 6), device), torch.compiler.config.cache_key_tag
+
+    def scores(x):
+        return torch.einsum("bihk,bjhk->bhij", x, x).sin()
+
+    torch.compiler.reset()
+    with patch():
+        assert torch.compiler.config.cache_key_tag != tag
+        ours, count = ours_in(outcome, torch.compile(scores, backend="aot_eager", fullgraph=True), [x])
+    assert count > 0 and torch.compiler.config.cache_key_tag == tag
+    torch.testing.assert_close(ours, outcome(scores, [x]))
+
+
+@pytest.mark.parametrize("function", [torch.einsum, einsum])
+def test_torch_compile_leaves_our_frames_alone(function):
+    def model(x):
+        for output in ("ik", "ki", "i"):
+            torch._dynamo.graph_break()  # Inside a loop, so that the whole frame is given up.
+            function(f"ij,jk,kl->{output}", x, x, x)
+
+    graphs = []
+    torch.compiler.reset()
+    with patch():
+        torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(3, 3))
+    assert not graphs
+
+
+BLOCKS = {"patch": patch, "mode": lambda: FlopCounterMode(display=False), "nothing": nullcontext}
+
+
+@pytest.mark.parametrize("function", [torch.einsum, einsum])
+@pytest.mark.parametrize("forward", BLOCKS)
+@pytest.mark.parametrize("within", BLOCKS)
+@pytest.mark.parametrize("backward", BLOCKS)
+def test_both_runs_of_a_checkpoint_save_the_same_tensors(function, forward, within, backward, rng):
+    """The operands have one shape, so PyTorch could not tell if the runs mixed them up."""
+
+    def loss(a, b):
+        with BLOCKS[within]():
+            c = function("bid,bjd->bij", a, b).sin()
+        return function("bid,bjd,bjk->bik", c, b, a).sin().sum()
+
+    operands = [torch.tensor(rng.normal(size=(4, 4, 4)), requires_grad=True) for _ in range(2)]
+    expected = torch.autograd.grad(loss(*operands), operands)
+    with BLOCKS[forward]():
+        value, count = ours_in(lambda: checkpoint(loss, *operands, use_reentrant=False))
+    with BLOCKS[backward]():
+        torch.testing.assert_close(torch.autograd.grad(value, operands), expected)
+    assert count > 0 or forward != "patch"
+    assert ours_in(product, operands[0][0], operands[1][0])[1] == 0
+
+
+def test_nested_checkpoints_and_other_hooks(device):
+    def inner(a, b):
+        return product(a, b).sin()
+
+    def nested(a, b):
+        return checkpoint(lambda: product(checkpoint(inner, a, b, use_reentrant=False), b), use_reentrant=False)
+
+    def offloaded(a, b):
+        with torch.autograd.graph.save_on_cpu():
+            return inner(a, b)
+
+    operands = whole((3, 3), device), whole((3, 3), device)
+    assert same_when_patched(nested, operands) > 2
+    assert same_when_patched(offloaded, operands) == 0
+
+
+def test_patches_end_in_any_order_and_in_any_thread():
+    a, first, second = torch.ones(3, 3), patch(), patch()
+    first.close()
+    assert ours_in(product, a, a)[1] == 1
+    (thread := threading.Thread(target=second.close)).start()
+    thread.join()
+    assert ours_in(product, a, a)[1] == 0
+
+
+def test_an_e3nn_layer_runs_on_us(device):
+    with warnings.catch_warnings(action="ignore"):
+        o3 = pytest.importorskip("e3nn.o3")
+        with patch():
+            layer = o3.FullyConnectedTensorProduct("2x0e+2x1o", "1x1o", "2x0e+2x1o").to(device)
+        assert same_when_patched(layer, [whole(shape, device, torch.float32) for shape in ((5, 8), (5, 3))]) > 0
+
+
+def test_a_checkpointed_transformers_model_runs_on_us(device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 16, "num_heads": 2, "d_kv": 8, "d_ff": 16, "vocab_size": 10, "local_radius": 3}
+    model = transformers.LongT5EncoderModel(transformers.LongT5Config(num_layers=1, dropout_rate=0, **sizes))
+    model.to(device, torch.float64).train().gradient_checkpointing_enable({"use_reentrant": False})
+    embedded = whole((2, 12, 16), device)
+    assert same_when_patched(lambda x: model(inputs_embeds=x).last_hidden_state.sin(), [embedded]) >= 4
