@@ -49,9 +49,10 @@ def _numpy_threads() -> int:
 
 
 def allowed_threads() -> int:
-    torch, limit = sys.modules.get("torch"), usable_cores()
-    if torch is not None:  # A DataLoader limits its workers through PyTorch alone.
-        limit = min(limit, torch.get_num_threads())
+    torch = sys.modules.get("torch")
+    limit = torch.get_num_threads() if torch else sys.maxsize  # A DataLoader limits its workers through PyTorch alone.
+    if limit > 1:
+        limit = min(limit, usable_cores())
     return limit if limit == 1 or _is_on_tensors.get() else min(limit, _numpy_threads())
 
 

@@ -1,9 +1,10 @@
-"""The calls that NumPy itself must take: on Python objects, and on arrays whose own library NumPy would ask."""
+"""The calls that NumPy itself must take: views, and those on objects or on arrays whose own library NumPy would ask."""
 
 import string
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ from numpy import matmul as numpy_matmul
 from numpy import tensordot as numpy_tensordot
 from numpy import transpose as numpy_transpose
 
+from .. import caches
 from ..arrays.host import unwrapped
 from ..calls import notes
+from ..calls.cache import bindings
+from ..calls.compiled import Arguments, PublishedFunction, key_of
 from ..core import notation
-from ..core.errors import SubscriptError
+from ..core.errors import SubscriptError, TensorOpsError
 from ..planner import paths
 
 _SERVED_BY_US = ("torch", "cupy", "jax", "jaxlib")
@@ -120,6 +124,36 @@ def einsum(
     shapes = [array.shape if hasattr(array, "shape") else np.shape(array) for array in arrays]
     notes.handed_back("numpy", _REASON)
     return numpy_einsum(_in_letters(subscripts, shapes), *arrays, **given)
+
+
+@caches.bounded(1024)
+def _viewing_subscripts(subscripts: notation.Subscripts, rank: int) -> str | None:
+    """In letters, if they only transpose one operand or take its diagonals."""
+    shapes = [(2,) * rank]
+    with suppress(TensorOpsError):
+        (term,), output = notation.parse(subscripts, shapes)
+        return _in_letters(subscripts, shapes) if set(term) == set(output) and rank else None
+    return None
+
+
+def _view(letters: str, array: np.ndarray) -> np.ndarray | None:
+    try:
+        view = numpy_einsum(letters, array)
+    except ValueError:
+        return None
+    notes.handed_back("numpy", "it is a view")
+    return view
+
+
+def einsum_view(call_key: Any, subscripts: notation.Subscripts, array: Any) -> np.ndarray | None:
+    """NumPy's view, where it gives one, since programs write through it. None leaves the call and its errors to us."""
+    if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+        return None
+    if (letters := _viewing_subscripts(subscripts, array.ndim)) is None:
+        return None
+    if call_key is not None and (key := key_of(Arguments(call_key, (array,)), is_exact=False)):
+        bindings.keep(key, PublishedFunction, partial(_view, letters)).publish(key)
+    return _view(letters, array)
 
 
 def _as_numpy_writes(optimize: Any) -> Any:

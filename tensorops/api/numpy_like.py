@@ -60,7 +60,7 @@ def einsum(
 ) -> Any:
     """numpy.einsum. A good path is sought even with `optimize=False`, since every path gives the same value.
 
-    `alpha` and `beta` are as in `contract`, and as in the einsum of PySCF or ebcc.
+    A transpose or a diagonal of a NumPy array is a view, as in NumPy. `alpha` and `beta` are as in `contract`.
     """
     if not operands:
         raise SubscriptError("pass subscripts and operands, or each operand followed by the list of its modes")
@@ -73,8 +73,12 @@ def einsum(
     notation.check_operand_count(len(arrays))
     if isinstance(subscripts, str) and notation.may_have_two_readings(subscripts):
         subscripts = _as_numpy_reads(subscripts, arrays)
+    is_scaled = not (is_zero(beta) and isinstance(alpha, (int, float)) and alpha == 1)
+    may_view = len(arrays) == 1 and not is_traced and out is None and dtype is None and order == "K" and not is_scaled
+    if may_view and (view := handing_over.einsum_view(call_key, subscripts, arrays[0])) is not None:
+        return view
     if not is_traced and handing_over.is_for_numpy_einsum(arrays, out, dtype):
-        if not is_zero(beta) or not isinstance(alpha, int | float) or alpha != 1:
+        if is_scaled:
             raise OptionError("only NumPy can contract these operands, and it takes no alpha or beta")
         return handing_over.einsum(subscripts, arrays, out, dtype, order, casting, optimize)
     if (order := _order(order)) in ("K", "A"):

@@ -119,3 +119,24 @@ def test_quimb_dmrg(calls):
     expected = energy()
     with qtn.contract_backend("tensorops"):
         assert energy() == pytest.approx(expected, abs=1e-8) and calls() > 100
+
+
+@pytest.mark.parametrize("arguments", [("ii->i",), ("ij->ji",), ("ji",), ("...i->i...",), ([0, 0], [0])])
+def test_a_write_through_einsums_view_reaches_the_array(arguments):
+    """SciPy's expm sets a diagonal so."""
+    for _ in range(3):
+        ours, theirs = np.arange(9.0).reshape(3, 3), np.arange(9.0).reshape(3, 3)
+        for function, array in (to.einsum, ours), (np.einsum, theirs):
+            view = function(*arguments, array) if isinstance(arguments[0], str) else function(array, *arguments)
+            view[0] = -1
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_einsum_gives_a_fresh_array_when_it_is_asked_for_more_than_a_view():
+    a = np.arange(9.0).reshape(3, 3)
+    for options in [{}, {"order": "C"}, {"dtype": "float64"}, {"alpha": 2}] * 3:
+        result = to.einsum("ij->ji", a, **options)
+        assert np.shares_memory(result, a) == (not options)
+        np.testing.assert_array_equal(result, a.T * options.get("alpha", 1))
+    with pytest.raises(to.TensorOpsError, match="extent"):
+        to.einsum("ii->i", a[:2])

@@ -46,7 +46,7 @@ class _Step:
     """One step of a form, with the offer that was quickest on the form's own extents."""
 
     def __init__(self, step: RunStep, problem: Problem, is_small: bool) -> None:
-        way = ways.ranked(problem, types.widest_vector_bytes())[0]
+        way = ways.likely_quickest(problem, types.widest_vector_bytes())
         self.step, self._way = step, ways.widened(problem, way, _SPREAD) if is_small and way.parts == 1 else way
         self.offer: Candidate = compiled.offer_of(problem, self._way)
         self._launchers = compiled.launchers_of(problem, self.offer.config)

@@ -17,6 +17,7 @@ typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
 enum { MOST_MODES = 64, MOST_STEPS = 8, KEPT_SHAPES = 4, MOST_WOVEN_ROWS = 7, LINE_BYTES = 64 };
 enum { TILE_HEIGHT = 3, TALL_HEIGHT = 8, MOST_SLAB_VECTORS = 96 };
+enum { MOST_SHALLOW_TERMS = 8, MOST_SHALLOW_COLUMNS = 4 };
 enum { BYTES_AHEAD = 6144 };  // how far ahead a copy asks for lines; set on a Zen 4, on tensors of 16 and 160 MB
 enum { COPY, TILES, LANES, DOTS };               // Step.loop
 enum { VECTORS, COLUMNS, OUTER, TERMS, ROLES };  // Mode.role: the table that lists a box's indices of the mode

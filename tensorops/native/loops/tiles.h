@@ -185,11 +185,14 @@ static void OWN(tall_tiles)(const Product *product, const char *a, const char *b
     }
 }
 
+#include "shallow.h"
+
 // The inner loop runs over the smaller operand, which then stays in the first-level cache.
 static void OWN(tiles)(const Product *product, const char *a, const char *b, char *out) {
     const Place *const vectors = product->tables[VECTORS].entries, *const columns = product->tables[COLUMNS].entries;
     const Word vector_count = product->tables[VECTORS].count, column_count = product->tables[COLUMNS].count;
-    const Word band = product->step->columns_are_inner ? column_count : MOST_COLUMNS;
+    const bool is_shallow = OWN(is_shallow)(product);
+    const Word band = product->step->columns_are_inner || is_shallow ? column_count : MOST_COLUMNS;
     const Place *outer = product->tables[OUTER].entries;
     Ahead ahead = begin_ahead(product, b, out);
     const bool is_tall = IS_TUNED && column_count == 1 && product->run_vectors > TALL_HEIGHT;
@@ -197,6 +200,9 @@ static void OWN(tiles)(const Product *product, const char *a, const char *b, cha
         if (is_tall) OWN(tall_tiles)(product, a + outer->at[A], b + outer->at[B], out + outer->at[OUT]);
         for (Word first = 0; !is_tall && first < column_count; first += band)
             for (Word v = 0, height; v < vector_count; v += height) {
+                if (is_shallow)
+                    v += OWN(shallow_tiles)(product, a + outer->at[A], b + outer->at[B], out + outer->at[OUT], vectors + v, vector_count - v);
+                if (v == vector_count) break;
                 height = next_height(vector_count - v);
                 for (Word c = first, last = least(first + band, column_count), width; c < last; c += width) {
                     width = OWN(run_tile)(product, a + outer->at[A], b + outer->at[B], out + outer->at[OUT],

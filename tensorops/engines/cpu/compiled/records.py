@@ -11,7 +11,7 @@ from . import types
 from .sides import OUT, A, B, Sides, volume
 from .terms import walking_order
 from .types import NONE
-from .way import COPY, DOTS, LANES, LINE_BYTES, TILE_HEIGHT, TILES, Way
+from .way import COPY, DOTS, LANES, LINE_BYTES, TILE_HEIGHT, TILES, Way, vector_tensors
 
 _RECORD_VERSION = 3
 _VECTORS, _COLUMNS, _OUTER, _TERMS = range(4)
@@ -92,7 +92,11 @@ class StepRecord:
 
         self._head: list[Any] = [way.loop, way.vector_bytes, types.arithmetic(problem), sides.itemsize, problem.scaling]
         self._head += [sides.tensors[A].conj, sides.tensors[B].conj, sides.has_b]
-        self._head += [sum(1 << t for t in way.vector_tensors(sides)), *_tile_words(sides, way, scratch), way.parts]
+        self._head += [
+            sum(1 << t for t in vector_tensors(sides, way.loop)),
+            *_tile_words(sides, way, scratch),
+            way.parts,
+        ]
         self._tensors = []
         for t, tensor in enumerate(sides.tensors):
             raw = scratch.reserve(elements[t] * tensor.itemsize if sides.converts[t] else 0)

@@ -9,7 +9,7 @@ from ....core import dtypes
 from ....core.units import ceil_div
 from ..prices import Terms, halves
 from .sides import CACHED_BYTES, OUT, A, B, Sides, volume
-from .way import COPY, DOTS, LANES, LINE_BYTES, TILES, Way
+from .way import COPY, DOTS, LANES, LINE_BYTES, TILES, Way, vector_tensors
 
 # The instructions of one term, where it is not a fused multiply-add.
 _INSTRUCTIONS = {("add", "int32"): 3, ("add", "int64"): 4, ("add", "bool"): 1}
@@ -63,7 +63,7 @@ def _count_memory(terms: Terms, sides: Sides, way: Way, t: int, touched: float) 
 
 def _count_loop(terms: Terms, sides: Sides, way: Way, counts: Sequence[int]) -> None:
     problem, box = sides.problem, way.box
-    direct = [t for t in way.vector_tensors(sides) if not way.staged[t]]
+    direct = [t for t in vector_tensors(sides, way.loop) if not way.staged[t]]
     length = sides.run_length(way.run, box) if direct else volume(box, way.run)
     vectors = math.prod(counts) * math.prod(box) / length * ceil_div(length, sides.lanes)
     vectors *= (1 + math.prod(sides.extents) / (math.prod(counts) * math.prod(box))) / 2  # The last boxes are smaller.

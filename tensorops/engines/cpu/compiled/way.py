@@ -13,6 +13,11 @@ TILE_HEIGHT = 3  # in vectors
 _NAMES = "boxes", "tiles", "lanes", "dots"
 
 
+def vector_tensors(sides: Sides, loop: int) -> tuple[int, ...]:
+    """Those that a loop reads or writes in vectors."""
+    return {COPY: (A, OUT), TILES: (A, OUT), LANES: (A, B, OUT), DOTS: (A, B)[: 1 + sides.has_b]}[loop]
+
+
 class Way(NamedTuple):
     loop: int
     is_swapped: bool  # the second input is a
@@ -32,13 +37,10 @@ class Way(NamedTuple):
         along = f" {'on panels of' if self.has_panels else 'along'} {letters[A]}" * (self.loop == TILES)
         return _NAMES[self.loop] + along + f", packing {packed}" * bool(packed)
 
-    def vector_tensors(self, sides: Sides) -> tuple[int, ...]:
-        return {COPY: (A, OUT), TILES: (A, OUT), LANES: (A, B, OUT), DOTS: (A, B)[: 1 + sides.has_b]}[self.loop]
-
     def buffer_order(self, sides: Sides, t: int) -> tuple[list[int], list[int]]:
         """The modes of a row of a tensor's buffer, and then its other modes; each fastest first."""
         own = sorted(sides.modes[t], key=lambda mode: mode in sides.batch)
-        if t in self.vector_tensors(sides):
+        if t in vector_tensors(sides, self.loop):
             row = list(self.run)
         elif self.has_panels:
             row = [mode for mode in own if mode in sides.summed]

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ....core import dtypes
 from ....core.problem import Problem
@@ -11,7 +12,7 @@ from ..prices import nanoseconds_of
 from .boxes import Box
 from .sides import CACHED_BYTES, OUT, A, B, Sides, volume
 from .terms import terms_of
-from .way import COPY, DOTS, LANES, TILE_HEIGHT, TILES, Way
+from .way import COPY, DOTS, LANES, TILE_HEIGHT, TILES, Way, vector_tensors
 
 # A total in a register takes at most this many terms, or twice as many in `dots`. A part adds up at most as many such
 # totals, or eight times as many in double precision. Together they stay under core.dtypes.longest_run.
@@ -22,6 +23,7 @@ _COPY_BYTES, _LANES_BYTES, _LEAST_TILES_BYTES, _MOST_TILES_BYTES = 2**20, 2**15,
 _BUFFERED_BYTES, _PACKED_A_BYTES = 2**17, 3 * 2**17
 # Panels repay their packing with this many columns, unless a fits in the first-level cache as it is.
 _FEWEST_COLUMNS, _NEAREST_BYTES = 32, 2**15
+_GOOD_NANOSECONDS_PER_BYTE = 0.085
 # A sum is cut for the threads' sake until there are this many jobs. It must not depend on their actual number.
 ENOUGH_JOBS, _LEAST_JOB_BYTES = 48, 2**18
 
@@ -46,14 +48,14 @@ def _parts(sides: Sides, box: Sequence[int], is_alone: bool) -> int:
     return max(needed, min(wanted, rounds, affordable))
 
 
-def _copies(sides: Sides, room: float) -> Iterator[Way]:
+def _copies(sides: Sides, room: float, run: list[int], direct: list[int]) -> Way:
     box, is_staged = Box(sides), not sides.problem.is_plain_copy
     box.fill(
         room * (_BUFFERED_BYTES if is_staged else _COPY_BYTES),
         (),
         {modes[0]: sides.lanes for modes in sides.modes if modes},
     )
-    yield Way(COPY, False, tuple(sides.modes[OUT]), (is_staged, False, is_staged), tuple(box.sizes), sides.vector_bytes)
+    return Way(COPY, False, tuple(run), (is_staged, False, is_staged), tuple(box.sizes), sides.vector_bytes)
 
 
 def _runs(sides: Sides, group: Sequence[int], tensors: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
@@ -88,7 +90,7 @@ def _stages_b(sides: Sides) -> bool:
     return fastest not in sides.summed and is_reused and is_spread
 
 
-def _tiles(sides: Sides, room: float) -> Iterator[Way]:
+def _tiles(sides: Sides, room: float, run: list[int], direct: list[int]) -> Way:
     height, width, depth = map(sides.problem.volume, (sides.rows, sides.columns, sides.summed))
     is_compact = height * depth * sides.itemsize <= CACHED_BYTES // 4
     has_panels = width >= _FEWEST_COLUMNS and depth > _STREAMS and height * depth * sides.itemsize > _NEAREST_BYTES
@@ -96,43 +98,40 @@ def _tiles(sides: Sides, room: float) -> Iterator[Way]:
         max(_LEAST_TILES_BYTES, 24 * sides.itemsize * min(height, width, depth) ** 2), _MOST_TILES_BYTES
     )
     stages_b, tile_height = _stages_b(sides), TILE_HEIGHT * sides.lanes
-    for run, direct in _runs(sides, sides.rows, (A, OUT)):
-        box, is_streamed = Box(sides), A in direct and not is_compact and width <= 4 and height > 4 * tile_height
-        box.take_terms(_STREAMS if is_streamed else _MOST_TERMS)
-        rows = list(dict.fromkeys([*run, *sides.ordered(sides.rows, sides.largest_first)]))
-        columns = sides.ordered(sides.columns, sides.largest_first)
-        a_bytes = _PACKED_A_BYTES * (3 if has_panels else 1)  # Only one slab of panels need stay in the cache.
-        tallest = max(tile_height, a_bytes // (volume(box.sizes, sides.summed) * sides.itemsize))
-        multiples = ({run[0]: tile_height} if run else {}) | ({columns[0]: 8} if columns else {})
-        wishes = [(rows, tile_height * (4 if has_panels else 1), tallest), (columns, 48, 2**20)]
-        # A streamed a takes no room in the cache, and long rows suit the prefetcher.
-        box.fill(room_bytes * (4 if is_streamed else 1), wishes, multiples)
-        staged = A not in direct, stages_b, OUT not in direct
-        yield Way(TILES, sides.is_swapped, tuple(run), staged, tuple(box.sizes), sides.vector_bytes, has_panels)
+    box, is_streamed = Box(sides), A in direct and not is_compact and width <= 4 and height > 4 * tile_height
+    box.take_terms(_STREAMS if is_streamed else _MOST_TERMS)
+    rows = list(dict.fromkeys([*run, *sides.ordered(sides.rows, sides.largest_first)]))
+    columns = sides.ordered(sides.columns, sides.largest_first)
+    a_bytes = _PACKED_A_BYTES * (3 if has_panels else 1)  # Only one slab of panels need stay in the cache.
+    tallest = max(tile_height, a_bytes // (volume(box.sizes, sides.summed) * sides.itemsize))
+    multiples = ({run[0]: tile_height} if run else {}) | ({columns[0]: 8} if columns else {})
+    wishes = [(rows, tile_height * (4 if has_panels else 1), tallest), (columns, 48, 2**20)]
+    # A streamed a takes no room in the cache, and long rows suit the prefetcher.
+    box.fill(room_bytes * (4 if is_streamed else 1), wishes, multiples)
+    staged = A not in direct, stages_b, OUT not in direct
+    return Way(TILES, sides.is_swapped, tuple(run), staged, tuple(box.sizes), sides.vector_bytes, has_panels)
 
 
-def _lanes(sides: Sides, room: float) -> Iterator[Way]:
-    for run, direct in _runs(sides, sides.batch, (A, B, OUT)):
-        box = Box(sides)
-        box.take_terms(_STREAMS if direct else 4 * _STREAMS)
-        rows, columns = (sides.ordered(group, sides.largest_first) for group in (sides.rows, sides.columns))
-        box.fill(
-            room * _LANES_BYTES * (4 if direct else 1),
-            [(run, 4 * sides.lanes, 0), (rows, 4, 64), (columns, 4, 64)],
-            {run[0]: sides.lanes},
-        )
-        staged = A not in direct, B not in direct, OUT not in direct
-        yield Way(LANES, False, tuple(run), staged, tuple(box.sizes), sides.vector_bytes)
+def _lanes(sides: Sides, room: float, run: list[int], direct: list[int]) -> Way:
+    box = Box(sides)
+    box.take_terms(_STREAMS if direct else 4 * _STREAMS)
+    rows, columns = (sides.ordered(group, sides.largest_first) for group in (sides.rows, sides.columns))
+    box.fill(
+        room * _LANES_BYTES * (4 if direct else 1),
+        [(run, 4 * sides.lanes, 0), (rows, 4, 64), (columns, 4, 64)],
+        {run[0]: sides.lanes},
+    )
+    staged = A not in direct, B not in direct, OUT not in direct
+    return Way(LANES, False, tuple(run), staged, tuple(box.sizes), sides.vector_bytes)
 
 
-def _dots(sides: Sides, room: float) -> Iterator[Way]:
-    for run, direct in _runs(sides, sides.shared, (A, B) if sides.has_b else (A,)):
-        box, lanes = Box(sides), min(sides.lanes, sides.problem.volume(run))
-        box.take_terms(_MOST_TERMS * lanes, run, sides.lanes)
-        rows, columns = (sides.ordered(own, sides.largest_first) for own in (sides.rows, sides.columns))
-        box.fill(room * _BUFFERED_BYTES, [(rows, 4, 64), (columns, 4, 64)], {})
-        staged = A not in direct, sides.has_b and B not in direct, sides.must_stage[OUT]
-        yield Way(DOTS, False, tuple(run), staged, tuple(box.sizes), sides.vector_bytes)
+def _dots(sides: Sides, room: float, run: list[int], direct: list[int]) -> Way:
+    box, lanes = Box(sides), min(sides.lanes, sides.problem.volume(run))
+    box.take_terms(_MOST_TERMS * lanes, run, sides.lanes)
+    rows, columns = (sides.ordered(own, sides.largest_first) for own in (sides.rows, sides.columns))
+    box.fill(room * _BUFFERED_BYTES, [(rows, 4, 64), (columns, 4, 64)], {})
+    staged = A not in direct, sides.has_b and B not in direct, sides.must_stage[OUT]
+    return Way(DOTS, False, tuple(run), staged, tuple(box.sizes), sides.vector_bytes)
 
 
 def _loops_for(sides: Sides) -> list[tuple[int, bool]]:
@@ -151,21 +150,54 @@ def _loops_for(sides: Sides) -> list[tuple[int, bool]]:
     return [loop for loop, is_wanted in wanted.items() if is_wanted]
 
 
-_WAYS_OF = {COPY: _copies, TILES: _tiles, LANES: _lanes, DOTS: _dots}
+class _Outline(NamedTuple):
+    """A way before it has a box and a price, which take most of the time of a choice."""
+
+    loop: int
+    sides: Sides
+    run: list[int]
+    direct: list[int]  # the tensors whose vectors are read or written where they lie
+
+    @property
+    def moved_bytes(self) -> int:
+        """Of the tensors that must pass through buffers for their vectors' sake."""
+        return sum([self.sides.nbytes[t] for t in vector_tensors(self.sides, self.loop) if t not in self.direct])
+
+    def priced(self, room: float = 1.0, is_alone: bool = True) -> Way:
+        way = _WAY_OF[self.loop](self.sides, room, self.run, self.direct)
+        way = way._replace(parts=_parts(self.sides, way.box, is_alone))
+        return way._replace(nanoseconds=nanoseconds_of(terms_of(self.sides, way, is_alone)))
 
 
-def _priced(sides: Sides, way: Way, is_alone: bool) -> Way:
-    way = way._replace(parts=_parts(sides, way.box, is_alone))
-    return way._replace(nanoseconds=nanoseconds_of(terms_of(sides, way, is_alone)))
+_WAY_OF = {COPY: _copies, TILES: _tiles, LANES: _lanes, DOTS: _dots}
+
+
+def _outlines(problem: Problem, vector_bytes: int, far: Sequence[bool] = ()) -> Iterator[_Outline]:
+    straight = Sides(problem, vector_bytes, False, far)
+    for loop, is_swapped in _loops_for(straight):
+        sides = Sides(problem, vector_bytes, True, far) if is_swapped else straight
+        if loop == COPY:
+            yield _Outline(loop, sides, list(sides.modes[OUT]), [A, OUT])
+            continue
+        group = {TILES: sides.rows, LANES: sides.batch, DOTS: sides.shared}[loop]
+        for run, direct in _runs(sides, group, vector_tensors(sides, loop)):
+            yield _Outline(loop, sides, run, direct)
 
 
 def ranked(problem: Problem, vector_bytes: int, far: Sequence[bool] = (), room: float = 1.0) -> list[Way]:
     """Quickest first. `far` is given for a step within a block, which one thread runs. `room` scales the boxes."""
-    straight, found = Sides(problem, vector_bytes, False, far), []
-    for loop, is_swapped in _loops_for(straight):
-        sides = Sides(problem, vector_bytes, True, far) if is_swapped else straight
-        found += [_priced(sides, way, not far) for way in _WAYS_OF[loop](sides, room)]
+    found = [outline.priced(room, not far) for outline in _outlines(problem, vector_bytes, far)]
     return sorted(found, key=lambda way: way.nanoseconds)
+
+
+def likely_quickest(problem: Problem, vector_bytes: int) -> Way:
+    """For a call that waits. Ways that move less are priced first, and one near the speed of memory ends the search."""
+    found = []
+    for outline in sorted(_outlines(problem, vector_bytes), key=lambda outline: outline.moved_bytes):
+        found.append(outline.priced())
+        if not outline.moved_bytes and found[-1].nanoseconds < _GOOD_NANOSECONDS_PER_BYTE * sum(outline.sides.nbytes):
+            break
+    return min(found, key=lambda way: way.nanoseconds)
 
 
 def widened(problem: Problem, way: Way, factor: int) -> Way:
