@@ -75,6 +75,7 @@ class Checkpoint(NamedTuple):
 class Internals:
     def __init__(self, torch: Any) -> None:
         self._torch, self._forward_mode = torch, torch.autograd.forward_ad
+        self.bindings = torch._VF  # the C++ functions behind torch.functional
         self._numbers: dict[Any, int] = {}  # for the types that autocast has had
 
         def find(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 It is imported only once a call needs it, since it imports PyTorch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from ...core.semirings import ORDINARY, SEMIRINGS, Semiring, needs_signs_checked
 from ...planner.paths.given_trees import SlicedPath
 from ...planner.paths.quick import likeness
 from . import algebra
-from .function import apply, are_plain, as_operator
+from .function import apply, apply_known, are_plain, as_operator
 from .labelled import diagonal, hint
 from .steps import Described, OperatorStep, Steps, steps_of
 from .stripping import follow_stripped
@@ -145,6 +145,14 @@ def _follow_known(prepared: _Prepared, *operands: torch.Tensor) -> torch.Tensor 
         return None
 
 
+def _known_function(prepared: _Prepared, has_gradient: bool) -> Callable[..., torch.Tensor | None]:
+    reads, step = prepared.steps[0]
+    is_bare = not (prepared.casts or prepared.conjugated or prepared.guards_signs or prepared.strips_exponent)
+    if has_gradient and is_bare and len(prepared.steps) == 1 and tuple(reads) == (0, 1):
+        return partial(apply_known, step)
+    return partial(_follow_known, prepared)
+
+
 def contract(
     subscripts: Subscripts,
     options: tuple[Any, ...],
@@ -200,7 +208,7 @@ def contract(
         and not is_scaled
         and (known := key_of(Arguments(call_key, operands, ignores_autocast=False), is_exact=False))
     ):
-        bindings.keep(known, PublishedFunction, partial(_follow_known, prepared)).publish(known)
+        bindings.keep(known, PublishedFunction, _known_function(prepared, manner[1])).publish(known)
     if is_scaled:
         result = _scaled(result.to(torch.promote_types(result.dtype, prepared.result_type)), alpha, form[1].semiring)
     result = result.permute(_concrete(axes)) if axes else result

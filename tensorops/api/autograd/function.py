@@ -15,6 +15,7 @@ from ...calls import notes
 from ...calls.compiled import run_known
 from ...calls.dispatcher import dispatcher_for
 from ...core import dtypes
+from ...core.errors import ShapeError
 from ...core.semirings import ORDINARY
 from ...planner.request import MANY_CALLS
 from ..profile.observing import is_wanted, observe
@@ -81,7 +82,8 @@ def remember(ctx: Any, step: OperatorStep, tensors: Sequence[torch.Tensor], want
     ctx.step, count = step, sum(wanted) + (step.options.semiring != ORDINARY)
     ctx.looks = [(t.shape, t.stride(), t.dtype, t.device) if own else None for t, own in zip(tensors, wanted)]
     ctx.save_for_backward(*[tensor if count > own else None for tensor, own in zip(tensors, wanted)])
-    ctx.save_for_forward(*tensors)
+    if internals().may_have_tangents() or internals().is_transforming():
+        ctx.save_for_forward(*tensors)
     ctx.set_materialize_grads(False)
     ctx.where = notes.observed.note.where if notes.profiles and notes.observed.note else ""
 
@@ -187,6 +189,18 @@ class Contraction(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:
         return tangent_of(ctx.step, ctx.saved_tensors, tangents)
+
+
+def apply_known(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor | None:
+    """`apply`, for the compiled path, which has seen plain tensors that want a gradient. None if their shapes clash."""
+    try:
+        return _apply_plainly(step, *map(_for_saving, tensors))
+    except ShapeError:
+        return None
+
+
+# Function.apply only prepares for torch.func before it calls this.
+_apply_plainly = super(torch.autograd.Function, Contraction).apply
 
 
 class Transformable(Contraction):

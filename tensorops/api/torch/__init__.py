@@ -10,7 +10,7 @@ from torch.overrides import has_torch_function
 
 from ...arrays.torch_private import internals
 from . import equations
-from .choosing import contract_or_hand_back
+from .choosing import SMALL, contract_or_hand_back, why_pytorch_is_quicker
 from .symbolic import einsum_for_any_extents
 
 
@@ -28,9 +28,11 @@ def _einsum(*args: Any) -> torch.Tensor:
 
 
 def _by_pytorch(args: Sequence[Any], equation: str, operands: Sequence[Any]) -> torch.Tensor:
-    if len(operands) < 3 or not torch.compiler.is_exporting():
-        return torch_einsum(*args)
-    return einsum_for_any_extents(equation, operands)
+    if len(operands) > 2 and torch.compiler.is_exporting():
+        return einsum_for_any_extents(equation, operands)
+    result = torch_einsum(*args)
+    # A result's layout must not change with its size.
+    return result.contiguous() if why_pytorch_is_quicker(equation, operands) is SMALL else result
 
 
 # torch.compile leaves the function's own frames alone. Given the partial, it still reads the function.

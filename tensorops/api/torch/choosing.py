@@ -12,6 +12,7 @@ from ...calls import notes
 from ...calls.compiled import run_known
 from ...core.errors import ArrayError, OutOfMemoryError, ShapeError
 from ...core.options import Options
+from ..autograd.labelled import PLAIN
 from ..contraction import contract_behind
 from ..profile.observing import is_wanted, observe
 from . import equations
@@ -22,27 +23,43 @@ OPTIONS = {
     for kind in ("cpu", "cuda")
     for is_allowed in (False, True)
 }
+# Our derivatives are written in Python and PyTorch's in C++. Two operands repay that from so many elements, on the
+# CPU and on a GPU. For more operands, PyTorch's search for a path takes longer still.
+_FEWEST_WITH_GRADIENTS = 2**15, 2**17
+SMALL = "it is small and needs gradients"
 # For each checkpoint, the calls that ran on us in its first run.
 _first_runs: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 _private = internals()
+
+
+def is_small_with_gradients(a: torch.Tensor, b: torch.Tensor) -> bool:
+    has_gradient = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and not _private.is_tracing()
+    return has_gradient and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
+
+
+def why_pytorch_is_quicker(equation: str, operands: Sequence[Any]) -> str:
+    """Empty if it is not. The answer takes a microsecond, and depends on no earlier call."""
+    if equations.is_one_operation(equation):
+        return equations.ONE_OPERATION
+    is_pair = len(operands) == 2 and type(operands[0]) in PLAIN and type(operands[1]) in PLAIN
+    return SMALL if is_pair and is_small_with_gradients(*operands) else ""
 
 
 def contract_or_hand_back(
     equation: str, operands: Sequence[Any], is_overridden: bool, by_pytorch: Callable[..., Any], *arguments: Any
 ) -> torch.Tensor:
     """`is_overridden` tells that a subclass or a mode has a rule of its own. `by_pytorch` takes the `arguments`."""
-    is_saved_by_hooks, is_one_operation = _private.may_recompute(), equations.is_one_operation(equation)
-    is_usual = not (is_saved_by_hooks or is_one_operation or is_overridden)
+    outcome: torch.Tensor | str = why_pytorch_is_quicker(equation, operands)
+    is_saved_by_hooks = _private.may_recompute()
+    is_usual = not (outcome or is_saved_by_hooks or is_overridden)
     if is_usual and (result := run_known((equation, _private.allows_tf32(), "torch"), operands)) is not None:
         return result
     if is_wanted():
         again = partial(contract_or_hand_back, equation, operands, is_overridden, by_pytorch, *arguments)
         return observe(equation, operands, again)
-    if is_one_operation:
-        outcome: torch.Tensor | str = equations.ONE_OPERATION
-    elif is_saved_by_hooks:
+    if not outcome and is_saved_by_hooks:
         outcome = _in_checkpoint(equation, operands, is_overridden)
-    else:
+    elif not outcome:
         outcome = _onlooker(is_overridden) or _contracted(equation, operands)
     if not isinstance(outcome, str):
         return outcome

@@ -1,6 +1,7 @@
 """Putting our engines under PyTorch's own einsum and tensordot, for code that the user did not write.
 
-The patch registers kernels for the two operators. So it reaches every caller, and no function of PyTorch's changes.
+The patch registers kernels for the two operators. So it reaches every caller, and no public function changes.
+Calls from Python take a short cut to the same kernels.
 """
 
 import threading
@@ -12,12 +13,14 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ...arrays.torch_private import internals, is_recorded
+from ...calls import notes
 from ...core.version import __version__
 from ..autograd.labelled import PLAIN
 from . import equations
-from .choosing import contract_or_hand_back
+from .choosing import contract_or_hand_back, is_small_with_gradients, why_pytorch_is_quicker
 from .symbolic import flattened, path_for
 
 # In inference mode a call skips the first two.
@@ -28,6 +31,7 @@ _CACHE_TAG = f"+tensorops-{__version__}"
 _private = internals()
 _pytorchs_einsum = _private.decomposed(torch.ops.aten.einsum.default)
 _pytorchs_tensordot = _private.decomposed(torch.ops.aten.tensordot.default)
+_BINDINGS = {name: getattr(_private.bindings, name) for name in ("einsum", "tensordot")}
 # The blocks of several threads or tasks end in any order.
 _open_blocks: set[ExitStack] = set()
 _undoing, _lock = ExitStack(), threading.Lock()
@@ -84,17 +88,49 @@ def _may_lower(operands: Sequence[torch.Tensor]) -> bool:
     return is_compiling and is_tagged and all(type(x).__name__ in ("FakeTensor", "FunctionalTensor") for x in operands)
 
 
-def _einsum(equation: str, operands: list[torch.Tensor], path: list[int] | None = None) -> torch.Tensor:
+def _einsum_kernel(equation: str, operands: Sequence[torch.Tensor], path: list[int] | None = None) -> torch.Tensor:
     if not operands:
         return _pytorchs_einsum(equation, operands, path=path)
     return _run(equation, tuple(operands), _by_pytorch, equation, operands, path)
 
 
-def _tensordot(a: torch.Tensor, b: torch.Tensor, first_axes: list[int], second_axes: list[int]) -> torch.Tensor:
+def _tensordot_kernel(a: torch.Tensor, b: torch.Tensor, first_axes: Any, second_axes: Any) -> torch.Tensor:
     equation = equations.of_tensordot((a.ndim, b.ndim), tuple(first_axes), tuple(second_axes))
     if equation is None:
         return _pytorchs_tensordot(a, b, first_axes, second_axes)
     return _run(equation, (a, b), _pytorchs_tensordot, a, b, first_axes, second_axes)
+
+
+def _may_skip_dispatcher(operands: Any) -> bool:
+    """Whether it would do nothing before our kernel. A trip through it takes as long as a small einsum."""
+    is_plain = type(operands) is tuple and PLAIN.issuperset(map(type, operands))
+    return is_plain and not (is_dynamo_compiling() or _private.is_autocasting() or _private.is_tracing())
+
+
+def _einsum_binding(equation: Any, operands: Any, *arguments: Any, **options: Any) -> torch.Tensor:
+    """Stands for the C++ function that torch.einsum calls."""
+    if arguments or type(equation) is not str or not _may_skip_dispatcher(operands):
+        return _BINDINGS["einsum"](equation, operands, *arguments, **options)
+    if not notes.profiles and not options and why_pytorch_is_quicker(equation, operands):
+        return _pytorchs_einsum(equation, operands)
+    return _einsum_kernel(equation, operands, **options)
+
+
+def _tensordot_binding(a: Any, b: Any, first_axes: Any, second_axes: Any, **options: Any) -> torch.Tensor:
+    are_listed = type(first_axes) in (list, tuple) and type(second_axes) in (list, tuple)
+    if options or not (
+        are_listed and {int}.issuperset(map(type, (*first_axes, *second_axes))) and _may_skip_dispatcher((a, b))
+    ):
+        return _BINDINGS["tensordot"](a, b, first_axes, second_axes, **options)
+    if not notes.profiles and is_small_with_gradients(a, b):
+        return _pytorchs_tensordot(a, b, first_axes, second_axes)
+    return _tensordot_kernel(a, b, first_axes, second_axes)
+
+
+_REPLACEMENTS: dict[str, Any] = {
+    "einsum": (_einsum_kernel, _einsum_binding),
+    "tensordot": (_tensordot_kernel, _tensordot_binding),
+}
 
 
 @contextmanager
@@ -118,7 +154,9 @@ def _remove_tag() -> None:
 def _install(undoing: ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
     undoing.callback(_private.remove_kernels, library)
-    for name, kernel in ("einsum", _einsum), ("tensordot", _tensordot):
+    for name, (kernel, binding) in _REPLACEMENTS.items():
+        setattr(_private.bindings, name, binding)
+        undoing.callback(delattr, _private.bindings, name)
         for key in _DISPATCH_KEYS:
             library.impl(name, kernel, key)
             if hasattr(torch.library, "get_kernel"):  # From PyTorch 2.9.
@@ -149,5 +187,8 @@ def _end(block: ExitStack) -> None:
             _undoing.close()
 
 
-for _function in (_einsum, _tensordot, _contract_path):
-    _private.keep_uncompiled(_function)
+_private.keep_uncompiled(_contract_path)
+for _name, (_kernel, _binding) in _REPLACEMENTS.items():
+    _private.keep_uncompiled(_kernel)
+    _private.keep_uncompiled(_binding)
+    _private.script_as(_binding, f"aten::{_name}")
