@@ -22,7 +22,8 @@ from tensorops.cuda.device import get_device
 from tensorops.cuda.kernels import load_kernel
 
 ROUNDS = 15
-MOST_EXTRA_MICROSECONDS, MOST_START_UP_SECONDS = 4, 0.5
+MOST_EXTRA_MICROSECONDS, MOST_START_UP_SECONDS = 3.5, 0.5
+MOST_SCALING_MICROSECONDS = 2
 
 
 def bare_launch() -> Call:
@@ -40,6 +41,8 @@ def tiny_calls(subscripts: str, *shapes: tuple[int, ...]) -> None:
     calls = {
         "plan, out=": partial(plan, *operands, out=out),
         "contract": partial(to.contract, subscripts, *operands),
+        "contract, out=": partial(to.contract, subscripts, *operands, out=out),
+        "contract, scaled": partial(to.contract, subscripts, *operands, out=out, alpha=0.5, beta=1),
         "torch": lambda: torch.einsum(subscripts, *operands).contiguous(),
         "bare launch": bare_launch(),
     }
@@ -54,6 +57,8 @@ def tiny_calls(subscripts: str, *shapes: tuple[int, ...]) -> None:
     print(f"{subscripts}, us a call:", "; ".join(f"{name} {taken:.1f}" for name, taken in times.items()))
     extra = times["contract"] - times["bare launch"]
     print(f"  contract, with its result's allocation: a bare launch {extra:+.1f} us; target +{MOST_EXTRA_MICROSECONDS}")
+    extra = times["contract, scaled"] - times["contract"]
+    print(f"  with out, alpha and beta: a plain call {extra:+.1f} us; target +{MOST_SCALING_MICROSECONDS}")
 
 
 def permutation_plans() -> None:

@@ -105,3 +105,9 @@ def device(request):
 @pytest.fixture(params=[pytest.param("emulated", marks=needs_compiler), pytest.param("cuda", marks=needs_gpu)])
 def on_gpu(request):
     return request.param == "cuda"
+
+
+@pytest.fixture
+def no_call_is_small(monkeypatch):
+    """The drop-in would hand the tests' tiny tensors back to PyTorch where they need gradients."""
+    monkeypatch.setattr("tensorops.api.torch.choosing._FEWEST_WITH_GRADIENTS", (0, 0))

@@ -19,7 +19,10 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 from tensorops.api.torch import compiling  # noqa: E402
 from tensorops.torch import einsum, patch  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("no_call_is_small"),
+]
 
 
 def ours_in(function, *arguments):
@@ -252,3 +255,14 @@ def test_a_checkpointed_transformers_model_runs_on_us(device):
     model.to(device, torch.float64).train().gradient_checkpointing_enable({"use_reentrant": False})
     embedded = whole((2, 12, 16), device)
     assert same_when_patched(lambda x: model(inputs_embeds=x).last_hidden_state.sin(), [embedded]) >= 4
+
+
+@pytest.mark.parametrize("function", [torch.einsum, einsum])
+def test_small_calls_with_gradients_go_back_to_pytorch(function, device, monkeypatch):
+    monkeypatch.undo()
+    for rows, is_ours in (3, False), (2**16, True):
+        operands = whole((rows, 4), device), whole((4, 5), device)
+        assert (same_when_patched(lambda *x: function("ij,jk->ki", *x), operands) > 0) == is_ours
+        with patch():
+            torch.testing.assert_close(function("ij,jk->ki", *operands), dot(*operands))
+        assert einsum("ij,jk->ki", *operands).is_contiguous()

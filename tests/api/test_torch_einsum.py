@@ -14,6 +14,8 @@ pytest.importorskip("torch.utils.flop_counter")
 from tensorops.api.torch import compiling  # noqa: E402
 from tensorops.torch import einsum  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("no_call_is_small")
+
 
 def our_calls():
     return sum(to.cache_info()[:2])
