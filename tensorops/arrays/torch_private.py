@@ -159,6 +159,10 @@ class Internals:
     def remove_kernels(self, library: Any) -> None:
         library._destroy()
 
+    def forget_kernels(self, operator: Any) -> None:
+        """torch.compile remembers which kernel an operator has. For one that is gone it would drop the gradients."""
+        operator._dispatch_cache.clear()
+
     def checkpoint(self) -> Checkpoint | None:
         """The run of `torch.utils.checkpoint` that takes what is saved now. None under any other hooks."""
         hooks, kind = self._saving_hooks(False), _find(self._torch, "utils.checkpoint._CheckpointFrame")

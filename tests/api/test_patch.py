@@ -155,7 +155,8 @@ def test_a_patched_model_can_be_traced_and_exported():
     with patch():
         exported = [torch.export.export(layer, (x,), strict=strict).run_decompositions() for strict in (False, True)]
         traced = torch.jit.trace(layer, x)
-    assert not any("tensorops" in str(program.graph) for program in (*exported, traced))
+    assert not any("ops.tensorops" in str(program.graph) for program in exported)
+    assert "aten::einsum" in str(traced.graph) and "tensorops::" not in str(traced.graph)
     for model in (*(program.module() for program in exported), traced):
         torch.testing.assert_close(model(x), layer(x))
 
@@ -173,7 +174,9 @@ def test_compiled_programs_take_our_path_and_have_a_cache_of_their_own(device, m
         assert torch.compiler.config.cache_key_tag != tag
         ours, count = ours_in(outcome, torch.compile(scores, backend="aot_eager", fullgraph=True), [x])
     assert count > 0 and torch.compiler.config.cache_key_tag == tag
-    torch.testing.assert_close(ours, outcome(scores, [x]))
+    torch.compiler.reset()
+    for function in scores, torch.compile(scores, backend="aot_eager", fullgraph=True):  # The patch has left no trace.
+        torch.testing.assert_close(ours, outcome(function, [x]))
 
 
 @pytest.mark.parametrize("function", [torch.einsum, einsum])

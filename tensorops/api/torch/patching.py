@@ -151,8 +151,14 @@ def _remove_tag() -> None:
     torch.compiler.config.cache_key_tag = torch.compiler.config.cache_key_tag.replace(_CACHE_TAG, "")
 
 
+def _forget_kernels() -> None:
+    for name in _REPLACEMENTS:
+        _private.forget_kernels(getattr(torch.ops.aten, name).default)
+
+
 def _install(undoing: ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
+    undoing.callback(_forget_kernels)
     undoing.callback(_private.remove_kernels, library)
     for name, (kernel, binding) in _REPLACEMENTS.items():
         setattr(_private.bindings, name, binding)
@@ -161,6 +167,7 @@ def _install(undoing: ExitStack) -> None:
             library.impl(name, kernel, key)
             if hasattr(torch.library, "get_kernel"):  # From PyTorch 2.9.
                 _recent_kernels.append(torch.library.get_kernel(f"aten::{name}", key))
+    _forget_kernels()
     torch.backends.opt_einsum.get_opt_einsum = lambda: SimpleNamespace(contract_path=_contract_path)
     undoing.callback(delattr, torch.backends.opt_einsum, "get_opt_einsum")
     torch.compiler.config.cache_key_tag += _CACHE_TAG
