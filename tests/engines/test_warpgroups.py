@@ -243,6 +243,13 @@ def test_sums_that_overflow_as_pieces_are_exact_in_any_layout(dtype, kind, way, 
         force(huge_cases(), rng, on_gpu, way, form)
 
 
+def test_mended_sums_are_not_overwritten_by_a_warp_that_stores_early(rng, on_gpu):
+    """Where columns lie side by side, each warp stores its own rows through the memory that mending uses."""
+    rows, columns = (2048, 2048) if on_gpu else (130, 260)
+    a, b = (rng.integers(-3, 4, shape).astype("float32") for shape in ((rows, 128), (128, columns)))
+    np.testing.assert_array_equal(product_of(a * 2.0**100, b, rng, on_gpu, "order 0"), (a @ b) * 2.0**100)
+
+
 def test_a_nan_changes_no_bit_in_other_rows(rng, on_gpu):
     a, b = (rng.standard_normal(shape, "float32") for shape in ((70, 600), (600, 40)))
     a[1] *= 1e30

@@ -114,14 +114,22 @@ static unsigned run_grid(void (*body)(), unsigned blocks, unsigned row, unsigned
             finished[t] = false;
             queues[t].first = queues[t].end = 0;
         }
-        for (unsigned running = threads, turn = blockIdx.x; running; turn++) {
-            for (unsigned t = 0; t < threads; t++) {
-                threadIdx.x = turn % 2 ? threads - 1 - t : t;
-                if (finished[threadIdx.x]) continue;
-                swapcontext(&scheduler, &fibres[threadIdx.x]);
-                running -= finished[threadIdx.x];
+        // Warps drift apart, each by a few of its own barriers at a turn, so that a missing barrier between warps shows.
+        const unsigned warps = (threads + 31) / 32;
+        for (unsigned running = threads, turn = blockIdx.x; running; turn++)
+            for (unsigned w = 0; w < warps; w++) {
+                const unsigned warp = turn % 2 ? warps - 1 - w : w;
+                unsigned rounds = 1 + ((turn * 31 + warp) * 2654435761u >> 29);
+                for (unsigned met = warp_barriers[warp].generation - 1; met != warp_barriers[warp].generation && rounds--;) {
+                    met = warp_barriers[warp].generation;
+                    for (unsigned lane = 0; lane < 32; lane++) {
+                        threadIdx.x = 32 * warp + (turn % 2 ? 31 - lane : lane);
+                        if (threadIdx.x >= threads || finished[threadIdx.x]) continue;
+                        swapcontext(&scheduler, &fibres[threadIdx.x]);
+                        running -= finished[threadIdx.x];
+                    }
+                }
             }
-        }
         for (unsigned i = 0; i < 4096; i++) faults += shared_memory[shared_bytes + i] != 0xff;
     }
     free(stacks);

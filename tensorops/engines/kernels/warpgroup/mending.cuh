@@ -98,4 +98,6 @@ INLINE void mend(Sums& sums, float* memory, const Arguments& arguments, Corner c
             multiply_plainly(plain, memory, arguments, corner, group, start, least(end, start + SUBTOTAL_TERMS), part);
             add_marked(sums, marks, plain, memory, part);
         }
+    // A warp may store its rows without waiting for the others, and its part of the strip is not the part it had here.
+    meet(STORE_BARRIER + group, 128);
 }
