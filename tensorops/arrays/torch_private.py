@@ -91,6 +91,8 @@ class Internals:
         self._precision_of = _find(torch._C, "_get_fp32_precision_getter")
         self._will_run = find("_will_engine_execute_node", _assume_so)
         self.is_profiling = find("_autograd._profiler_enabled", _assume_not)
+        # Before PyTorch 2.13, torch.compiler.is_compiling is false while a captured graph is traced further.
+        self.compilation = _find(torch, "_guards.CompileContext.try_get") or torch.compiler.is_compiling
         self.is_all_zeros = find("TensorBase._is_zerotensor", _assume_not)
         self.is_deterministic = find("_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
         self.is_forward_mode_enabled = find("_is_fwd_grad_enabled", _assume_so)

@@ -64,7 +64,7 @@ def is_wanted() -> bool:
     """Whether a call that begins now must go through `observe`. One that PyTorch only compiles does not run."""
     if not (notes.profiles or _annotations()) or notes.is_observing():
         return False
-    return "torch" not in sys.modules or not sys.modules["torch"].compiler.is_compiling()
+    return "torch" not in sys.modules or not (sys.modules["torch"].compiler.is_compiling() or internals().compilation())
 
 
 def _users_line() -> str:

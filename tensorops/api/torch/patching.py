@@ -83,7 +83,7 @@ def _run(equation: str, operands: tuple[torch.Tensor, ...], by_pytorch: Callable
 
 def _may_lower(operands: Sequence[torch.Tensor]) -> bool:
     """Whether these are torch.compile's stand-ins for plain tensors."""
-    is_compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting() and not _lowering.is_under_way
+    is_compiling = bool(_private.compilation()) and not torch.compiler.is_exporting() and not _lowering.is_under_way
     is_tagged = _CACHE_TAG in torch.compiler.config.cache_key_tag
     return is_compiling and is_tagged and all(type(x).__name__ in ("FakeTensor", "FunctionalTensor") for x in operands)
 
