@@ -147,6 +147,7 @@ def launch_entry(
     scalar_type: str | None = None,
     sheet: Worksheet | None = None,
     most_repeats: int = 0,
+    current_stream: Callable[[int], int] | None = None,
 ) -> Any:
     """Make the entry for one framework's arrays, on the host or on its current stream. None if there can be none.
 
@@ -167,7 +168,7 @@ def launch_entry(
     return native.call_path.launch_entry(
         device,
         0 if device == HOST else get_device(device).context_address,
-        adapter.current_stream,
+        current_stream or adapter.current_stream,
         (NUMPY if device == HOST else adapter).allocator(_BYTES, device),
         tuple([adapter.allocator(result, device) for result in fresh]),
         None if adapter is NUMPY else adapter.note_written,

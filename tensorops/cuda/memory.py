@@ -1,5 +1,6 @@
 """Device memory from a stream-ordered pool, and copies to and from it."""
 
+import ctypes
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -116,6 +117,19 @@ def upload(device_pointer: int, host_pointer: int, nbytes: int, stream: int) -> 
     """Returns once pageable host memory has been read."""
     if nbytes:
         check(driver().cuMemcpyHtoDAsync(device_pointer, host_pointer, nbytes, stream))
+
+
+def holding(content: bytes, device: Device) -> Allocation:
+    """A copy that is ready on every stream at once. Making it waits for no queued work, and joins no capture."""
+    with device.current(), streams.beside_captures():
+        side = streams.side_stream(device.index, -1)
+        allocation = Allocation(len(content), device, side)
+        upload(
+            allocation.pointer, ctypes.cast(ctypes.c_char_p(content), ctypes.c_void_p).value or 0, len(content), side
+        )
+        streams.synchronize(side)
+    allocation.move_to(streams.DEFAULT_STREAM)
+    return allocation
 
 
 def start_download(host_pointer: int, device_pointer: int, nbytes: int, stream: int) -> None:

@@ -78,7 +78,9 @@ class HostKernel:
 
 
 def on_host(spec, scalar_type):
-    return KernelLaunch(HostKernel(spec), spec.blocks, spec.threads, spec.tensors, spec.shape, scalar_type)
+    table = np.frombuffer(spec.table, np.uint8).copy()
+    shape = spec.shape + np.uint64(table.ctypes.data).tobytes() * bool(spec.table)
+    return KernelLaunch(HostKernel(spec), spec.blocks, spec.threads, spec.tensors, shape, scalar_type, table=table)
 
 
 def run_cublas(problem, config, pointers, workspace, alpha, beta):

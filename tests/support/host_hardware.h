@@ -33,6 +33,16 @@ struct Barrier {
 static Barrier block_barrier, warp_barriers[32];
 inline void __syncthreads() { block_barrier.wait(block_threads); }
 
+inline int min(int a, int b) { return a < b ? a : b; }
+// Lanes take turns between two rows, so none overwrites what a slower one has still to read.
+template <class T> T __shfl_sync(unsigned, T value, int source, int width = 32) {
+    static T values[2][MAX_THREADS];
+    const unsigned row = warp_barriers[threadIdx.x / 32].generation % 2;
+    values[row][threadIdx.x] = value;
+    warp_barriers[threadIdx.x / 32].wait(32);
+    return values[row][threadIdx.x / width * width + source % width];
+}
+
 template <class To, class From> To bits_as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ....core import dtypes
+from ....cuda import memory
 from ....cuda.device import Device
 from ....cuda.graphs import Node
 from ....cuda.kernels import Kernel, load_kernel
@@ -36,11 +37,14 @@ class KernelLaunch(Launch):
     shape: bytes
     scalar_type: str | None = None  # None if it takes no alpha and beta
     is_indirect: bool = False
+    table: memory.Allocation | None = None  # it is freed in the default stream's order
 
     @staticmethod
     def of(spec: KernelSpec, device: Device, scalar_type: str | None, is_indirect: bool = False) -> "KernelLaunch":
         kernel = load_kernel(spec.source, spec.name, spec.shared_bytes, device)
-        return KernelLaunch(kernel, spec.blocks, spec.threads, spec.tensors, spec.shape, scalar_type, is_indirect)
+        table = memory.holding(spec.table, device) if spec.table else None
+        shape = spec.shape + struct.pack("Q", table.pointer) if table else spec.shape
+        return KernelLaunch(kernel, spec.blocks, spec.threads, spec.tensors, shape, scalar_type, is_indirect, table)
 
     def _arguments(self, scalars: bytes, addresses: Sequence[int]) -> bytes:
         return struct.pack(f"48s{len(self.tensors)}Q", scalars, *map(addresses.__getitem__, self.tensors)) + self.shape

@@ -16,3 +16,4 @@ class KernelSpec(NamedTuple):
     shared_bytes: int
     tensors: tuple[int, ...]
     shape: bytes = b""
+    table: bytes = b""  # it is copied to the device once, and its address follows `shape`
