@@ -9,10 +9,12 @@ from conftest import needs_compiler
 from support.backends import HAS_GPU, needs_gpu, root_of
 from support.emulation import on_host
 from support.problems import FLOATS, scattered, whole_numbers
+from support.programs import H100
 
 import tensorops as to
 from tensorops import blas
 from tensorops.arrays import describe, read_all, to_host
+from tensorops.calls.batches.gemm import transposed_products
 from tensorops.calls.batches.launches import Grouped, OverStreams, ThroughTables
 from tensorops.core.problem import Scaling
 from tensorops.cuda.kernels import Kernel
@@ -263,9 +265,10 @@ def test_the_grouped_kernel_on_the_host(dtype, rng):
     _, pointers, keys = zip(*map(read_all, members))
     arithmetic = to.core.dtypes.arithmetic(dtype)
     layouts = [tuple(describe(key).layout for key in member) for member in keys]
-    spec, products, jobs = grouped.group(layouts, arithmetic, Scaling.BETA)
-    tables = [*np.array(pointers).T.copy(), products, jobs]
-    on_host(spec, arithmetic).start([table.ctypes.data for table in tables], 0, 0, 1, 1)
+    problem = transposed_products(layouts, arithmetic, Scaling.BETA)
+    [spec] = grouped.offer(problem, H100).config.specs(problem)
+    a, b, c = np.array(pointers).T.copy()
+    on_host(spec, arithmetic).start([table.ctypes.data for table in (b, a, c)], 0, 0, 1, 1)
     for (_, _, c), product, before in zip(members, expected, surroundings):
         same(c, product)
         assert (root_of(c)[0].view("u1") != before.view("u1")).sum() <= c.nbytes

@@ -8,9 +8,8 @@ from support.families import CHAINS, FAMILIES, draw
 from support.problems import make_case
 from support.programs import H100, plan_case, request_for
 
-from tensorops.core.layout import Layout
 from tensorops.core.options import Options
-from tensorops.core.problem import Access, Problem, Scaling
+from tensorops.core.problem import Access, Problem
 from tensorops.cuda import libraries, nvrtc
 from tensorops.engines import kernels
 from tensorops.engines.kernels import any_shape, grouped
@@ -50,14 +49,14 @@ def test_offered_kernels_compile(architecture):
     specs = [
         spec for t in tasks if t.candidate.engine == "kernels" for spec in kernels.specs(t.problem, t.candidate.config)
     ]
-    specs.append(grouped.group([(Layout.dense((5, 5), "bfloat16"),) * 3], "float32", Scaling.DEVICE).spec)
+    specs.append(grouped.kernel("tiles", grouped.tile_for("float32", target), "float32", ("bfloat16",) * 3))
     across, along = Access((90, 1), "bfloat16"), Access((1, 70), "bfloat16")
     specs.append(any_shape.transposition(Problem((70, 90), (across,), along, "float32"), target.processors))
     specs.append(any_shape.multiplication(Problem((70, 90), (across, along), along, "float32"), target.processors))
     tiled = {"tile", "permute"} if architecture >= 80 else set()
     tiled |= {"product"} if architecture == 90 else set()
     names = {spec.name for spec in specs} - {"pack", "add_splits"}
-    assert names == {"general", "merged", "grouped", "transpose", "multiply", *tiled}
+    assert names == {"general", "merged", "grouped_tiles", "transpose", "multiply", *tiled}
     for spec in specs:
         assert spec.shared_bytes <= target.shared_bytes - 1024
         assert nvrtc.compile_cubin(spec.source, architecture).startswith(b"\x7fELF")

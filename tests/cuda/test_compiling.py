@@ -12,7 +12,6 @@ from support.programs import H100, plan_case, request_for
 
 from tensorops import store
 from tensorops.core.exponents import Goal
-from tensorops.core.layout import Layout
 from tensorops.core.options import Options
 from tensorops.core.problem import Scaling
 from tensorops.cuda import libraries, nvrtc
@@ -96,8 +95,8 @@ def test_saturating_and_guarded_kernels_compile(rng):
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_batches_and_device_scalars_compile(architecture, rng):
     skip_unless_known(architecture)
-    matrix = Layout.dense((5, 5), "complex64")
-    launches = [grouped.group([(matrix,) * 3], "complex64", Scaling.DEVICE).spec]
+    tile = grouped.tile_for("complex64", replace(H100, architecture=architecture))
+    launches = [grouped.kernel("tiles", tile, "complex64", ("complex64",) * 3, has_addresses=True)]
     for wanted in ("general", "tile"):
         task = plan_case(draw(rng, FAMILIES["outer"], "float32"), rng, wanted).tasks[-1]
         launches += kernels.specs(replace(task.problem, indirect=True, scaling=Scaling.DEVICE), task.candidate.config)

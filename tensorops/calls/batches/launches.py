@@ -56,18 +56,16 @@ class ThroughTables(BatchLaunch):
 
 @dataclass(frozen=True, eq=False)
 class Grouped(BatchLaunch):
-    """Matrix products of different sizes in one launch, which reads the sizes from two tables."""
+    """Matrix products of different sizes in one launch. It holds their sizes, and a call brings only the addresses."""
 
     launch: Launch
-    products: np.ndarray
-    jobs: np.ndarray
 
     def start(self, pointers: np.ndarray, scratch: Scratch, stream: int, alpha: Any, beta: Any) -> None:
-        if len(self.jobs):
-            parts = [pointers.ravel(), self.products.ravel(), self.jobs.view(np.int64).ravel()]
-            first = _upload_table(np.concatenate(parts), scratch, stream)
-            tables = [first + row * pointers[0].nbytes for row in range(4)]
-            self.launch.start([*tables, tables[-1] + self.products.nbytes], 0, stream, alpha, beta)
+        first = _upload_table(np.ascontiguousarray(pointers), scratch, stream)
+        a, b, c = (first + row * pointers[0].nbytes for row in range(3))
+        self.launch.start([b, a, c], 0, stream, alpha, beta)
+        if not streams.is_permanent(stream):
+            lifetimes.hold(self.launch, stream)
 
 
 @dataclass(frozen=True, eq=False)

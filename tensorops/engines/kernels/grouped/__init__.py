@@ -1,54 +1,194 @@
-"""The kernel for many matrix products of different sizes. Its table of sizes is built here."""
+"""The kernels for grouped problems. Each reads all its sizes from tables, so it is compiled once for each type."""
 
-from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ....core import dtypes
-from ....core.layout import Layout
+from ....core import dtypes, needs
 from ....core.problem import Access, Problem, Scaling
+from ....core.target import Target
+from ....cuda.device import Device
+from ....cuda.kernels import load_kernel
+from ....cuda.streams import beside_captures
+from ....threads import Team
+from ...base import Candidate, multiply_adds, soft_max
+from ...grouped.problem import BATCH, COLUMNS, ELEMENTS, METHODS, ROWS, TERMS, THIN, TILES, Grouped
+from ...grouped.tables import STAGE, Tables, cut, cut_each, padded_totals, tables_of
 from ..common import printing
-from ..common.spec import KernelSpec
+from ..common.spec import OUTPUT, KernelSpec
 
-_SIDE = 4
-_TILE, _DEPTH, _THREADS = 8 * _SIDE, 16, 64
-# With more multiply-adds or a longer sum than this, a product is quicker on its own, through the planner.
-_LARGEST_PRODUCT, _LONGEST_SUM = 2**25, 2**13
-
-
-class Group(NamedTuple):
-    """The kernel takes five tables: the addresses of every a, every b and every c, then `products` and `jobs`."""
-
-    spec: KernelSpec
-    products: np.ndarray  # a row of sizes and strides for each product
-    jobs: np.ndarray  # a row for each block: its product, and its tile of that product
+_STRIP = 8
+_THIN_THREADS, _THIN_RESIDENT, _THIN_ROWS = 128, 4, 2048
+_THIN_DIGITS, _THIN_TERMS, _THIN_COLUMNS, _THIN_BYTES = 4, 64, 128, 2**15
+_THREADS, _ELEMENT_ROUNDS = 256, 4
+_COPIED_LINES, _COPIED_BYTES = 256, 2**15
+# A sum is cut where a job would take more than this share of the whole launch, but not into fewer stages than these.
+_LONGEST_SHARE, _FEWEST_STAGES = 0.4, 4
+_LAUNCH_SECONDS, _SHARE_OF_PEAK = 5e-6, 0.6
 
 
-def is_small(a: Layout, c: Layout) -> bool:
-    return a.shape[1] * c.shape[0] * c.shape[1] <= _LARGEST_PRODUCT and a.shape[1] <= _LONGEST_SUM
+class Tile(NamedTuple):
+    """The choices of tile_sums.cuh."""
 
+    rows: int
+    columns: int
+    warps_down: int = 2
+    warps_across: int = 2
+    slots: int = 3
+    resident: int = 2  # blocks on one multiprocessor
+    on_matrix_units: bool = False
 
-def group(matrices: Sequence[tuple[Layout, Layout, Layout]], dtype: str, scaling: Scaling) -> Group:
-    """Describe one launch of every c = a @ b, in arithmetic of type `dtype`. All members have the same three types."""
-    rows = [
-        (*c.shape, a.shape[1], a.conj, b.conj, *a.byte_strides, *b.byte_strides, *c.byte_strides)
-        for a, b, c in matrices
-    ]
-    products = np.array(rows, np.int64)
-    products[:, 5:] //= np.repeat([layout.itemsize for layout in matrices[0]], 2)
-    tiles = (-(-products[:, :2] // _TILE)).prod(axis=1)
-    owners = np.repeat(np.arange(len(tiles)), tiles)
-    jobs = np.stack([owners, np.arange(len(owners)) - (np.cumsum(tiles) - tiles)[owners]], axis=1).astype(np.uint32)
-    source = (
-        printing.prelude(Problem((), (), Access((), dtype), dtype, scaling), wide_indices=True)
-        + "".join(
-            f"using {name} = {printing.C_TYPES[layout.dtype]};\n"
-            for name, layout in zip(("A", "B", "Out"), matrices[0])
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_down * self.warps_across
+
+    def shared_bytes(self, dtype: str) -> int:
+        stages, sums = self.slots * (self.rows + self.columns) * STAGE, self.columns * (self.rows + 2)
+        return max(stages, sums) * dtypes.ITEMSIZE[dtype]
+
+    def source(self) -> str:
+        """The text of tile_sums.cuh with what it needs. It follows a prelude."""
+        sizes = {"TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns, "SLOTS": self.slots, "RESIDENT": self.resident}
+        return (
+            printing.constants("constexpr int", WARPS_DOWN=self.warps_down, WARPS_ACROSS=self.warps_across, **sizes)
+            + printing.constants("constexpr bool", ON_MATRIX_UNITS=self.on_matrix_units)
+            + printing.header("grouped/fragments")
+            + printing.header("grouped/tile_sums")
         )
-        + f"constexpr Scaling SCALING = (Scaling){int(scaling)};\n"
-        + printing.constants("constexpr int", SIDE=_SIDE)
-        + printing.header("grouped/grouped")
+
+
+def has_matrix_units(dtype: str, target: Target) -> bool:
+    """Whether the units for doubles are the quickest way to multiply this type."""
+    if dtypes.KIND[dtype] not in "fc" or needs.unmet("tiled kernels", target):
+        return False
+    return target.matrix_lanes("float64") >= target.lanes(dtype) / (1 if dtypes.part_size(dtype) == 8 else 2)
+
+
+def tile_for(dtype: str, target: Target) -> Tile:
+    if has_matrix_units(dtype, target):
+        return Tile(64 if dtypes.is_complex(dtype) else 128, 64, on_matrix_units=True)
+    return Tile(64, 32 if dtypes.ITEMSIZE[dtype] > 8 else 64, slots=2, resident=3)
+
+
+def fits_thin(problem: Grouped, target: Target) -> bool:
+    """Whether the method THIN can stand for TILES."""
+    columns, terms = problem.sizes[COLUMNS], problem.sizes[TERMS]
+    held_bytes = (np.ceil(columns / 8) * 8 * np.ceil(terms / 4) * 4).max() * dtypes.ITEMSIZE[problem.dtype]
+    is_small = terms.max() <= _THIN_TERMS and columns.max() <= _THIN_COLUMNS and held_bytes <= _THIN_BYTES
+    has_few_digits = problem.kinds[ROWS].extents.shape[1] <= _THIN_DIGITS and not problem.needs_wide_indices
+    return bool(is_small) and has_few_digits and has_matrix_units(problem.dtype, target)
+
+
+@cache
+def kernel(
+    method: str, tile: Tile, dtype: str, types: tuple[str, ...], is_wide: bool = False, has_addresses: bool = False
+) -> KernelSpec:
+    """A method's kernel, with no grid yet. `types` are those of a, b and the result."""
+    itemsize = dtypes.ITEMSIZE[dtype]
+    source = (
+        printing.prelude(Problem((), (), Access((), dtype), dtype, Scaling.DEVICE), is_wide)
+        + "".join(f"using {name} = {printing.C_TYPES[own]};\n" for name, own in zip(("A", "B", "Out"), types))
+        + printing.constants("constexpr bool", HAS_ADDRESSES=has_addresses)
+        + printing.header("grouped/table")
     )
-    shared_bytes = 2 * _DEPTH * (_TILE + 4) * dtypes.ITEMSIZE[dtype]
-    return Group(KernelSpec("grouped", source, len(jobs), _THREADS, shared_bytes, tuple(range(5))), products, jobs)
+    if method == TILES:
+        source, threads, shared_bytes = source + tile.source(), tile.threads, tile.shared_bytes(dtype)
+    elif method == THIN:
+        limits = {"MOST_DIGITS": _THIN_DIGITS, "MOST_TERMS": _THIN_TERMS, "MOST_COLUMNS": _THIN_COLUMNS}
+        resident = _THIN_RESIDENT // 2 if dtypes.is_complex(dtype) else _THIN_RESIDENT
+        source += printing.constants("constexpr int", RESIDENT=resident, **limits)
+        threads, shared_bytes = _THIN_THREADS, 32 * (_THIN_TERMS + _THIN_COLUMNS) + 16 + _THIN_BYTES
+    elif method == ELEMENTS:
+        source += f"using Wide = {printing.C_TYPES[dtypes.promote([dtype, 'float64'])]};\n"
+        threads, shared_bytes = _THREADS, 16 * _THREADS
+    else:
+        source += printing.constants("constexpr int", MOST_LINES=_COPIED_LINES)
+        threads, shared_bytes = _THREADS, _COPIED_LINES * ((32 if is_wide else 16) + itemsize) + _COPIED_BYTES
+    if method != TILES:
+        source += printing.constants("constexpr int", THREADS=threads) + printing.header("grouped/fragments")
+    return KernelSpec(f"grouped_{method}", source + printing.header(f"grouped/{method}"), 0, threads, shared_bytes, ())
+
+
+@cache
+def load_all(dtype: str, device: Device) -> None:
+    """Compile a type's kernels side by side, so that no later structure waits for one."""
+    methods = [method for method in METHODS if method != THIN or has_matrix_units(dtype, device.target)]
+    specs = [kernel(method, tile_for(dtype, device.target), dtype, (dtype,) * 3, False, False) for method in methods]
+
+    def load(spec: KernelSpec) -> None:
+        with device.current(), beside_captures():
+            load_kernel(spec.source, spec.name, spec.shared_bytes, device)
+
+    with Team(len(specs)) as team:  # NVRTC releases the interpreter's lock.
+        team.map(load, specs)
+
+
+def _lanes(problem: Grouped, processors: int) -> int:
+    """How many threads share a sum: enough to read runs of terms, and to fill the card."""
+    batch, _, _, terms = problem.sizes
+    typical = (batch * terms * terms).sum() / max(1, (batch * terms).sum())
+    to_fill = 4 * _THREADS * processors / batch.sum()
+    wanted = min(max(to_fill, 32 * any(problem.along_terms)), typical / 4, _THREADS)
+    return 1 << int(max(1, wanted)).bit_length() - 1
+
+
+def wanted_parts(problem: Grouped, target: Target) -> np.ndarray:
+    """For each product, into how many parts to cut its sum, so that a few long jobs do not leave the card idle."""
+    batch, rows, columns, terms = problem.kinds
+    if problem.method == TILES:
+        tile = tile_for(problem.dtype, target)
+        down, across = padded_totals(rows, _STRIP) * _STRIP, padded_totals(columns, _STRIP) * _STRIP
+        jobs = batch.totals * -(-down // tile.rows) * -(-across // tile.columns)
+        at_once, fewest = tile.resident * target.processors, _FEWEST_STAGES
+    elif problem.method == ELEMENTS:
+        lanes = _lanes(problem, target.processors)
+        jobs, at_once, fewest = -(-batch.totals * lanes // _THREADS), 4 * target.processors, max(lanes // 2, 4)
+    else:
+        return batch.counts
+    stages = padded_totals(terms, STAGE)
+    longest = max(fewest, int(_LONGEST_SHARE * (jobs @ stages) / at_once))
+    return batch.counts if stages.max() <= 2 * longest else np.maximum(1, -(-stages // longest))
+
+
+class GroupedConfig(NamedTuple):
+    tile: Tile
+    processors: int
+
+    def _tables(self, problem: Grouped) -> Tables:
+        batch, rows, columns, _ = problem.kinds
+        if problem.method == ELEMENTS:
+            lanes = _lanes(problem, self.processors)
+            rounds = np.clip(int(batch.totals.sum()) * lanes // (16 * _THREADS * self.processors), 1, _ELEMENT_ROUNDS)
+            spans = cut(batch, 1, _THREADS // lanes * rounds), cut(rows, 1, 1), cut(columns, 1, 1)
+            return tables_of(problem, *spans, lanes)
+        if problem.method == TILES:
+            sides = cut(rows, _STRIP, self.tile.rows), cut(columns, _STRIP, self.tile.columns)
+        elif problem.method == THIN:
+            share = int(problem.sizes[BATCH] @ problem.sizes[ROWS]) // (3 * _THIN_RESIDENT * self.processors)
+            each = np.clip(share // _THIN_THREADS * _THIN_THREADS, _THIN_THREADS, _THIN_ROWS)
+            sides = cut_each(rows, 32, each), cut(columns, 1, _THIN_COLUMNS)
+        else:
+            elements = _COPIED_BYTES // dtypes.ITEMSIZE[problem.dtype]
+            down = cut(rows, 1, np.clip(elements // columns.totals, 96, _COPIED_LINES))
+            sides = down, cut(columns, 1, np.minimum(elements // -(-rows.totals // down.counts), _COPIED_LINES))
+        return tables_of(problem, cut(batch, 1, 1), *sides)
+
+    def specs(self, problem: Grouped) -> list[KernelSpec]:
+        types = problem.inputs[0].dtype, problem.inputs[-1].dtype, problem.output.dtype
+        bare = kernel(
+            problem.method, self.tile, problem.dtype, types, problem.needs_wide_indices, problem.has_addresses
+        )
+        jobs, header, content = self._tables(problem)
+        return [bare._replace(blocks=jobs, tensors=(0, len(problem.inputs) - 1, OUTPUT), shape=header, table=content)]
+
+    def workspace_bytes(self, problem: Grouped) -> int:
+        return 0
+
+
+def offer(problem: Grouped, target: Target) -> Candidate:
+    """The problem must have at least one product."""
+    arithmetic = multiply_adds(problem) / (target.matrix_lanes(problem.dtype) * target.clocks_per_second)
+    seconds = _LAUNCH_SECONDS + soft_max(arithmetic, problem.bytes_moved / target.bytes_per_second) / _SHARE_OF_PEAK
+    config = GroupedConfig(tile_for(problem.dtype, target), target.processors)
+    return Candidate("kernels", f"grouped {problem.method}", seconds, config)

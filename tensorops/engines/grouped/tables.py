@@ -1,0 +1,109 @@
+"""A grouped problem cut into jobs, for kernels/grouped/table.cuh and native/loops/grouped/table.h."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.errors import UnsupportedError
+from .problem import BATCH, COLUMNS, ROWS, TERMS, Grouped, Groups, runs_of, starts_of, totals_of
+
+# Where a sum is cut, each group of terms is counted in whole stages of this length.
+STAGE = 16
+
+
+class Spans(NamedTuple):
+    """Stretches of one kind's lines, product after product."""
+
+    counts: np.ndarray  # for each product
+    table: np.ndarray  # for each span: its first group, its first line in that group, and its lines with the padding
+
+
+def padded_totals(groups: Groups, unit: int) -> np.ndarray:
+    """For each product, its units of lines, if every group is padded to whole ones."""
+    return totals_of(-(-groups.sizes // unit), groups.counts)
+
+
+def cut_into(groups: Groups, unit: int, counts: np.ndarray) -> Spans:
+    """Cut each product's lines into so many spans of whole units, of about one length."""
+    units = -(-groups.sizes // unit)
+    totals, ends = totals_of(units, groups.counts), np.concatenate([[0], units.cumsum()])
+    owners, places = runs_of(counts)
+    total, count = totals[owners], counts[owners]
+    firsts, lasts = places * total // count, (places + 1) * total // count
+    overall = starts_of(totals)[owners] + firsts
+    numbers = ends.searchsorted(overall, "right") - 1
+    return Spans(counts, np.column_stack([numbers, (overall - ends[numbers]) * unit, (lasts - firsts) * unit]))
+
+
+def cut(groups: Groups, unit: int, most_lines: Any) -> Spans:
+    """Cut each product's lines into the fewest spans of at most so many. `most_lines` may differ by product."""
+    return cut_into(groups, unit, -(-padded_totals(groups, unit) // (most_lines // unit)))
+
+
+def cut_each(groups: Groups, unit: int, most_lines: int) -> Spans:
+    """The same, with no span that leaves its group."""
+    spans = cut(Groups.single(groups.extents), unit, most_lines)
+    return Spans(totals_of(spans.counts, groups.counts), spans.table)
+
+
+def _jobs(problem: Grouped, spans: Sequence[Spans], firsts: np.ndarray) -> np.ndarray:
+    """A job for each choice of four spans of one product. The longest come first, so that all end together."""
+    counts = np.array([own.counts for own in spans])
+    order = np.argsort(-problem.sizes.prod(axis=0) / counts.prod(axis=0), kind="stable")
+    owners, places = runs_of(counts.prod(axis=0)[order])
+    owners = order[owners]
+    jobs = np.empty((len(owners), 14), np.int32)
+    # Jobs that run at one time then share the smaller operand, which stays in the cache.
+    sides = sorted((ROWS, COLUMNS), key=lambda kind: problem.sizes[kind] @ problem.sizes[TERMS])
+    for kind in (*sides, BATCH, TERMS):
+        own: Any = 0
+        if len(spans[kind].table) > problem.product_count:
+            places, own = np.divmod(places, counts[kind][owners])
+        table = _narrowed(spans[kind].table + np.array([firsts[kind], 0, 0]))
+        jobs[:, 2 + 3 * kind : 5 + 3 * kind] = table.take(starts_of(counts[kind])[owners] + own, axis=0)
+    jobs[:, 0], jobs[:, 1] = owners, own
+    return jobs
+
+
+def _narrowed(table: np.ndarray) -> np.ndarray:
+    if table.max(initial=0) >= 2**31 - 2**16:
+        raise UnsupportedError("a block, or a sum over blocks, is past the limit of 2^31 elements; cut it smaller")
+    return table.astype(np.int32)
+
+
+class Tables(NamedTuple):
+    job_count: int
+    header: bytes
+    content: bytes
+
+
+def tables_of(problem: Grouped, batch: Spans, rows: Spans, columns: Spans, lanes: int = 1) -> Tables:
+    """`lanes` threads share each sum of the method ELEMENTS."""
+    count, kinds = problem.product_count, problem.kinds
+    parts, part_strides = problem.parts or (np.ones(count, np.int64), 0)
+    digits = [own.extents.shape[1] for own in kinds]
+    firsts = np.cumsum([0, *(len(own.extents) for own in kinds)])
+    jobs = _jobs(problem, (batch, rows, columns, cut_into(kinds[TERMS], STAGE, parts)), firsts)
+
+    groups, products = np.ones((firsts[-1], 1 + max(digits)), np.int64), np.zeros((count, 12), np.int64)
+    for kind, own in enumerate(kinds):
+        groups[firsts[kind] : firsts[kind + 1], : 1 + digits[kind]] = np.column_stack([own.sizes, own.extents])
+        products[:, kind], products[:, 4 + kind] = firsts[kind] + starts_of(own.counts), own.counts
+    first_block = 0
+    for place, (first, second), blocks in zip((8, 9)[: len(problem.inputs)] + (10,), problem.sides, problem.blocks):
+        products[:, place] = first_block + starts_of(kinds[first].counts * kinds[second].counts)
+        first_block += len(blocks)
+    products[:, 11] = part_strides
+
+    pieces = [jobs, _narrowed(products), *problem.blocks, _narrowed(groups)]
+    ends = np.cumsum([piece.nbytes for piece in pieces])
+    conjugated = problem.inputs[0].conj, problem.inputs[-1].conj
+    header = struct.pack(
+        "3q18i",
+        *(ends[0], ends[1], ends[-2]),
+        *(*digits, *starts_of(np.array(digits)), 1 + sum(digits), groups.shape[1]),
+        *(len(problem.inputs), problem.scaling, *conjugated, *problem.along_terms, lanes, 0),
+    )
+    return Tables(len(jobs), header, b"".join([piece.tobytes() for piece in pieces]))
