@@ -6,6 +6,7 @@
 
 #include "ahead.h"
 #include "conversions.h"
+#include "grouped/table.h"
 #include "moves.h"
 #include "panels.h"
 

@@ -11,7 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Raise this with records.py's, so that a stale build is refused.
-enum { RECORD_VERSION = 3 };
+enum { RECORD_VERSION = 4 };
 
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
@@ -61,6 +61,8 @@ typedef struct {
 typedef struct {
     Word blocks, blocks_per_job, step_count, scratch_bytes;
 } Program;
+// In place of `blocks`, for a grouped problem. Its count of jobs follows, and grouped/table.h has the rest.
+enum { GROUPED = -1 };
 
 typedef struct {
     Word first, second;
@@ -105,6 +107,7 @@ typedef struct {
 } Product;
 
 typedef void Multiply(const Product *product, const char *a, const char *b, char *out);
+typedef struct Call Call;
 typedef void Convert(const void *source, void *target, Word count);
 
 typedef struct {
@@ -112,6 +115,7 @@ typedef struct {
     Multiply *tiles, *tiles_on_panels, *lanes, *dots;
     // Takes alpha and then beta. `former` may be NULL.
     void (*scale)(char *values, const char *former, Word bytes, const char *scalars);
+    void (*run_grouped)(const Call *call, Word job, char *scratch);  // only for the four types of BLAS
 } Arithmetic;
 
 typedef struct {
@@ -156,12 +160,12 @@ typedef struct {
     Word scratch_bytes;
 } Worker;
 
-typedef struct {
+struct Call {
     const Loops *loops;
     const Program *program;
     char *const *addresses;
     const char *scalars;
-} Call;
+};
 
 // Whatever returns a bool returns false when memory is short.
 // tables.c

@@ -75,7 +75,16 @@ static void OWN(scale)(char *values, const char *former, Word bytes, const char 
 #include "lanes.h"
 #include "tiles.h"
 
-static const Arithmetic OWN(arithmetic) = {TEXT, OWN(tiles), OWN(tiles_on_panels), OWN(lanes), OWN(dots), OWN(scale)};
+#if IS_TUNED
+#include "grouped/jobs.h"
+#endif
+
+static const Arithmetic OWN(arithmetic) = {
+    TEXT, OWN(tiles), OWN(tiles_on_panels), OWN(lanes), OWN(dots), .scale = OWN(scale),
+#if IS_TUNED
+    .run_grouped = OWN(run_grouped),
+#endif
+};
 
 #undef NAME
 #undef TEXT

@@ -167,6 +167,7 @@ static bool run_step(const Call *call, const Step *step, Cursor *cursor, char *s
 }
 
 Word job_count(const Program *program) {
+    if (program->blocks == GROUPED) return program->blocks_per_job;
     if (program->blocks) return (program->blocks - 1) / program->blocks_per_job + 1;
     Walk kept;
     begin_walk(&kept, first_step(program), true);
@@ -190,6 +191,11 @@ bool begin_call(Worker *worker, const Call *call) {
 
 bool run_jobs(Worker *worker, const Call *call, Word first, Word end) {
     const Program *program = call->program;
+    if (program->blocks == GROUPED) {
+        const Arithmetic *const own = call->loops->arithmetics[*(const Word *)(program + 1)];
+        for (Word job = first; job < end; job++) own->run_grouped(call, job, worker->scratch);
+        return true;
+    }
     if (!program->blocks) return run_step(call, first_step(program), worker->cursors, worker->scratch, 0, first, end);
     const Word each = program->blocks_per_job;
     for (Word block = first * each; block < least(end * each, program->blocks); block++) {

@@ -36,6 +36,10 @@ def arithmetic(problem: Problem) -> int | None:
     return NONE if problem.is_plain_copy else _contents()[1].get(f"{operators} {lane_type(problem)}")
 
 
+def sum_of_products(dtype: str) -> int:
+    return _contents()[1][f"add mul {dtype}"]
+
+
 def conversion(source: str, target: str) -> int | None:
     """NONE if the bits stay, and None if the loops cannot do it. Booleans are converted too: any byte may be one."""
     if dtypes.KIND[source] in "iu" and dtypes.KIND[target] in "iu":
