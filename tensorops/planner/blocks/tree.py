@@ -1,0 +1,218 @@
+"""The tree of a block-sparse contraction: each value's blocks, and the order of steps that costs least on those."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...core.blocks import Sections, numbers_of, shapes_of
+from ...core.errors import UnsupportedError
+from ...core.lazy import cached_property
+from ...engines.grouped.problem import starts_of, totals_of
+from ...program.steps import Path
+from .. import paths
+from ..paths.quick import quick_path
+from ..paths.step_tree import by_number, by_position
+from .products import Products, added, multiplied
+
+Modes = tuple[int, ...]
+MOST_BLOCKS = 2**23
+# A search drops a step with more blocks than this, and gives up after looking at so many steps.
+_MOST_BLOCKS_IN_A_SEARCH, _MOST_LOOKS = 2**20, 400
+_MOST_OPERANDS_IN_A_SEARCH = 10
+# Two steps are fused only if what they multiply by is this many times smaller than the tensor between them.
+_LEAST_RATIO_TO_FUSE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An operand, or the result of a step. None of its blocks is empty."""
+
+    modes: Modes
+    blocks: np.ndarray  # their coordinates
+    shapes: np.ndarray
+    operands: int  # a bit for each that it stands for
+    inputs: tuple["Value", ...] = ()
+    products: Products | None = None
+    cost: float = 0  # of all the steps that lead to it, in multiply-adds
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.shapes.prod(axis=1)
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.sizes.sum())
+
+    def axes(self, modes: Iterable[int]) -> list[int]:
+        return [self.modes.index(mode) for mode in modes]
+
+    def steps(self) -> Iterator["Value"]:
+        """Each comes after its inputs."""
+        waiting, backwards = [self], []
+        while waiting:
+            if (value := waiting.pop()).inputs:
+                backwards.append(value)
+                waiting += value.inputs
+        return reversed(backwards)
+
+
+def too_many_blocks() -> UnsupportedError:
+    return UnsupportedError(f"a step would have more than the limit of {MOST_BLOCKS:,} blocks; use longer sections")
+
+
+class Network:
+    """Modes are numbers, and `sections` cuts each. Moving an element costs as much as `move_cost` multiply-adds."""
+
+    def __init__(self, sections: Sections, terms: Sequence[Modes], output: Modes, move_cost: float) -> None:
+        self.sections, self.terms, self.output, self._move_cost = sections, terms, output, move_cost
+        self._cuts = [np.array(cuts, np.int64) for cuts in sections]
+        self._holders = [0] * len(sections)  # for each mode, a bit for each operand that has it, and for the output
+        for position, term in enumerate((*terms, output)):
+            for mode in term:
+                self._holders[mode] |= 1 << position
+
+    def value(self, modes: Modes, blocks: np.ndarray, operands: int = 0) -> Value:
+        return Value(modes, blocks, shapes_of(blocks, [self._cuts[mode] for mode in modes]), operands)
+
+    def numbers(self, modes: Sequence[int], *values: Value) -> np.ndarray:
+        """Number the blocks of these values, one after another, by their sections in these modes."""
+        coordinates = np.concatenate([value.blocks[:, value.axes(modes)] for value in values])
+        return numbers_of(coordinates, [len(self.sections[mode]) for mode in modes])
+
+    def _is_kept(self, mode: int, operands: int) -> bool:
+        return bool(self._holders[mode] & ~operands)
+
+    def alone(self, a: Value) -> Value:
+        """A step with one input, which sums the modes that nothing else has, or else is a copy."""
+        modes = tuple(mode for mode in a.modes if self._is_kept(mode, a.operands))
+        products, sources = added(self.numbers(modes, a))
+        blocks, shapes = (table[sources][:, a.axes(modes)] for table in (a.blocks, a.shapes))
+        return Value(modes, blocks, shapes, a.operands, (a,), products, a.cost)
+
+    def ready(self, a: Value) -> Value:
+        """For a step with two inputs."""
+        return a if all(self._is_kept(mode, a.operands) for mode in a.modes) else self.alone(a)
+
+    def joined(self, a: Value, b: Value, most: int = _MOST_BLOCKS_IN_A_SEARCH) -> Value | None:
+        """A step with two inputs. None if it would have more than so many blocks."""
+        operands = a.operands | b.operands
+        a_kept, b_kept = ([mode for mode in own.modes if self._is_kept(mode, operands)] for own in (a, b))
+        shared, columns = [mode for mode in a.modes if mode in b.modes], [mode for mode in b_kept if mode not in a_kept]
+        found = multiplied(self.numbers(a_kept, a), self.numbers(b_kept, b), self.numbers(shared, a, b), most)
+        if found is None:
+            return None
+        products, in_row, in_column = found
+        blocks, shapes = (
+            np.concatenate([x[:, a.axes(a_kept)][in_row], y[:, b.axes(columns)][in_column]], axis=1)
+            for x, y in ((a.blocks, b.blocks), (a.shapes, b.shapes))
+        )
+        # A product's three tensors have b r t, b c t and b r c elements, and it takes b r c t multiply-adds.
+        cells, sizes = products.rows * products.columns, shapes.prod(axis=1, dtype=float)
+        batch = shapes[starts_of(cells)][:, [a_kept.index(mode) for mode in shared if mode in a_kept]].prod(axis=1)
+        in_a = totals_of(a.sizes[products.a], products.rows * products.terms)
+        in_b = totals_of(b.sizes[products.b], products.columns * products.terms)
+        work = np.sqrt(abs(totals_of(sizes, cells)) * in_a * in_b / batch).sum()
+        cost = a.cost + b.cost + work + self._move_cost * (a.size + b.size + sizes.sum())
+        return Value((*a_kept, *columns), blocks, shapes, operands, (a, b), products, cost)
+
+    def along(self, path: Path, leaves: Sequence[Value]) -> Value | None:
+        """Follow a path. A large tensor that meets two small ones in turn meets their product, if that is cheaper."""
+        values = list(leaves)
+        for first, second in by_number(path, len(leaves)):
+            if (value := self.joined(values[first], values[second], MOST_BLOCKS)) is None:
+                return None
+            values.append(min(filter(None, (value, self._fused(value))), key=lambda own: own.cost))
+        return values[-1]
+
+    def _fused(self, value: Value) -> Value | None:
+        second, between = sorted(value.inputs, key=lambda own: own.size)
+        if len(between.inputs) < 2:
+            return None
+        first, source = sorted(between.inputs, key=lambda own: own.size)
+        if _LEAST_RATIO_TO_FUSE * (first.size + second.size) > between.size or not (both := self.joined(first, second)):
+            return None
+        return self.joined(source, both)
+
+    def _cheapest(self, leaves: Sequence[Value], room: float) -> Value | None:
+        """Search the trees, cheapest first. A step is looked at only once a bound on its cost is the lowest of all."""
+        everything, ticks, settled = (1 << len(leaves)) - 1, itertools.count(), dict[int, Value]()
+        waiting: list[tuple[float, int, tuple[Value, ...]]] = [(0, next(ticks), (leaf,)) for leaf in leaves]
+        looks = 0
+        while waiting and looks < _MOST_LOOKS:
+            members = heapq.heappop(waiting)[2]
+            if (operands := sum(own.operands for own in members)) in settled:
+                continue
+            if len(members) == 2:
+                looks += 1
+                if (value := self.joined(*members)) and (value.size <= room or operands == everything):
+                    heapq.heappush(waiting, (value.cost, next(ticks), (value,)))
+                continue
+            [value] = members
+            if operands == everything:
+                return value
+            for other in settled.values():
+                if not other.operands & operands and self._may_meet(other, value):
+                    bound = other.cost + value.cost + self._move_cost * (other.size + value.size)
+                    heapq.heappush(waiting, (bound, next(ticks), (other, value)))
+            settled[operands] = value
+        return None
+
+    def _may_meet(self, a: Value, b: Value) -> bool:
+        """An outer product is tried only with a value that has no other partner."""
+        return not set(a.modes).isdisjoint(b.modes) or any(set(own.modes) <= set(self.output) for own in (a, b))
+
+    def _greedy(self, leaves: Sequence[Value]) -> Value | None:
+        """Always take the step that shrinks the stored elements most."""
+        live, ticks, waiting = dict[int, Value](), itertools.count(), list[tuple[int, int, Value]]()
+
+        def admit(value: Value) -> None:
+            for other in live.values():
+                if not set(other.modes).isdisjoint(value.modes) and (step := self.joined(other, value)):
+                    heapq.heappush(waiting, (step.size - other.size - value.size, next(ticks), step))
+            live[value.operands] = value
+
+        for leaf in leaves:
+            admit(leaf)
+        while len(live) > 1:
+            step = heapq.heappop(waiting)[2] if waiting else self.joined(*itertools.islice(live.values(), 2))  # type: ignore[arg-type]
+            if step is None:
+                return None
+            if all(own.operands in live for own in step.inputs):
+                del live[step.inputs[0].operands], live[step.inputs[1].operands]
+                admit(step)
+        return live.popitem()[1]
+
+    def tree(self, operands: Sequence[Value], optimize: Any, room: float = math.inf) -> tuple[Value, Path]:
+        """Give the last step, and the path. A search keeps every intermediate within `room` elements, if it can."""
+        if len(operands) == 1:
+            paths.candidates([frozenset(self.terms[0])], frozenset(self.output), self._extents, optimize, 1)
+            return self.alone(operands[0]), ()
+        leaves = list(map(self.ready, operands))
+        terms = [leaf.modes for leaf in leaves]
+        if optimize not in ("auto", "hq") or len(leaves) == 2:
+            path = quick_path(terms, self.output, self._extents, False if optimize in ("auto", "hq") else optimize)
+            found = self.along(path, leaves)
+        else:
+            found = self._cheapest(leaves, room) if len(leaves) <= _MOST_OPERANDS_IN_A_SEARCH else None
+            if found is None:
+                as_dense = self.along(quick_path(terms, self.output, self._extents, optimize), leaves)
+                found = min(filter(None, (as_dense, self._greedy(leaves))), key=lambda own: own.cost, default=None)
+            path = _path_to(found, len(leaves)) if found else ()
+        if found is None:
+            raise too_many_blocks()
+        return found, tuple(map(tuple, path))
+
+    @property
+    def _extents(self) -> list[int]:
+        return list(map(sum, self.sections))
+
+
+def _path_to(root: Value, count: int) -> Path:
+    steps = [step for step in root.steps() if len(step.inputs) == 2]
+    number = {1 << n: n for n in range(count)} | {step.operands: n for n, step in enumerate(steps, count)}
+    return by_position([tuple(number[own.operands] for own in step.inputs) for step in steps], count)
