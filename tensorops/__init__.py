@@ -5,6 +5,7 @@ import sys as _sys
 from . import blas, distributed
 from .api import pickling as _pickling  # noqa: F401  # It tells pickle how to store plans.
 from .api.backend_names import abs, array, log10, max, reshape, stack, sum  # noqa: F401
+from .api.blocks import BlockTensor
 from .api.contraction import contract, plan
 from .api.loading import load_plan
 from .api.numpy_like import einsum, matmul, tensordot, transpose
@@ -27,6 +28,7 @@ for _moved, _now in (("errors", "core.errors"), ("builder.cache", "calls.cache")
     _sys.modules[f"{__name__}.{_moved}"] = _sys.modules[f"{__name__}.{_now}"]
 
 __all__ = [
+    "BlockTensor",
     "DeviceArray",
     "LibraryError",
     "Operation",

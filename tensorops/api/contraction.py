@@ -23,7 +23,7 @@ from ..core.notation import Subscripts
 from ..core.options import Options
 from ..core.semirings import ORDINARY
 from ..planner import paths
-from . import views
+from . import blocks, views
 from .constants import PlanWithConstants
 from .grouped import contract_grouped, grouping_of, split_all
 from .grouped_plans import GroupedPlan
@@ -76,7 +76,9 @@ def contract(
     ):
         return result
     notation.check_operand_count(len(operands))
+    is_sparse = blocks.has_blocks(operands, out)
     if sizes is not None or (isinstance(subscripts, str) and "(" in subscripts):
+        blocks.refuse_groups(is_sparse)
         grouping = grouping_of(subscripts, operands, sizes)
         if grouping is not None:
             return contract_grouped(
@@ -106,6 +108,8 @@ def contract(
         conj = positions_of(conj, "conj", len(operands))
     options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
     given = options if strip_exponent is False else (*options, False, strip_exponent)
+    if is_sparse:
+        return blocks.contract(subscripts, operands, given, out, alpha, beta, stream)
     return contract_behind(call_key, subscripts, operands, given, out, alpha, beta, stream)
 
 
@@ -171,6 +175,9 @@ def plan(
     options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
     options = checked(options._replace(strip_exponent=strip_exponent), len(operands))
     positions = positions_of(constants, "constants", len(operands))
+    if blocks.has_blocks(operands, out):
+        blocks.refuse_groups(sizes is not None or (isinstance(subscripts, str) and "(" in subscripts))
+        return blocks.module("plans").plan(subscripts, operands, out, options, positions)
     grouping = grouping_of(subscripts, operands, sizes)
     if grouping is None:
         return _plan(subscripts, operands, out, options, positions)

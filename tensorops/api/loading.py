@@ -14,7 +14,7 @@ from ..builder.placement import described
 from ..calls.binding import planned_binding
 from ..core.errors import OptionError, PlanFileError, ShapeError
 from ..cuda.device import device_count, gpu_index
-from . import views
+from . import blocks, views
 from .constants import PlanWithConstants
 from .grouped_plans import saved_grouping, with_saved_groups
 from .plans import Plan
@@ -25,7 +25,10 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
 
     On another card or with other libraries the plan keeps its path, chooses the rest anew, and warns.
     """
-    stored = saved.of_document(plan_files.read(path), path)
+    document = plan_files.read(path)
+    if document["kind"] == "blocks":
+        return blocks.module("plans").of_document(document, path, device, constants)
+    stored = saved.of_document(document, path)
     positions = stored.constants
     arrays = list(constants) if isinstance(constants, list | tuple) else [constants]
     if len(arrays) != len(positions):

@@ -10,6 +10,7 @@ import numpy as np
 from ..arrays import DEVICE_ARRAY, HOST, NUMPY, ArrayAdapter, ArrayInfo, read_one, to_host
 from ..builder import plan_files, saved
 from ..cuda.device import device_count
+from . import blocks
 from .constants import PlanWithConstants
 from .grouped_plans import GroupedPlan, with_saved_groups
 from .loading import restored
@@ -39,6 +40,8 @@ for _kind in (Plan, PlanWithConstants, GroupedPlan):
 
 def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:
     """Stored pickles name this function, so its module, its name and its arguments must stay."""
+    if (read := plan_files.from_json(document, _SOURCE))["kind"] == "blocks":
+        return blocks.module("plans").of_document(read, _SOURCE)
     whole = _saved(document)
     if folded is None:
         return with_saved_groups(restored(whole, _SOURCE, None, (), ()), whole)

@@ -14,6 +14,7 @@ from ..core import dtypes, notation
 from ..core.errors import OptionError
 from ..core.notation import Term
 from ..core.semirings import ORDINARY
+from .blocks import BlockTensor
 from .contraction import contract
 from .grouped import grouping_of, split_all
 
@@ -37,6 +38,10 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+def _values(tensor: Any) -> np.ndarray:
+    return to_host(tensor.to_dense() if isinstance(tensor, BlockTensor) else tensor)
 
 
 def _limits(dtype: str) -> Any:
@@ -161,11 +166,11 @@ def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
     if "conj" in options and hasattr(options["conj"], "__iter__"):
         options["conj"] = tuple(options["conj"])
     # These are read first, because the call may overwrite them through `out`.
-    arrays = [to_host(tensor) for tensor in tensors]
-    old = None if options.get("out") is None else to_host(options["out"])
+    arrays = [_values(tensor) for tensor in tensors]
+    old = None if options.get("out") is None else _values(options["out"])
     scalars = [options.get("alpha", 1), options.get("beta", 0)]
     scalars = [to_host(scalar) if hasattr(scalar, "shape") else scalar for scalar in scalars]
-    got = to_host(contract(subscripts, *operands, **options))
+    got = _values(contract(subscripts, *operands, **options))
     if grouping := grouping_of(written, arrays, options.get("sizes")):
         terms, output = tuple(axes.modes for axes in grouping.inputs), grouping.output.modes
         arrays, got = split_all(arrays, grouping.inputs), got.reshape(grouping.output.extents)
