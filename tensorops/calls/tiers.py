@@ -73,7 +73,8 @@ class TieredBinding(Binding):
             )
             self._awaited = recipe if prepared.awaits_kernels else None
         is_on_gpu = self.runner.device != HOST
-        if not fitting.options.deterministic and (is_on_gpu or self._seconds > _LEAST_CPU_SECONDS):
+        may_change = not (fitting.options.deterministic or fitting.options.is_steady)
+        if may_change and (is_on_gpu or self._seconds > _LEAST_CPU_SECONDS):
             hot = math.ceil(_HOT_SECONDS[is_on_gpu] / max(self._seconds, 1e-6))
             self._review_at = 2 if self._awaited else max(_FEWEST_CALLS, hot)
 

@@ -36,6 +36,10 @@ class DomainError(TensorOpsError, ValueError):
     """An operand holds a value that the semiring does not take."""
 
 
+class PositionError(TensorOpsError, IndexError):
+    """An index holds a position outside its axis."""
+
+
 class UnsupportedError(TensorOpsError, ValueError):
     """Every permitted engine declined the problem."""
 

@@ -23,6 +23,7 @@ class Options(NamedTuple):
     semiring: str = ORDINARY
     deterministic: bool = False  # no argument sets this: the environment does, or PyTorch's own setting
     strip_exponent: bool | Goal = False  # a part of a larger call asks for Goal.HIGH, and gets a binary exponent
+    is_steady: bool = False  # a part of a call whose bits must repeat stays on its first tier
 
 
 def check_choice(option: str, value: Any, allowed: tuple[Any, ...]) -> None:

@@ -55,7 +55,7 @@ class GpuRecipe(Recipe):
         self.toolbox, self._is_half = toolbox, structure.dtype in dtypes.HALVES
         self._may_stand_in = (
             toolbox.has_stand_ins
-            and not options.deterministic
+            and not (options.deterministic or options.is_steady)
             and not scaling
             and structure.one <= _MOST_STAND_IN_MODES
             and all(
