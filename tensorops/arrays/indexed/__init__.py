@@ -1,0 +1,1 @@
+"""Arrays of positions: checked once, and kept in the forms that kernels and loops read."""

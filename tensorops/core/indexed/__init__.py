@@ -1,0 +1,1 @@
+"""Contractions with indexed axes, as frozen values: their notation, and the loops that run one step of them."""
