@@ -7,6 +7,7 @@ from .api import pickling as _pickling  # noqa: F401  # It tells pickle how to s
 from .api.backend_names import abs, array, log10, max, reshape, stack, sum  # noqa: F401
 from .api.blocks import BlockTensor
 from .api.contraction import contract, plan
+from .api.indexed.index import Index
 from .api.loading import load_plan
 from .api.numpy_like import einsum, matmul, tensordot, transpose
 from .api.operation import Operation
@@ -30,6 +31,7 @@ for _moved, _now in (("errors", "core.errors"), ("builder.cache", "calls.cache")
 __all__ = [
     "BlockTensor",
     "DeviceArray",
+    "Index",
     "LibraryError",
     "Operation",
     "Plan",

@@ -27,6 +27,7 @@ from . import blocks, views
 from .constants import PlanWithConstants
 from .grouped import contract_grouped, grouping_of, split_all
 from .grouped_plans import GroupedPlan
+from .indexed import has_indices
 from .plans import Plan, make_plan
 from .tracing import is_zero, through_torch
 
@@ -53,6 +54,7 @@ def contract(
     semiring: str = ORDINARY,
     strip_exponent: bool = False,
     sizes: Mapping[Any, int] | None = None,
+    indices: Mapping[str, Any] | None = None,
     stream: Any = None,
 ) -> Any:
     """Return alpha * einsum(subscripts, *operands) + beta * out, as a fresh array of the operands' kind or in `out`.
@@ -69,15 +71,15 @@ def contract(
         and (stream is None and dtype is None and casting is _SAFE)
         and (order is _C and optimize is _AUTO and memory_limit is None and precision is _FULL and device is None)
         and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY and sizes is None)
-        and strip_exponent is False
+        and (strip_exponent is False and indices is None)
         and native.call_path is not None
         and (result := native.call_path.run(call_key := subscripts, operands, out, alpha, beta, False, SHARED))
         is not None
     ):
         return result
     notation.check_operand_count(len(operands))
-    is_sparse = blocks.has_blocks(operands, out)
-    if sizes is not None or (isinstance(subscripts, str) and "(" in subscripts):
+    is_sparse, is_indexed = blocks.has_blocks(operands, out), has_indices(subscripts, indices)
+    if not is_indexed and (sizes is not None or (isinstance(subscripts, str) and "(" in subscripts)):
         blocks.refuse_groups(is_sparse)
         grouping = grouping_of(subscripts, operands, sizes)
         if grouping is not None:
@@ -108,6 +110,10 @@ def contract(
         conj = positions_of(conj, "conj", len(operands))
     options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
     given = options if strip_exponent is False else (*options, False, strip_exponent)
+    if is_indexed:
+        from .indexed.contraction import contract_indexed
+
+        return contract_indexed(subscripts, operands, indices, sizes, given, out, alpha, beta, stream)
     if is_sparse:
         return blocks.contract(subscripts, operands, given, out, alpha, beta, stream)
     return contract_behind(call_key, subscripts, operands, given, out, alpha, beta, stream)
@@ -167,6 +173,7 @@ def plan(
     semiring: str = ORDINARY,
     strip_exponent: bool = False,
     sizes: Mapping[Any, int] | None = None,
+    indices: Mapping[str, Any] | None = None,
     constants: Iterable[int] = (),
 ) -> Plan:
     """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors."""
@@ -175,6 +182,12 @@ def plan(
     options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
     options = checked(options._replace(strip_exponent=strip_exponent), len(operands))
     positions = positions_of(constants, "constants", len(operands))
+    if has_indices(subscripts, indices):
+        from .indexed.plans import IndexedPlan
+
+        if positions:
+            raise OptionError("constants cannot be combined with indices; pass those operands to each call")
+        return IndexedPlan(subscripts, operands, out, options, indices, sizes)
     if blocks.has_blocks(operands, out):
         blocks.refuse_groups(sizes is not None or (isinstance(subscripts, str) and "(" in subscripts))
         return blocks.module("plans").plan(subscripts, operands, out, options, positions)

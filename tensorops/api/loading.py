@@ -28,6 +28,12 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
     document = plan_files.read(path)
     if document["kind"] == "blocks":
         return blocks.module("plans").of_document(document, path, device, constants)
+    if document["kind"] == "indexed":
+        from .indexed import plans
+
+        if len(constants):
+            raise OptionError(f"{path} has no constants")
+        return plans.restored(document, path, device)
     stored = saved.of_document(document, path)
     positions = stored.constants
     arrays = list(constants) if isinstance(constants, list | tuple) else [constants]

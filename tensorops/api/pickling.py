@@ -42,6 +42,10 @@ def unpickle_plan(document: str, folded: dict[str, Any] | None = None) -> Plan:
     """Stored pickles name this function, so its module, its name and its arguments must stay."""
     if (read := plan_files.from_json(document, _SOURCE))["kind"] == "blocks":
         return blocks.module("plans").of_document(read, _SOURCE)
+    if read["kind"] == "indexed":
+        from .indexed import plans
+
+        return plans.restored(read, _SOURCE)
     whole = _saved(document)
     if folded is None:
         return with_saved_groups(restored(whole, _SOURCE, None, (), ()), whole)

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..core.semirings import ORDINARY
 from .blocks import BlockTensor
 from .contraction import contract
 from .grouped import grouping_of, split_all
+from .indexed import has_indices
 
 # Past this, or past its 52 labels, NumPy's one loop gives way to NumPy's steps along a path.
 _ONE_LOOP_TERMS = 10**8
@@ -170,13 +172,20 @@ def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
     old = None if options.get("out") is None else _values(options["out"])
     scalars = [options.get("alpha", 1), options.get("beta", 0)]
     scalars = [to_host(scalar) if hasattr(scalar, "shape") else scalar for scalar in scalars]
+    if is_indexed := has_indices(written, options.get("indices")):
+        from .indexed.verification import IndexedReference, host_indices
+
+        indices = host_indices(options.get("indices"))
     got = _values(contract(subscripts, *operands, **options))
-    if grouping := grouping_of(written, arrays, options.get("sizes")):
-        terms, output = tuple(axes.modes for axes in grouping.inputs), grouping.output.modes
+    make_reference: Callable[..., _Reference]
+    if is_indexed:
+        make_reference = partial(IndexedReference, written, indices, options.get("sizes"), got)
+    elif grouping := grouping_of(written, arrays, options.get("sizes")):
+        make_reference = partial(_Reference, tuple(axes.modes for axes in grouping.inputs), grouping.output.modes)
         arrays, got = split_all(arrays, grouping.inputs), got.reshape(grouping.output.extents)
         old = None if old is None else old.reshape(got.shape)
     else:
-        terms, output = notation.parse(written, [array.shape for array in arrays])
+        make_reference = partial(_Reference, *notation.parse(written, [array.shape for array in arrays]))
 
     given = [array.dtype.name for array in (*arrays, got)]
     dtype = dtypes.promote(given) if options.get("dtype") is None else dtypes.name_of(options["dtype"])
@@ -190,9 +199,7 @@ def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
         np.array(dtypes.scalar_for(x.item() if isinstance(x, np.ndarray) else x, scalar_type, role), scalar_type)
         for x, role in zip(scalars, ("alpha", "beta"))
     )
-    reference = _Reference(
-        terms, output, arrays, alpha, beta, old.astype(scalar_type) if beta and old is not None else None
-    )
+    reference = make_reference(arrays, alpha, beta, old.astype(scalar_type) if beta and old is not None else None)
     want = reference.value(wide)
     if is_exact:
         return Verification(float(np.mean(got != want.astype(got.dtype))) if got.size else 0.0, 0.0)

@@ -10,6 +10,8 @@
 #include "moves.h"
 #include "panels.h"
 
+#include "indexed/jobs.h"
+
 #define QUOTED_AS_IS(name) #name
 #define QUOTED(name) QUOTED_AS_IS(name)
 // This many independent totals hide the latency of an addition.
@@ -78,4 +80,4 @@ static const Arithmetic *const arithmetics[] = {
     &arithmetic_sum_complex64, &arithmetic_sum_complex128, &arithmetic_or_and, NULL,
 };
 
-const Loops LOOPS = {VECTOR_BYTES, move_box, arithmetics, conversions};
+const Loops LOOPS = {VECTOR_BYTES, move_box, arithmetics, conversions, run_indexed};

@@ -11,7 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Raise this with records.py's, so that a stale build is refused.
-enum { RECORD_VERSION = 4 };
+enum { RECORD_VERSION = 5 };
 
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
@@ -63,6 +63,8 @@ typedef struct {
 } Program;
 // In place of `blocks`, for a grouped problem. Its count of jobs follows, and grouped/table.h has the rest.
 enum { GROUPED = -1 };
+// In place of `blocks`, for a step with indexed axes. Its count of jobs follows, and indexed/walk.h has the rest.
+enum { INDEXED = -3 };
 
 typedef struct {
     Word first, second;
@@ -129,6 +131,7 @@ typedef struct {
     void (*move)(const Move *move, const char *source, char *target);
     const Arithmetic *const *arithmetics;
     const Conversion *conversions;
+    void (*run_indexed)(const Call *call, Word job, char *scratch);
 } Loops;
 
 extern const Loops portable_loops, avx2_loops, avx512_loops;
