@@ -20,6 +20,7 @@ from ...core.options import Options
 from ...core.semirings import ORDINARY
 from ...cuda import streams
 from ...cuda.device import get_device
+from ..blocks import has_blocks
 from ..tracing import is_zero
 from .index import Index, has_no_values
 
@@ -60,6 +61,8 @@ def read(
     subscripts: Any, operands: Sequence[Any], indices: Any, sizes: Any, options: tuple[Any, ...], out: Any = None
 ) -> Reading:
     """The arrays may be anything that has a shape."""
+    if has_blocks(operands, out):
+        raise OptionError("indices cannot be combined with a BlockTensor")
     indices = {} if indices is None else indices
     if type(indices) is not dict and not isinstance(indices, Mapping):
         raise OptionError(f"indices maps names to arrays of positions, such as {{'s': senders}}, not {indices!r:.80}")

@@ -79,3 +79,8 @@ def test_a_limit_on_memory_holds_or_refuses():
     assert frugal.workspace_size <= 1000 and (frugal(x, w) == 64).all()
     with pytest.raises(MemoryError, match="memory_limit is 1000 B"):
         to.contract("s[e]i,ij->ej", x.astype(int), w.astype(int), indices=index, memory_limit=1000)
+
+
+def test_blocks_are_refused_by_name():
+    with pytest.raises(ValueError, match="indices cannot be combined with a BlockTensor"):
+        to.contract("s[e]u->eu", to.BlockTensor.from_dense(X, [[5], [2]]), indices={"s": GOOD})
