@@ -21,17 +21,18 @@ from ..core.notation import Subscripts
 from ..core.options import Options
 from ..core.semirings import ORDINARY
 from ..planner import paths
-from . import views
+from . import blocks, views
 from .constants import PlanWithConstants
 from .grouped import contract_grouped, grouping_of, split_all
 from .grouped_plans import GroupedPlan
+from .indexed import has_indices
 from .plans import Plan, make_plan
 from .quick_functions import quick_function
 from .tracing import is_zero, through_torch
 
 _SAFE, _C, _AUTO, _FULL, _NOTHING = "safe", "C", "auto", "full", ()
 _NEUTRAL_OPTIONS = {
-    **dict.fromkeys(("dtype", "memory_limit", "device", "engine", "sizes", "stream")),
+    **dict.fromkeys(("dtype", "memory_limit", "device", "engine", "sizes", "indices", "stream")),
     **{"casting": _SAFE, "order": _C, "optimize": _AUTO, "precision": _FULL, "semiring": ORDINARY},
     **{"tune": False, "strip_exponent": False, "conj": _NOTHING},
 }
@@ -58,6 +59,7 @@ def contract(
     semiring: str = ORDINARY,
     strip_exponent: bool = False,
     sizes: Mapping[Any, int] | None = None,
+    indices: Mapping[str, Any] | None = None,
     stream: Any = None,
 ) -> Any:
     """Return alpha * einsum(subscripts, *operands) + beta * out, as a fresh array of the operands' kind or in `out`.
@@ -73,11 +75,13 @@ def contract(
         and (stream is None and dtype is None and casting is _SAFE)
         and (order is _C and optimize is _AUTO and memory_limit is None and precision is _FULL and device is None)
         and (engine is None and tune is False and conj is _NOTHING and semiring is ORDINARY and sizes is None)
-        and strip_exponent is False
+        and (strip_exponent is False and indices is None)
     )
     call_key = subscripts if is_default else None
     notation.check_operand_count(len(operands))
-    if sizes is not None or (isinstance(subscripts, str) and "(" in subscripts):
+    is_sparse, is_indexed = blocks.has_blocks(operands, out), has_indices(subscripts, indices)
+    if not is_indexed and (sizes is not None or (isinstance(subscripts, str) and "(" in subscripts)):
+        blocks.refuse_groups(is_sparse)
         grouping = grouping_of(subscripts, operands, sizes)
         if grouping is not None:
             return contract_grouped(
@@ -107,6 +111,12 @@ def contract(
         conj = positions_of(conj, "conj", len(operands))
     options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
     given = options if strip_exponent is False else (*options, False, strip_exponent)
+    if is_indexed:
+        from .indexed.contraction import contract_indexed
+
+        return contract_indexed(subscripts, operands, indices, sizes, given, out, alpha, beta, stream)
+    if is_sparse:
+        return blocks.contract(subscripts, operands, given, out, alpha, beta, stream)
     return contract_behind(call_key, subscripts, operands, given, out, alpha, beta, stream)
 
 
@@ -164,6 +174,7 @@ def plan(
     semiring: str = ORDINARY,
     strip_exponent: bool = False,
     sizes: Mapping[Any, int] | None = None,
+    indices: Mapping[str, Any] | None = None,
     constants: Iterable[int] = (),
 ) -> Plan:
     """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors."""
@@ -172,6 +183,15 @@ def plan(
     options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
     options = checked(options._replace(strip_exponent=strip_exponent), len(operands))
     positions = positions_of(constants, "constants", len(operands))
+    if has_indices(subscripts, indices):
+        from .indexed.plans import IndexedPlan
+
+        if positions:
+            raise OptionError("constants cannot be combined with indices; pass those operands to each call")
+        return IndexedPlan(subscripts, operands, out, options, indices, sizes)
+    if blocks.has_blocks(operands, out):
+        blocks.refuse_groups(sizes is not None or (isinstance(subscripts, str) and "(" in subscripts))
+        return blocks.module("plans").plan(subscripts, operands, out, options, positions)
     grouping = grouping_of(subscripts, operands, sizes)
     if grouping is None:
         return _plan(subscripts, operands, out, options, positions)

@@ -11,7 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Raise this with records.py's, so that a stale build is refused.
-enum { RECORD_VERSION = 3 };
+enum { RECORD_VERSION = 5 };
 
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
@@ -62,6 +62,10 @@ typedef struct {
 typedef struct {
     Word blocks, blocks_per_job, step_count, scratch_bytes;
 } Program;
+// In place of `blocks`, for a grouped problem. Its count of jobs follows, and grouped/table.h has the rest.
+enum { GROUPED = -1 };
+// In place of `blocks`, for a step with indexed axes. Its count of jobs follows, and indexed/walk.h has the rest.
+enum { INDEXED = -3 };
 
 typedef struct {
     Word first, second;
@@ -106,6 +110,7 @@ typedef struct {
 } Product;
 
 typedef void Multiply(const Product *product, const char *a, const char *b, char *out);
+typedef struct Call Call;
 typedef void Convert(const void *source, void *target, Word count);
 
 typedef struct {
@@ -113,6 +118,7 @@ typedef struct {
     Multiply *tiles, *tiles_on_panels, *lanes, *dots;
     // Takes alpha and then beta. `former` may be NULL.
     void (*scale)(char *values, const char *former, Word bytes, const char *scalars);
+    void (*run_grouped)(const Call *call, Word job, char *scratch);  // only for the four types of BLAS
 } Arithmetic;
 
 typedef struct {
@@ -126,6 +132,7 @@ typedef struct {
     void (*move)(const Move *move, const char *source, char *target);
     const Arithmetic *const *arithmetics;
     const Conversion *conversions;
+    void (*run_indexed)(const Call *call, Word job, char *scratch);
 } Loops;
 
 extern const Loops portable_loops, avx2_loops, avx512_loops;
@@ -157,12 +164,12 @@ typedef struct {
     Word scratch_bytes;
 } Worker;
 
-typedef struct {
+struct Call {
     const Loops *loops;
     const Program *program;
     char *const *addresses;
     const char *scalars;
-} Call;
+};
 
 // Whatever returns a bool returns false when memory is short.
 // tables.c
