@@ -13,7 +13,7 @@ from ..core.problem import Problem
 from ..core.target import CPU, Target
 from ..cuda.device import Device, get_device
 from ..cuda.kernels import load_kernel
-from ..cuda.nvrtc import compile_cubin
+from ..cuda.nvrtc import compile_cubin, stored_cubin
 from ..cuda.streams import beside_captures
 from ..engines import ENGINES, kernels
 from ..engines.base import Compiled
@@ -43,7 +43,9 @@ class Challenger(NamedTuple):
 
 
 def compile_kernel(spec: KernelSpec, device: Device, ask: Ask) -> None:
-    cubin = ask(partial(compile_cubin, spec.source, device.target.architecture))
+    """A kernel that is on disk need not wait for the process, which takes a second to start."""
+    architecture = device.target.architecture
+    cubin = stored_cubin(spec.source, architecture) or ask(partial(compile_cubin, spec.source, architecture))
     with beside_captures():
         load_kernel(spec.source, spec.name, spec.shared_bytes, device, cubin)
 

@@ -143,8 +143,8 @@ class EinsumDispatcher(Dispatcher):
             return None
         if self.check:
             self.check(*(array.layout.shape for array in arrays[:count]))
-        recipe = self._book.find(arrays, form.has_out, form.scaling)
-        return run_known(*call) if recipe and take_up(call, arrays, recipe) else None
+        find_recipe = partial(self._book.find, arrays, form.has_out, form.scaling)
+        return run_known(*call) if take_up(call, arrays, find_recipe) else None
 
     def binding(self, form: CallForm) -> Binding:
         return bindings.get((self, form), self._planned if self.calls > 1 or self.options.tune else self._tiered, form)

@@ -1,7 +1,7 @@
 """Calls whose structure is known and whose extents are new. Their recipe becomes formulas that C works out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import native
@@ -47,7 +47,7 @@ def in_formulas(recipe: Recipe, arrays: Sequence[ArrayInfo], sheet: Worksheet) -
     return recipe.bind(layouts)
 
 
-def take_up(call: Arguments, arrays: Sequence[ArrayInfo], recipe: Recipe) -> bool:
+def take_up(call: Arguments, arrays: Sequence[ArrayInfo], find_recipe: Callable[[], Recipe | None]) -> bool:
     """Tell whether the compiled path has a new entry for this call. The first of all like calls gets none."""
     if (key := key_of(call, is_exact=False)) is None or is_compiling():
         return False
@@ -56,6 +56,8 @@ def take_up(call: Arguments, arrays: Sequence[ArrayInfo], recipe: Recipe) -> boo
     if like.python_calls == 1 or len(like.entries) >= _MOST_ENTRIES or like.failures >= _MOST_FAILURES:
         return False
     if (numbers := native.call_path.numbers(*call, None)) is None or native.call_path.has_entry(*call, SHARED):
+        return False
+    if (recipe := find_recipe()) is None:
         return False
     sheet = Worksheet(memoryview(numbers).cast("q").tolist())
     prepared = in_formulas(recipe, arrays, sheet)

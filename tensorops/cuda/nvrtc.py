@@ -7,6 +7,7 @@ from ..core.errors import LibraryError
 from . import libraries
 
 _OPTIONS = ("--std=c++17", "--minimal")
+_SECTION = "kernels"
 
 
 @cache
@@ -18,12 +19,19 @@ def _compiler_identity() -> str:
     return " ".join([str(libraries.version("nvrtc")), *(wheel.version for wheel in wheels), *_OPTIONS])
 
 
+def _key(source: str, architecture: int) -> str:
+    return f"{_compiler_identity()} sm_{architecture}\n{source}"
+
+
+def stored_cubin(source: str, architecture: int) -> bytes | None:
+    """What an earlier process has compiled. With none on disk, NVRTC is not even loaded."""
+    return store.read(_SECTION, _key(source, architecture)) if store.has(_SECTION) else None
+
+
 def compile_cubin(source: str, architecture: int) -> bytes:
-    key = f"{_compiler_identity()} sm_{architecture}\n{source}"
-    cubin = store.read("kernels", key)
-    if cubin is None:
+    if (cubin := stored_cubin(source, architecture)) is None:
         cubin = _run_nvrtc(source, architecture)
-        store.write("kernels", key, cubin)
+        store.write(_SECTION, _key(source, architecture), cubin)
     return cubin
 
 

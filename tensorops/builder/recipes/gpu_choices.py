@@ -34,6 +34,8 @@ class WantedOutput(NamedTuple):
     given: Value | None = None
     scaling: Scaling = Scaling.NONE
     summed_next: frozenset[int] = frozenset()
+    batch_next: frozenset[int] = frozenset()  # the modes that count the matrices of the step that reads it
+    order_next: tuple[int, ...] = ()  # of the result, fastest first, if an elementwise step makes that of it
 
 
 class Draft:
@@ -128,10 +130,14 @@ class Chooser:
 
     def _by_loops(self, numbers: CallNumbers, inputs: Sequence[Value], wanted: WantedOutput) -> Draft:
         draft = Draft(numbers)
-        # Like the larger input, which is then read in order. What the next step sums stays together.
+        # Like the larger input, which is then read in order, and yet as matrices for the next step.
         largest_first = sorted(inputs, key=lambda value: -numbers.volume(value.modes))
         modes = [mode for mode in dict.fromkeys(m for v in largest_first for m in v.modes) if mode in wanted.modes]
-        modes = sorted(modes, key=lambda mode: (mode in wanted.summed_next) != (modes[0] in wanted.summed_next))
+        summed, batch = (
+            wanted.summed_next,
+            frozenset() if modes and modes[0] in wanted.batch_next else wanted.batch_next,
+        )
+        modes = sorted(modes, key=lambda mode: (mode in batch, (mode in summed) != (modes[0] in summed)))
         step = Loops.of(
             inputs, wanted.given or draft.new(((tuple(modes), 1),), wanted.dtype), self._arithmetic, wanted.scaling
         )
@@ -234,11 +240,11 @@ class Chooser:
             vector = sides[0] or sides[1]
             has_stride = fixed is not None and bool(vector) and fixed.unit != vector[0]
             return bool(sides[1]) != has_stride
-        if goal is not None:
-            return next(mode for mode in goal.modes if mode in sides[0] + sides[1]) in sides[1]
+        if order := goal.modes if goal else wanted.order_next:
+            return next(mode for mode in order if mode in sides[0] + sides[1]) in sides[1]
 
-        def breaks(order: Run) -> int:
-            return len(list(itertools.groupby(order, wanted.summed_next.__contains__)))
+        def breaks(modes: Run) -> int:
+            return len(list(itertools.groupby(modes, wanted.summed_next.__contains__)))
 
         forward, backward = breaks(sides[0] + sides[1]), breaks(sides[1] + sides[0])
         return backward < forward if backward != forward else numbers.volume(sides[1]) > numbers.volume(sides[0])

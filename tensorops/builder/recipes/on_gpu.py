@@ -101,9 +101,7 @@ class GpuRecipe(Recipe):
         held = dtypes.held_type(dtype, self.options.precision)
         reader = {value: number for number, reads in tree.steps.items() for value in reads}
         for number, reads in tree.steps.items():
-            modes = tree.terms[number]
-            summed_next = frozenset(modes).difference(tree.terms[reader[number]]) if number in reader else None
-            wanted = final if summed_next is None else WantedOutput(modes, held, summed_next=summed_next)
+            wanted = _for_reader(tree, number, reader[number], held, given) if number in reader else final
             values.append(follow(chooser.step(whole.numbers, [values[value] for value in reads], wanted)))
         if not tree.steps:
             follow(chooser.copy(whole.numbers, values[0], final))
@@ -163,6 +161,17 @@ class GpuRecipe(Recipe):
             self._task(step.values, problem, *step.method(means), rate * problem.bytes_moved)
             for step, problem in zip(steps, problems)
         ]
+
+
+def _for_reader(tree: StepTree, number: int, reader: int, dtype: str, result: Value | None) -> WantedOutput:
+    """Describe an intermediate by what the step that reads it does."""
+    modes, kept = tree.terms[number], tree.terms[reader]
+    summed = frozenset(modes).difference(kept)
+    if not summed:
+        is_last = reader == len(tree.terms) - 1
+        return WantedOutput(modes, dtype, order_next=result.modes if result and is_last else ())
+    batch = frozenset(kept).intersection(*(tree.terms[value] for value in tree.steps[reader]))
+    return WantedOutput(modes, dtype, summed_next=summed, batch_next=batch)
 
 
 def _has_long_stride(step: Multiplication, numbers: CallNumbers) -> bool:
