@@ -263,7 +263,7 @@ def test_a_checkpointed_transformers_model_runs_on_us(device):
 @pytest.mark.parametrize("function", [torch.einsum, einsum])
 def test_small_calls_with_gradients_go_back_to_pytorch(function, device, monkeypatch):
     monkeypatch.undo()
-    for rows, is_ours in (3, False), (2**16, True):
+    for rows, is_ours in (3, False), (2**19, True):
         operands = whole((rows, 4), device), whole((4, 5), device)
         assert (same_when_patched(lambda *x: function("ij,jk->ki", *x), operands) > 0) == is_ours
         with patch():

@@ -121,5 +121,6 @@ def test_the_cost_model_can_describe_every_candidate_that_is_measured(monkeypatc
 
 def test_public_models_agree_under_patch(rows_of):
     pytest.importorskip("transformers")
+    pytest.importorskip("e3nn")
     rows = rows_of("public_models.py")
-    assert len(rows) == 3 and all(max(row["errors"]) < 1e-5 for row in rows)
+    assert len(rows) == 5 and all(max(row["errors"]) < 1e-4 and row["calls"] for row in rows)

@@ -25,7 +25,7 @@ OPTIONS = {
 }
 # Our derivatives are written in Python and PyTorch's in C++. Two operands repay that from so many elements, on the
 # CPU and on a GPU. For more operands, PyTorch's search for a path takes longer still.
-_FEWEST_WITH_GRADIENTS = 2**15, 2**17
+_FEWEST_WITH_GRADIENTS = 2**15, 2**21
 SMALL = "it is small and needs gradients"
 # For each checkpoint, the calls that ran on us in its first run.
 _first_runs: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
