@@ -23,11 +23,20 @@ class Scaled(NamedTuple):
 
 
 def unscaled(tensor: torch.Tensor) -> Scaled:
-    return Scaled(tensor, torch.zeros((), dtype=torch.float64, device="cpu"))
+    return Scaled(tensor, torch.zeros((), dtype=torch.float64, device=tensor.device))
+
+
+def _larger(a: torch.Tensor, b: torch.Tensor | int) -> torch.Tensor:
+    """An exponent may lie on the host while the other is on a GPU, and `clamp` would refuse that."""
+    return torch.maximum(a, b) if isinstance(b, torch.Tensor) else a.clamp_min(b)
+
+
+def _smaller(a: torch.Tensor, b: torch.Tensor | int) -> torch.Tensor:
+    return torch.minimum(a, b) if isinstance(b, torch.Tensor) else a.clamp_max(b)
 
 
 def _range(tensor: torch.Tensor) -> Range:
-    return RANGES[torch.finfo(tensor.dtype).dtype]._replace(larger=torch.clamp_min, smaller=torch.clamp_max)
+    return RANGES[torch.finfo(tensor.dtype).dtype]._replace(larger=_larger, smaller=_smaller)
 
 
 def _sizes(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,7 +83,7 @@ def total(values: Sequence[Scaled]) -> Scaled:
     limits, spans = _range(values[0].tensor), [_span(_sizes(tensor), exponent) for tensor, exponent in values]
     top = reduce(torch.maximum, [torch.where(s.is_zero, -math.inf, s.exponent + s.top) for s in spans])
     low = reduce(torch.minimum, [torch.where(s.is_zero, math.inf, s.exponent + s.low) for s in spans])
-    exponent = torch.minimum(top, low - limits.bottom).clamp_min(top + growth_of(len(values)) - limits.top)
+    exponent = torch.maximum(torch.minimum(top, low - limits.bottom), top + growth_of(len(values)) - limits.top)
     exponent = torch.where(top == -math.inf, values[0].exponent, exponent)
     return Scaled(reduce(torch.add, [shifted(tensor, own - exponent) for tensor, own in values]), exponent)
 
@@ -100,7 +109,7 @@ def balanced(step: OperatorStep, inputs: Sequence[Scaled], term_count: int) -> t
     a, b = (_span(own, exponent) for own, (_, exponent) in zip(sizes, inputs))
     largest = a.top + b.top
     if all(own.numel() for own in sizes):
-        largest = torch.where(a.is_zero | b.is_zero, largest, _largest_term(step, sizes).clamp_min(a.low + b.low))
+        largest = torch.where(a.is_zero | b.is_zero, largest, _largest_term(step, sizes).maximum(a.low + b.low))
     growth = growth_of(term_count) + dtypes.is_complex(step.options.dtype)
     shifts = _range(inputs[0].tensor).shifts(a, b, largest, growth)
     tensors = [shifted(tensor, shift) for (tensor, _), shift in zip(inputs, shifts)]
