@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from ..arrays.torch_private import is_dynamo_reading, refuse_recording
+from ..arrays.torch_private import is_dynamo_reading, loaded_torch, refuse_recording
 from ..builder.definition import PlanDefinition
 from ..program.steps import Path
 
@@ -25,7 +25,7 @@ def through_torch(
         from .jax.traced import contract
 
         return contract(*form, alpha, *operands)
-    torch = sys.modules["torch"]
+    torch = loaded_torch()
     has_tensors = any(isinstance(operand, torch.Tensor) for operand in (*operands, alpha))
     if is_dynamo_reading():
         from .autograd import for_dynamo

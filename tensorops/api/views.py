@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import NUMPY, DeviceArray, read_one
+from ..arrays.torch_private import loaded_torch
 from ..core.descriptor import TensorDescriptor
 from ..core.errors import ArrayError, ShapeError
 from ..core.groups import Axes, cut, show
@@ -14,7 +15,7 @@ from ..core.layout import axis_order, dense_strides
 
 
 def _is_tensor(array: Any) -> bool:
-    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+    return (torch := loaded_torch()) is not None and isinstance(array, torch.Tensor)
 
 
 def _reshapes_itself(array: Any) -> bool:

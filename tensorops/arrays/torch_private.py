@@ -13,27 +13,41 @@ from typing import Any, NamedTuple
 from ..core.errors import ArrayError, UnsupportedError
 
 
+def loaded_torch() -> Any:
+    """None unless the program has imported PyTorch."""
+    return sys.modules.get("torch")
+
+
+def _imported_torch() -> Any:
+    import torch
+
+    return torch
+
+
+# torch.compile reads the second function in place of the first. It would walk through sys.modules, and fail if
+# another thread imported something just then.
+loaded_torch._torchdynamo_inline = _imported_torch  # type: ignore[attr-defined]
+
+
 def is_dynamo_reading() -> bool:
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def is_recorded() -> bool:
     """Whether PyTorch wants to see every operation: to compile, export, trace or count it."""
-    return bool(
-        sys.modules["torch"].compiler.is_compiling() or internals().dispatch_modes() or internals().is_tracing()
-    )
+    return bool(loaded_torch().compiler.is_compiling() or internals().dispatch_modes() or internals().is_tracing())
 
 
 def is_watched() -> bool:
     """Whether PyTorch must see the call, whatever its tensors. Ordinary gradients show in the tensors themselves."""
-    return sys.modules.get("torch") is not None and (
+    return loaded_torch() is not None and (
         is_recorded() or internals().is_autocasting() or internals().is_transforming()
     )
 
 
 def wants_gradient(values: Iterable[Any]) -> bool:
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is not None and torch.is_grad_enabled():
         for value in values:
             if isinstance(value, torch.Tensor) and value.requires_grad:

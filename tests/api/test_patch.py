@@ -98,9 +98,11 @@ def test_random_equations_and_mistakes(device, rng):
 def test_random_tensordots_and_mistakes(device, rng):
     count = 0
     for _ in range(150):
-        operands = [whole(rng.choice([1, 3, 3, 3, 3, 2, 0], rng.integers(5), p=None), device) for _ in range(2)]
-        summed = rng.integers(3)
-        axes = [rng.integers(-x.ndim - 1, x.ndim + 1, summed + (rng.random() < 0.03)).tolist() for x in operands]
+        operands = [whole(rng.choice([1, 3, 3, 3, 3, 3, 3, 2, 0], rng.integers(5)), device) for _ in range(2)]
+        summed, is_wrong = rng.integers(1 + min(x.ndim for x in operands)), rng.random() < 0.2
+        axes = [(rng.permutation(x.ndim)[:summed] - x.ndim * rng.integers(2, size=summed)).tolist() for x in operands]
+        axes[0] += [int(rng.integers(-5, 5))] * is_wrong
+        axes[1] += [int(rng.integers(-5, 5))] * (is_wrong and rng.random() < 0.7)
         count += same_when_patched(lambda a, b, axes=axes: torch.tensordot(a, b, axes), operands)
     assert count > 10
 

@@ -1,5 +1,7 @@
 """A call means the same whether or not PyTorch watches it."""
 
+import sys
+
 import pytest
 
 import tensorops as to
@@ -59,3 +61,22 @@ def test_autograds_zero_tensors_count_as_zeros(kink, subscripts, device):
         return first, torch.autograd.grad(first.sum(), w)[0], torch.func.hessian(function)(w)
 
     torch.testing.assert_close(derivatives(to.einsum), derivatives(torch.einsum), rtol=0, atol=0)
+
+
+def test_torch_compile_never_walks_through_the_loaded_modules(spy):
+    """That fails if another thread, such as our background's, imports something meanwhile."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    from tensorops.torch import einsum
+
+    x = torch.ones(4, 4)
+    plan, folded, seen = to.plan("ij,jk", x, x), to.plan("ij,jk", x, x, constants=[1]), spy(VariableBuilder, "_wrap")
+
+    def everything(y):
+        y = to.contract("ij,jk", to.einsum("ij,jk", y, y), to.tensordot(y, y, 1)) + to.matmul(y, to.transpose(y))
+        y = to.contract("(a b) c -> (b a) c", y, sizes={"a": 2}) + to.blas.gemm(y, y)
+        return plan(y, y) + folded(y) + einsum("ij,jk", y, y)
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(everything, backend="eager", fullgraph=True)(x), everything(x))
+    assert seen and not any(value is sys.modules for _, value in seen)
