@@ -23,7 +23,6 @@ from ..cuda.device import Device, get_device
 from ..engines.base import Compiled
 from ..engines.kernels import grouped
 from ..planner.blocks.planning import BlockContraction, Form, Tree
-from ..planner.paths.quick import likeness
 from ..planner.request import Aliases
 from ..program.steps import Path, Program
 from ..runtime.linking import Executable, compile_offers, link, offers_of
@@ -116,7 +115,7 @@ class BlockDispatcher(Dispatcher):
         if optimize != "auto" or room < math.inf or self.options.deterministic:
             return contraction.tree(target, optimize, room)
         sizes = [int(own.sizes.sum()) if isinstance(own, Structure) else 0 for own in contraction.forms]
-        similar = likeness([*sizes, *map(sum, contraction.sections)], is_exact=False)
+        similar = tuple([size.bit_length() // 2 for size in (*sizes, *map(sum, contraction.sections))])
         key = contraction.terms, contraction.output, target.is_gpu, similar
         tree = contraction.tree(target, _paths.get(key, optimize))
         _paths.keep(key, tree.path)

@@ -15,7 +15,7 @@ from ...core.layout import Layout
 from ...core.process_limits import usable_cores
 from ...core.target import Target
 from ..base import Candidate, Compiled, Launch, multiply_adds
-from ..grouped.problem import BATCH, COLUMNS, COPY, ELEMENTS, ROWS, TERMS, THIN, TILES, Grouped, starts_of
+from ..grouped.problem import BATCH, COLUMNS, COPY, ELEMENTS, HOLE, ROWS, TERMS, THIN, TILES, Grouped, starts_of
 from ..grouped.tables import STAGE, Tables, cut, padded_totals, tables_of
 from .compiled import types
 from .compiled.launch import CompiledLaunch
@@ -96,6 +96,8 @@ class _InNumPy(Launch):
         shape: list[int] = []
         for own, group in zip(problem.kinds, groups):
             shape += [1] * own.extents.shape[1] if group is None else own.extents[group].tolist()
+        if problem.blocks[tensor][block, 0] == HOLE:
+            return np.zeros(shape, problem.dtype)
         return host_viewer(Layout(tuple(shape), tuple(strides), problem.dtype))(address + offset)
 
     def _matrices(self, view: np.ndarray, tensor: int, batch: int, terms: int) -> np.ndarray:

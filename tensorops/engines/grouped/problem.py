@@ -14,6 +14,8 @@ A_SIDES, B_SIDES, C_SIDES = (ROWS, TERMS), (COLUMNS, TERMS), (ROWS, COLUMNS)
 # The methods. THIN is TILES for few columns and terms. ELEMENTS has every kept digit in the batch.
 # COPY has one input, and at most one group of each kind.
 TILES, THIN, ELEMENTS, COPY = METHODS = "tiles", "thin", "elements", "copy"
+# The offset of a block of b that is all zeros and lies nowhere. Only TILES and THIN take one.
+HOLE = -(2**63)
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:

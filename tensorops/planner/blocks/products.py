@@ -6,6 +6,25 @@ import numpy as np
 
 from ...engines.grouped.problem import grid_of, runs_of, starts_of, totals_of
 
+_MOST_MERGED_TERMS = 64
+
+
+class _Moved(NamedTuple):
+    """The groups of one kind, when products are merged."""
+
+    counts: np.ndarray  # of each old product
+    places: np.ndarray  # of each group in its new product
+    totals: np.ndarray  # of each new product
+
+
+def _places_within(labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each item, the total count of the earlier items with its label."""
+    order, places = labels.argsort(kind="stable"), np.empty_like(counts)
+    starts = starts_of(counts[order])
+    firsts, lengths = _equal_runs(labels[order])
+    places[order] = starts - starts[firsts].repeat(lengths)
+    return places
+
 
 class Products(NamedTuple):
     """Each product's counts of groups, and its blocks of a, b and c as a grouped problem orders them.
@@ -29,13 +48,52 @@ class Products(NamedTuple):
         return Products(self.columns, self.rows, self.terms, self.b, self.a, c)
 
     def separated(self) -> "Products":
-        """With a product for each block of c."""
+        """With a product for each block of c, and no holes."""
         owners, row, column = grid_of(self.rows, self.columns)
         terms, ones = self.terms[owners], np.ones_like(owners)
         cells, term = runs_of(terms)
         a = self.a[starts_of(self.terms.repeat(self.rows))[row][cells] + term]
         b = None if self.b is None else self.b[starts_of(self.terms.repeat(self.columns))[column][cells] + term]
+        if b is not None and not (is_real := b >= 0).all():
+            terms, a, b = totals_of(is_real, terms), a[is_real], b[is_real]
         return Products(ones, ones, terms, a, b, self.c)
+
+    def merged(self) -> "Products":
+        """With products that read the same blocks of a as one, which reads them once. Its b has holes, named -1."""
+        assert self.b is not None
+        owners, term = runs_of(self.terms)
+        read = self.a[starts_of(self.rows * self.terms)[owners] + term]
+        distinct, read = np.unique(read, return_inverse=True)
+        if len(distinct) == len(read):
+            return self
+        # Each product and each block takes the lowest number that it is connected to.
+        labels, least = np.arange(len(self.rows)), np.full(len(distinct), len(self.rows))
+        for _ in range(_MOST_MERGED_TERMS):
+            np.minimum.at(least, read, labels[owners])
+            labels, before = np.minimum.reduceat(least[read], starts_of(self.terms)), labels
+            if (labels == before).all():
+                break
+        if (labels != before).any() or np.bincount(least).max() > _MOST_MERGED_TERMS:
+            return self
+        leaders, whole = np.unique(labels, return_inverse=True)
+        rows, terms = self.rows[leaders], np.bincount(least)[leaders]
+        columns = np.bincount(whole, self.columns).astype(np.int64)
+        term_places = _places_within(least, np.ones_like(least))[read]
+        row_places, column_places = runs_of(self.rows)[1], _places_within(whole, self.columns).repeat(self.columns)
+        column_places += runs_of(self.columns)[1]
+
+        def spread(blocks: np.ndarray, first: _Moved, second: _Moved) -> np.ndarray:
+            product, row, column = grid_of(first.counts, second.counts)
+            cells, owner = first.totals * second.totals, whole[product]
+            grids = np.full(cells.sum(), -1)
+            grids[starts_of(cells)[owner] + first.places[row] * second.totals[owner] + second.places[column]] = blocks
+            return grids
+
+        down, across = _Moved(self.rows, row_places, rows), _Moved(self.columns, column_places, columns)
+        deep = _Moved(self.terms, term_places, terms)
+        return Products(
+            rows, columns, terms, spread(self.a, down, deep), spread(self.b, across, deep), spread(self.c, down, across)
+        )
 
     def only(self, is_kept: np.ndarray) -> "Products":
         rows, columns, terms = self[:3]

@@ -16,6 +16,7 @@ from ...engines.grouped.problem import (
     COLUMNS,
     COPY,
     ELEMENTS,
+    HOLE,
     ROWS,
     TERMS,
     THIN,
@@ -66,12 +67,12 @@ class Placed:
         return not (self.strides[:, second] - self.strides[:, first] * self.value.shapes[:, first]).any()
 
     def table(self, blocks: np.ndarray, modes: Sequence[int]) -> np.ndarray:
-        """The offsets of these blocks, and their strides in these modes."""
-        whole = np.zeros((len(self.offsets), 1 + len(modes)), np.int64)
-        whole[:, 0] = self.offsets
+        """The offsets of these blocks, and their strides in these modes. Block -1 is a hole."""
+        whole = np.zeros((len(self.offsets) + 1, 1 + len(modes)), np.int64)
+        whole[:-1, 0], whole[-1, 0] = self.offsets, HOLE
         for place, mode in enumerate(modes, 1):
             if mode in self.order:
-                whole[:, place] = self.strides[:, self.value.modes.index(mode)]
+                whole[:-1, place] = self.strides[:, self.value.modes.index(mode)]
         return whole.take(blocks, axis=0)
 
 
@@ -114,11 +115,21 @@ class StepWriter:
         )
         if len(inputs) == 1 or not len(products.c):
             return Step(inputs, products, kinds, (1, 1, 1, 1))
-        groups = self._groups([[[mode] for mode in modes] for modes in kinds], products, inputs[0].value, value)
-        sizes = np.array([own.totals for own in groups], float)
+        step = self._measured(Step(inputs, products, kinds, ()), value)
+        step = step.swapped() if step.lines[COLUMNS] > step.lines[ROWS] else step
+        # A skinny product is bound by memory, so zeros in its small operand cost less than reading the other twice.
+        if step.is_skinny and (merged := step.products.merged()) is not step.products:
+            wider = self._measured(step._replace(products=merged), value)
+            return wider if wider.is_skinny else step
+        return step
+
+    def _measured(self, step: Step, result: Value) -> Step:
+        digits = [[modes] for modes in step.kinds]
+        sizes = np.array(
+            [own.totals for own in self._groups(digits, step.products, step.inputs[0].value, result)], float
+        )
         work = sizes.prod(axis=0)
-        step = Step(inputs, products, kinds, tuple((sizes @ work / work.sum()).tolist()))
-        return step.swapped() if step.lines[COLUMNS] > step.lines[ROWS] else step
+        return step._replace(lines=tuple((sizes @ work / work.sum()).tolist()))
 
     def order_of_result(self, step: Step, summed_next: Collection[int]) -> list[int]:
         """Lay out an intermediate, so that modes which both its steps treat alike lie together, the longest inside."""

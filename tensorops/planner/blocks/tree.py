@@ -21,9 +21,11 @@ from .products import Products, added, multiplied
 
 Modes = tuple[int, ...]
 MOST_BLOCKS = 2**23
-# A search drops a step with more blocks than this, and gives up after looking at so many steps.
-_MOST_BLOCKS_IN_A_SEARCH, _MOST_LOOKS = 2**20, 400
+# A search drops a step with more blocks than this, and gives up after so many entries and exits of its queue.
+_MOST_BLOCKS_IN_A_SEARCH, _MOST_TICKS = 2**20, 1000
 _MOST_OPERANDS_IN_A_SEARCH = 10
+# Planning and finding a block of a result take as long as so many multiply-adds.
+_BLOCK_COST = 4000
 # Two steps are fused only if what they multiply by is this many times smaller than the tensor between them.
 _LEAST_RATIO_TO_FUSE = 16
 
@@ -117,7 +119,7 @@ class Network:
         in_a = totals_of(a.sizes[products.a], products.rows * products.terms)
         in_b = totals_of(b.sizes[products.b], products.columns * products.terms)
         work = np.sqrt(abs(totals_of(sizes, cells)) * in_a * in_b / batch).sum()
-        cost = a.cost + b.cost + work + self._move_cost * (a.size + b.size + sizes.sum())
+        cost = a.cost + b.cost + work + self._move_cost * (a.size + b.size + sizes.sum()) + _BLOCK_COST * len(sizes)
         return Value((*a_kept, *columns), blocks, shapes, operands, (a, b), products, cost)
 
     def along(self, path: Path, leaves: Sequence[Value]) -> Value | None:
@@ -138,27 +140,49 @@ class Network:
             return None
         return self.joined(source, both)
 
+    def _least_cost(self, a: Value, b: Value) -> float:
+        """Quickly, about the least that a step can cost, with the steps before it and the reading of its result."""
+        shared = [mode for mode in a.modes if mode in b.modes]
+        distinct, first, terms = np.unique(self.numbers(shared, a, b), return_index=True, return_inverse=True)
+        sides = (a, terms[: len(a.blocks)]), (b, terms[len(a.blocks) :])
+        depths = np.concatenate([own.shapes[:, own.axes(shared)] for own in (a, b)])[first].prod(axis=1)
+        down, across = (np.bincount(numbers, own.sizes, len(distinct)) / depths for own, numbers in sides)
+        # No block of the result sums more pairs than there are blocks in the longest row or column.
+        longest = min(
+            np.unique(self.numbers([m for m in own.modes if m not in shared], own), return_counts=True)[1].max(
+                initial=1
+            )
+            for own in (a, b)
+        )
+        pairs = np.dot(*(np.bincount(numbers, minlength=len(distinct)) for _, numbers in sides))
+        result = 2 * self._move_cost * (down @ across) + _BLOCK_COST * pairs
+        return a.cost + b.cost + down * across @ depths + self._move_cost * (a.size + b.size) + result / longest
+
     def _cheapest(self, leaves: Sequence[Value], room: float) -> Value | None:
-        """Search the trees, cheapest first. A step is looked at only once a bound on its cost is the lowest of all."""
+        """Search the trees, cheapest first. A step's blocks are found only once a bound on its cost is lowest of all."""
         everything, ticks, settled = (1 << len(leaves)) - 1, itertools.count(), dict[int, Value]()
-        waiting: list[tuple[float, int, tuple[Value, ...]]] = [(0, next(ticks), (leaf,)) for leaf in leaves]
-        looks = 0
-        while waiting and looks < _MOST_LOOKS:
+        waiting: list[tuple[float, int, tuple[Value, ...]]] = []
+
+        def offer(cost: float, *members: Value) -> None:
+            unread = sum(leaf.size for leaf in leaves if not any(leaf.operands & own.operands for own in members))
+            heapq.heappush(waiting, (cost + self._move_cost * unread, next(ticks), members))
+
+        for leaf in leaves:
+            offer(-math.inf, leaf)
+        while waiting and next(ticks) < _MOST_TICKS:
             members = heapq.heappop(waiting)[2]
             if (operands := sum(own.operands for own in members)) in settled:
                 continue
             if len(members) == 2:
-                looks += 1
                 if (value := self.joined(*members)) and (value.size <= room or operands == everything):
-                    heapq.heappush(waiting, (value.cost, next(ticks), (value,)))
+                    offer(value.cost + self._move_cost * value.size, value)
                 continue
             [value] = members
             if operands == everything:
                 return value
             for other in settled.values():
                 if not other.operands & operands and self._may_meet(other, value):
-                    bound = other.cost + value.cost + self._move_cost * (other.size + value.size)
-                    heapq.heappush(waiting, (bound, next(ticks), (other, value)))
+                    offer(self._least_cost(other, value), other, value)
             settled[operands] = value
         return None
 

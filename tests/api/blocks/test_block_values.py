@@ -121,6 +121,17 @@ def test_two_small_operators_are_applied_in_one_pass(on_engine, rng):
     assert {"wups", "uvqt"} in [set(step.subscripts.split("->")[0].split(",")) for step in plan.steps]
 
 
+@pytest.mark.parametrize("count", [1, 9])
+def test_a_sparse_operator_reads_the_large_tensor_once(count, on_engine, rng):
+    """With nine modes of rows, a GPU takes it in tiles."""
+    rows, sections = "abcdefghi"[:count], [[512] if count == 1 else [2]] * count
+    tensor = draw(rng, [*sections, [2, 1, 3]], fill=1)
+    operator = to.BlockTensor(numbers(rng, (15,), "f8"), [[2, 1, 3], [1, 2, 3]], [[0, 0], [1, 0], [1, 2], [2, 2]])
+    subscripts = f"{rows}s,sp->p{rows[::-1]}"
+    assert check(rng, subscripts, (tensor, operator), on_engine).blocks[:, 0].tolist() == [0, 2]
+    assert to.plan(subscripts, tensor, operator, **on_engine).bytes_moved == 8 * (512 * 6 + 6 * 4 + 512 * 4)
+
+
 def test_a_missing_block_meets_no_infinity(on_engine):
     a = to.BlockTensor(np.ones(8), [[2, 2], [2, 2]], [[0, 0], [1, 1]])
     b = to.BlockTensor(np.repeat([np.inf, 1], 6), [[2, 2], [3]], [[0, 0], [1, 0]])

@@ -9,6 +9,7 @@ struct alignas(8) Job { int product, part; Span spans[KINDS]; };
 struct alignas(8) Product { int first_group[KINDS], group_count[KINDS], first_block[3], part_stride; };
 // An offset, and then a stride for each digit.
 using Block = const long long*;
+INLINE bool is_hole(Block block) { return *block == (long long)(1ull << 63); }
 
 struct Arguments {
     ScalarBlock<Sum> scalar_block;

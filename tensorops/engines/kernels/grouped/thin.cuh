@@ -90,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) grouped_thin(con
         const Line &down = shared.terms[min(term, terms - 1)], &across = shared.columns[min(column, columns - 1)];
         const Block block = arguments.block(job, IN_B, across.group, down.group);
         const Index offset = arguments.offset(block, COLUMNS, across.group, across.number) + arguments.offset(block, TERMS, down.group, down.number);
-        fetch(shared.b, n, arguments.start<const Sum>(job, IN_B, block) + offset, term < terms && column < columns);
+        fetch(shared.b, n, arguments.start<const Sum>(job, IN_B, block) + offset, term < terms && column < columns && !is_hole(block));
     }
     end_fetches(), await_fetches<0>();
     __syncthreads();

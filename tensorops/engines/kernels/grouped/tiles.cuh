@@ -23,7 +23,7 @@ template <class T, Tensor TENSOR, int LINES> struct Fetcher {
         EACH(n, STRIPS) {
             auto& own = strips[n];
             own.block += arguments.block_words;
-            own.start = arguments.start<const T>(job, TENSOR, own.block);
+            own.start = TENSOR == IN_B && is_hole(own.block) ? nullptr : arguments.start<const T>(job, TENSOR, own.block);
             EACH(digit, 2) own.strides[digit] = arguments.stride(own.block, TERMS, digit);
         }
         EACH(n, STRIPS) strips[n].line_offset = arguments.offset(strips[n].block, KIND, strips[n].group, strips[n].line);
@@ -36,7 +36,8 @@ template <class T, Tensor TENSOR, int LINES> struct Fetcher {
             const auto& own = strips[n];
             const Index term_offset = arguments.digits[TERMS] > 2 ? arguments.offset(own.block, TERMS, group, term)
                                                                   : low * own.strides[0] + high * own.strides[1];
-            fetch_strip(stage + first_line(n) * DEPTH, own.start, own.line_offset, term_offset, terms, arguments.along_terms[TENSOR]);
+            const int wanted = TENSOR == IN_B && !own.start ? 0 : terms;
+            fetch_strip(stage + first_line(n) * DEPTH, own.start, own.line_offset, term_offset, wanted, arguments.along_terms[TENSOR]);
         }
     }
 };

@@ -80,6 +80,11 @@ static void OWN(pack)(Vector *strips, const Errand *errand, Desk *desk, int tens
         Vector *target = strips;
         for (const Span *summed = terms->at; summed < terms->at + terms->count; target += summed++->count) {
             const Block block = block_of(errand, tensor, own->group, summed->group);
+            if (is_hole(block)) {
+                for (Word s = 0; s * STRIP_LINES < own->count; s++)
+                    memset(target + s * terms->lines, 0, (size_t)summed->count * sizeof(Vector));
+                continue;
+            }
             lay_out(desk->lines, errand, block, kind, *own);
             lay_out(desk->terms, errand, block, TERM_KIND, *summed);
             OWN(pack_block)(target, terms->lines, desk, start_in_batch(errand, tensor, block), own->count, summed->count,

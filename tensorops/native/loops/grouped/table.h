@@ -13,6 +13,7 @@ typedef struct { int32_t product, part; Span spans[KINDS]; } Job;
 typedef struct { int32_t first_group[KINDS], group_count[KINDS], first_block[TENSORS], part_stride; } GroupedProduct;
 // An offset, and then a stride for each digit.
 typedef const Word *Block;
+INLINE bool is_hole(Block block) { return *block == INT64_MIN; }
 
 typedef struct {
     Program program;
