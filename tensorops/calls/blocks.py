@@ -1,8 +1,10 @@
 """Calls on block-sparse tensors. A dispatcher stands for the subscripts and the structures, and takes the flat data."""
 
+import ctypes
 import math
+import mmap
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .. import caches
@@ -17,13 +19,14 @@ from ..core.layout import FULL_ALIGNMENT, Layout
 from ..core.options import Options
 from ..core.problem import Scaling
 from ..core.target import CPU, Target
-from ..core.units import format_bytes
+from ..core.units import format_bytes, round_up
 from ..cuda import libraries, lifetimes, streams
 from ..cuda.device import Device, get_device
-from ..engines.base import Compiled
+from ..engines.base import Compiled, Launch
 from ..engines.kernels import grouped
 from ..planner.blocks.planning import BlockContraction, Form, Tree
 from ..planner.request import Aliases
+from ..program.launches import whole_call
 from ..program.steps import Path, Program
 from ..runtime.linking import Executable, compile_offers, link, offers_of
 from .binding import Binding, CallForm
@@ -32,6 +35,8 @@ from .runners import GpuRunner, Runner
 from .scripts import launch_entry
 
 _MOST_BINDINGS = 8
+# The allocator keeps smaller blocks for the next call, with their pages.
+_FRESH_PAGES_BYTES = 2**25
 # The paths that searches found, for structures of about these sizes.
 _paths: caches.Bounded[Any, Path] = caches.dictionary(256)
 
@@ -77,9 +82,25 @@ class _TableRunner(GpuRunner):
         )
 
 
+@dataclass(slots=True, eq=False)
+class _AskForHugePages(Launch):
+    """For a fresh result. PyTorch's come in small pages, whose first writes take longer than a permutation."""
+
+    nbytes: int
+
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        first = round_up(addresses[-1], mmap.PAGESIZE)
+        length = (addresses[-1] + self.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
 class BlockBinding(Binding):
     def runner_of(self, executable: Executable, device: int) -> Runner:
         if device == HOST:
+            nbytes = 0 if self.fitting.out else executable.program.results[0].nbytes
+            if nbytes >= _FRESH_PAGES_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+                records = [whole_call(_AskForHugePages(nbytes), len(self.fitting.inputs) + 1), *executable.records]
+                executable = replace(executable, records=records, schedule=records)
             return super().runner_of(executable, device)
         return _TableRunner(executable, self.fitting.inputs, self.fitting.out, self.fitting.scaling, device)
 

@@ -29,6 +29,14 @@ def shapes_of(coordinates: np.ndarray, sections: Sequence[Any]) -> np.ndarray:
     return shapes
 
 
+def volumes_of(shapes: np.ndarray, dtype: type = np.int64) -> np.ndarray:
+    """The product of each row. NumPy's own is slow along a short axis."""
+    volumes: np.ndarray = np.ones(len(shapes), dtype)
+    for extents in shapes.T:
+        volumes *= extents
+    return volumes
+
+
 @dataclass(frozen=True, eq=False)
 class Structure:
     """Its arrays hold int64, and nobody writes to them."""
@@ -63,7 +71,7 @@ class Structure:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        return self.shapes.prod(axis=1)
+        return volumes_of(self.shapes)
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -125,7 +133,7 @@ def check(structure: Structure) -> None:
     order = numbers.argsort(kind="stable")
     for place in np.flatnonzero(np.diff(numbers[order]) == 0)[:1]:
         raise ShapeError(f"{structure.show(order[place + 1])} repeats block {order[place]} on every axis")
-    if structure.shapes.prod(axis=1, dtype=float).sum() >= _MOST_ELEMENTS:
+    if volumes_of(structure.shapes, float).sum() >= _MOST_ELEMENTS:
         raise ShapeError("the blocks have more than 2^62 elements")
     if len(offsets := structure.offsets) != len(blocks):
         raise ShapeError(f"offsets has {len(offsets)} entries for {len(blocks)} block(s)")

@@ -107,7 +107,7 @@ class _InNumPy(Launch):
     def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         problem, sizes = self.problem, [own.sizes.tolist() for own in self.problem.kinds]
         counts = np.array([own.counts for own in problem.kinds])
-        first_groups = np.array([starts_of(own) for own in counts])
+        first_groups = np.array([own.firsts for own in problem.kinds])
         first_blocks = np.array([starts_of(counts[first] * counts[second]) for first, second in problem.sides])
         for product, (count, group, block) in enumerate(zip(counts.T, first_groups.T, first_blocks.T)):
             for r, c in itertools.product(range(count[ROWS]), range(count[COLUMNS])):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...core.blocks import volumes_of
 from ...core.lazy import cached_property
 from ...core.problem import Access, Problem, Scaling
 
@@ -45,7 +46,8 @@ def totals_of(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def packed_strides(extents: np.ndarray) -> np.ndarray:
     """For each row of extents, fastest first: the strides of a block with no gaps."""
     strides = np.ones_like(extents)
-    strides[:, 1:] = extents[:, :-1].cumprod(axis=1)
+    for digit in range(1, extents.shape[1]):
+        strides[:, digit] = strides[:, digit - 1] * extents[:, digit - 1]
     return strides
 
 
@@ -67,7 +69,12 @@ class Groups:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        return self.extents.prod(axis=1)
+        return volumes_of(self.extents)
+
+    @cached_property
+    def firsts(self) -> np.ndarray:
+        """The first group of each product."""
+        return starts_of(self.counts)
 
     @cached_property
     def totals(self) -> np.ndarray:

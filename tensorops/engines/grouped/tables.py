@@ -22,24 +22,32 @@ class Spans(NamedTuple):
 
 def padded_totals(groups: Groups, unit: int) -> np.ndarray:
     """For each product, its units of lines, if every group is padded to whole ones."""
-    return totals_of(-(-groups.sizes // unit), groups.counts)
+    return groups.totals if unit == 1 else totals_of(-(-groups.sizes // unit), groups.counts)
 
 
-def cut_into(groups: Groups, unit: int, counts: np.ndarray) -> Spans:
-    """Cut each product's lines into so many spans of whole units, of about one length."""
-    units = -(-groups.sizes // unit)
-    totals, ends = totals_of(units, groups.counts), np.concatenate([[0], units.cumsum()])
+def _whole(groups: Groups, unit: int, totals: np.ndarray) -> Spans:
+    table = np.zeros((len(totals), 3), np.int64)
+    table[:, 0], table[:, 2] = groups.firsts, totals * unit
+    return Spans(np.ones_like(totals), table)
+
+
+def cut_into(groups: Groups, unit: int, totals: np.ndarray, counts: np.ndarray) -> Spans:
+    """Cut each product's units of lines into so many spans, of about one length."""
+    if counts.max() == 1:
+        return _whole(groups, unit, totals)
+    ends = np.concatenate([[0], (-(-groups.sizes // unit)).cumsum()])
     owners, places = runs_of(counts)
     total, count = totals[owners], counts[owners]
     firsts, lasts = places * total // count, (places + 1) * total // count
-    overall = starts_of(totals)[owners] + firsts
+    overall = ends[groups.firsts][owners] + firsts
     numbers = ends.searchsorted(overall, "right") - 1
     return Spans(counts, np.column_stack([numbers, (overall - ends[numbers]) * unit, (lasts - firsts) * unit]))
 
 
 def cut(groups: Groups, unit: int, most_lines: Any) -> Spans:
     """Cut each product's lines into the fewest spans of at most so many. `most_lines` may differ by product."""
-    return cut_into(groups, unit, -(-padded_totals(groups, unit) // (most_lines // unit)))
+    totals = padded_totals(groups, unit)
+    return cut_into(groups, unit, totals, -(-totals // (most_lines // unit)))
 
 
 def cut_each(groups: Groups, unit: int, most_lines: int) -> Spans:
@@ -85,12 +93,13 @@ def tables_of(problem: Grouped, batch: Spans, rows: Spans, columns: Spans, lanes
     parts, part_strides = problem.parts or (np.ones(count, np.int64), 0)
     digits = [own.extents.shape[1] for own in kinds]
     firsts = np.cumsum([0, *(len(own.extents) for own in kinds)])
-    jobs = _jobs(problem, (batch, rows, columns, cut_into(kinds[TERMS], STAGE, parts)), firsts)
+    terms = cut_into(kinds[TERMS], STAGE, padded_totals(kinds[TERMS], STAGE), parts)
+    jobs = _jobs(problem, (batch, rows, columns, terms), firsts)
 
     groups, products = np.ones((firsts[-1], 1 + max(digits)), np.int64), np.zeros((count, 12), np.int64)
     for kind, own in enumerate(kinds):
         groups[firsts[kind] : firsts[kind + 1], : 1 + digits[kind]] = np.column_stack([own.sizes, own.extents])
-        products[:, kind], products[:, 4 + kind] = firsts[kind] + starts_of(own.counts), own.counts
+        products[:, kind], products[:, 4 + kind] = firsts[kind] + own.firsts, own.counts
     first_block = 0
     for place, (first, second), blocks in zip((8, 9)[: len(problem.inputs)] + (10,), problem.sides, problem.blocks):
         products[:, place] = first_block + starts_of(kinds[first].counts * kinds[second].counts)

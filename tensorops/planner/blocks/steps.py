@@ -37,7 +37,7 @@ _SHORT, _SKINNY_RATIO = 48, 4
 # A product with fewer results, or a batch with fewer multiply-adds for each of its lines, is taken element by element.
 _FEW_RESULTS, _FEW_MULTIPLY_ADDS = 4, 2048
 # So many neighbouring lines are read together, and a run of this many elements is as good as any longer one.
-_LINES_AT_ONCE, _LONG_RUN = 32, 16
+_LINES_AT_ONCE, _LINES_IN_A_VECTOR, _LONG_RUN = 32, 4, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +148,7 @@ class StepWriter:
 
     def _run(self, tensor: Placed, order: Sequence[int]) -> float:
         """How many elements lie side by side, when neighbouring lines with these digits are read together."""
-        covered, left, run = {}, float(_LINES_AT_ONCE), 1.0
+        covered, left, run = {}, float(_LINES_AT_ONCE if self._target.is_gpu else _LINES_IN_A_VECTOR), 1.0
         for mode in order:
             covered[mode] = max(1, min(left, self._typical[mode]))
             left /= covered[mode]

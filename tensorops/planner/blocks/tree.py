@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.blocks import Sections, numbers_of, shapes_of
+from ...core.blocks import Sections, numbers_of, shapes_of, volumes_of
 from ...core.errors import UnsupportedError
 from ...core.lazy import cached_property
 from ...engines.grouped.problem import starts_of, totals_of
@@ -26,7 +26,7 @@ _MOST_BLOCKS_IN_A_SEARCH, _MOST_TICKS = 2**20, 1000
 _MOST_OPERANDS_IN_A_SEARCH = 10
 # Planning and finding a block of a result take as long as so many multiply-adds.
 _BLOCK_COST = 4000
-# Two steps are fused only if what they multiply by is this many times smaller than the tensor between them.
+# Two steps are fused only if what they multiply by is this many times smaller than the tensor that they take.
 _LEAST_RATIO_TO_FUSE = 16
 
 
@@ -44,7 +44,7 @@ class Value:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        return self.shapes.prod(axis=1)
+        return volumes_of(self.shapes)
 
     @cached_property
     def size(self) -> int:
@@ -110,11 +110,11 @@ class Network:
             return None
         products, in_row, in_column = found
         blocks, shapes = (
-            np.concatenate([x[:, a.axes(a_kept)][in_row], y[:, b.axes(columns)][in_column]], axis=1)
+            np.concatenate([x[:, a.axes(a_kept)].take(in_row, 0), y[:, b.axes(columns)].take(in_column, 0)], axis=1)
             for x, y in ((a.blocks, b.blocks), (a.shapes, b.shapes))
         )
         # A product's three tensors have b r t, b c t and b r c elements, and it takes b r c t multiply-adds.
-        cells, sizes = products.rows * products.columns, shapes.prod(axis=1, dtype=float)
+        cells, sizes = products.rows * products.columns, volumes_of(shapes, float)
         batch = shapes[starts_of(cells)][:, [a_kept.index(mode) for mode in shared if mode in a_kept]].prod(axis=1)
         in_a = totals_of(a.sizes[products.a], products.rows * products.terms)
         in_b = totals_of(b.sizes[products.b], products.columns * products.terms)
@@ -124,42 +124,45 @@ class Network:
 
     def along(self, path: Path, leaves: Sequence[Value]) -> Value | None:
         """Follow a path. A large tensor that meets two small ones in turn meets their product, if that is cheaper."""
-        values = list(leaves)
-        for first, second in by_number(path, len(leaves)):
-            if (value := self.joined(values[first], values[second], MOST_BLOCKS)) is None:
+        values, steps = dict(enumerate(leaves)), dict(enumerate(by_number(path, len(leaves)), len(leaves)))
+        partner = {own: (number, other) for number, pair in steps.items() for own, other in (pair, pair[::-1])}
+        for number, pair in steps.items():
+            if number in values:
+                continue
+            small, large = sorted((values[own] for own in pair), key=lambda own: own.size)
+            following, other = partner.get(number, (number, None))
+            if other in values and (both := self._fused(large, small, values[other])):
+                number, small = following, both
+            if (value := self.joined(large, small, MOST_BLOCKS)) is None:
                 return None
-            values.append(min(filter(None, (value, self._fused(value))), key=lambda own: own.cost))
-        return values[-1]
+            values[number] = value
+        return values[max(values)]
 
-    def _fused(self, value: Value) -> Value | None:
-        second, between = sorted(value.inputs, key=lambda own: own.size)
-        if len(between.inputs) < 2:
+    def _fused(self, large: Value, first: Value, second: Value) -> Value | None:
+        """The product of the two small values, if one step with it costs less than a step with each."""
+        if _LEAST_RATIO_TO_FUSE * (first.size + second.size) > large.size or not (both := self.joined(first, second)):
             return None
-        first, source = sorted(between.inputs, key=lambda own: own.size)
-        if _LEAST_RATIO_TO_FUSE * (first.size + second.size) > between.size or not (both := self.joined(first, second)):
-            return None
-        return self.joined(source, both)
+        # The second step and the fused one write the same result, and the second one's arithmetic is left out.
+        return both if self._least_cost(large, both, False) < self._least_cost(large, first) + second.cost else None
 
-    def _least_cost(self, a: Value, b: Value) -> float:
+    def _least_cost(self, a: Value, b: Value, counts_result: bool = True) -> float:
         """Quickly, about the least that a step can cost, with the steps before it and the reading of its result."""
         shared = [mode for mode in a.modes if mode in b.modes]
         distinct, first, terms = np.unique(self.numbers(shared, a, b), return_index=True, return_inverse=True)
         sides = (a, terms[: len(a.blocks)]), (b, terms[len(a.blocks) :])
         depths = np.concatenate([own.shapes[:, own.axes(shared)] for own in (a, b)])[first].prod(axis=1)
         down, across = (np.bincount(numbers, own.sizes, len(distinct)) / depths for own, numbers in sides)
+        cost = a.cost + b.cost + down * across @ depths + self._move_cost * (a.size + b.size)
+        if not counts_result:
+            return cost
         # No block of the result sums more pairs than there are blocks in the longest row or column.
-        longest = min(
-            np.unique(self.numbers([m for m in own.modes if m not in shared], own), return_counts=True)[1].max(
-                initial=1
-            )
-            for own in (a, b)
-        )
+        lines = (self.numbers([mode for mode in own.modes if mode not in shared], own) for own in (a, b))
+        longest = min(np.unique(own, return_counts=True)[1].max(initial=1) for own in lines)
         pairs = np.dot(*(np.bincount(numbers, minlength=len(distinct)) for _, numbers in sides))
-        result = 2 * self._move_cost * (down @ across) + _BLOCK_COST * pairs
-        return a.cost + b.cost + down * across @ depths + self._move_cost * (a.size + b.size) + result / longest
+        return cost + (2 * self._move_cost * (down @ across) + _BLOCK_COST * pairs) / longest
 
     def _cheapest(self, leaves: Sequence[Value], room: float) -> Value | None:
-        """Search the trees, cheapest first. A step's blocks are found only once a bound on its cost is lowest of all."""
+        """Search the trees, cheapest first. A step's blocks are found only once the bound on its cost is lowest."""
         everything, ticks, settled = (1 << len(leaves)) - 1, itertools.count(), dict[int, Value]()
         waiting: list[tuple[float, int, tuple[Value, ...]]] = []
 

@@ -3,16 +3,13 @@
 
 #define WIDTH (TILE_COLUMNS / PARTS < STRIP_LINES ? TILE_COLUMNS / PARTS : STRIP_LINES)
 
-// So many strips of a, times WIDTH columns of one strip of b.
+// So many strips of a, times WIDTH columns of one strip of b, of which `count` exist.
 INLINE void OWN(multiply_strips)(const Vector *a, const T *b, Word depth, const Outlet *outlets, Word column, Word count,
                                  const OWN(Finish) *finish, const int height) {
     Total totals[TILE_HEIGHT][WIDTH];
-    UNROLLED for (int v = 0; v < height; v++) {
-        const char *const target = outlets[v].start + outlets[v].rows[outlets[v].count - 1];
-        UNROLLED for (int c = 0; c < WIDTH; c++) {
-            totals[v][c] = OWN(no_terms)();
-            __builtin_prefetch(target + outlets[v].columns[column + least(c, count - 1)], 1);
-        }
+    UNROLLED for (int v = 0; v < height; v++) UNROLLED for (int c = 0; c < WIDTH; c++) {
+        totals[v][c] = OWN(no_terms)();
+        __builtin_prefetch(outlets[v].last + outlets[v].columns[column + c], 1);
     }
     _Pragma("GCC unroll 2") for (Word t = 0; t < depth; t++, b += LANE_COUNT) {
         Vector loaded[TILE_HEIGHT];
@@ -23,18 +20,38 @@ INLINE void OWN(multiply_strips)(const Vector *a, const T *b, Word depth, const 
                 totals[v][n / PARTS].parts[n % PARTS] = MULTIPLY_ADD(loaded[v], factor, totals[v][n / PARTS].parts[n % PARTS]);
         }
     }
-    Vector values[TILE_HEIGHT][WIDTH];
-    UNROLLED for (int v = 0; v < height; v++) UNROLLED for (int c = 0; c < WIDTH; c++) {
-        values[v][c] = totals[v][c].parts[0];
+    const bool is_plain = !finish->has_alpha && !finish->reads_out;
+    UNROLLED for (int v = 0; v < height; v++) {
+        Vector values[WIDTH];
+        UNROLLED for (int c = 0; c < WIDTH; c++) {
+            values[c] = totals[v][c].parts[0];
 #if PARTS == 2
-        values[v][c] += OWN(times_i)(totals[v][c].parts[1], 1);
+            values[c] += OWN(times_i)(totals[v][c].parts[1], 1);
 #endif
+        }
+        if (is_plain && outlets[v].is_whole) {
+            // Columns past the end repeat the last one. They are written first, so that its own value stays.
+            char *const target = outlets[v].last - (VECTOR_BYTES - ITEM_BYTES);
+            const Word *const columns = outlets[v].columns + column;
+            UNROLLED for (int c = WIDTH - 1; c >= 0; c--) store(target + columns[c], (Bytes)values[c]);
+        } else {
+            Vector spilled[WIDTH];
+            UNROLLED for (int c = 0; c < WIDTH; c++) spilled[c] = values[c];
+            OWN(put_strip)(outlets + v, spilled, column, count, finish);
+        }
     }
-    for (int v = 0; v < height; v++) OWN(put_strip)(outlets + v, values[v], column, count, finish);
 }
 
+// Inlined in a loop, the complex ones would lose a register to a constant.
+#define DEFINE_STRIPS(height)                                                                                   \
+    static __attribute__((noinline)) void OWN(multiply_strips_##height)(                                        \
+        const Vector *a, const T *b, Word depth, const Outlet *outlets, Word column, Word count, const OWN(Finish) *finish) { \
+        OWN(multiply_strips)(a, b, depth, outlets, column, count, finish, height);                              \
+    }
+DEFINE_STRIPS(1) DEFINE_STRIPS(2) DEFINE_STRIPS(3)
+
 // All the packed rows, times all the packed columns.
-static __attribute__((noinline)) void OWN(multiply_packed)(const Errand *errand, Desk *desk, const OWN(Finish) *finish) {
+static void OWN(multiply_packed)(const Errand *errand, Desk *desk, const OWN(Finish) *finish) {
     const Pieces *const columns = &desk->pieces[COLUMN_KIND];
     const Word depth = desk->pieces[TERM_KIND].lines, strips = desk->pieces[ROW_KIND].lines / STRIP_LINES;
     const Vector *b = (const Vector *)desk->b;
@@ -42,13 +59,10 @@ static __attribute__((noinline)) void OWN(multiply_packed)(const Errand *errand,
         OWN(find_outlets)(errand, desk, *own);
         for (Word first = 0; first < own->count; first += WIDTH) {
             const T *const factors = (const T *)(b + first / STRIP_LINES * depth) + first % STRIP_LINES * PARTS;
-            const Word count = least(WIDTH, own->count - first);
             for (Word s = 0, height; s < strips; s += height) {
-                const Vector *const a = (const Vector *)desk->a + s * depth;
                 height = next_height(strips - s);
-                if (height == 3) OWN(multiply_strips)(a, factors, depth, desk->outlets + s, first, count, finish, 3);
-                else if (height == 2) OWN(multiply_strips)(a, factors, depth, desk->outlets + s, first, count, finish, 2);
-                else OWN(multiply_strips)(a, factors, depth, desk->outlets + s, first, count, finish, 1);
+                (height == 3 ? OWN(multiply_strips_3) : height == 2 ? OWN(multiply_strips_2) : OWN(multiply_strips_1))(
+                    (const Vector *)desk->a + s * depth, factors, depth, desk->outlets + s, first, least(WIDTH, own->count - first), finish);
             }
         }
         b += padded(own->count, STRIP_LINES) / STRIP_LINES * depth;
@@ -148,8 +162,8 @@ INLINE void OWN(sum_elements)(const Errand *errand, Desk *desk, OWN(Finish) fini
     const Word no_column = 0;
     lay_out(desk->lines, errand, block, BATCH, elements);
     for (Word first = 0; first < elements.count; first += STRIP_LINES) {
-        const Word count = least(STRIP_LINES, elements.count - first), *const rows = desk->lines + first;
-        const Outlet outlet = {block_start(errand, OUT, block), rows, &no_column, count, is_run(rows, count, ITEM_BYTES)};
+        const Word count = least(STRIP_LINES, elements.count - first);
+        const Outlet outlet = OWN(outlet_of)(block_start(errand, OUT, block), desk->lines + first, count, &no_column);
         Vector value;
         UNROLLED for (int n = 0; n < LANE_COUNT; n++) value[n] = (T)sums[first + least(n / PARTS, count - 1)][n % PARTS];
         OWN(put_strip)(&outlet, &value, 0, 1, &finish);

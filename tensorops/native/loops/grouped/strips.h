@@ -26,6 +26,10 @@ INLINE void OWN(transpose)(Vector *rows) {
     SWAP_CORNERS(1) SWAP_CORNERS(2) SWAP_CORNERS(4) SWAP_CORNERS(8)
 }
 
+INLINE bool OWN(is_strip_a_run)(const Word *lines, Word count) {
+    return count >= STRIP_LINES ? is_run(lines, STRIP_LINES, ITEM_BYTES) : is_run(lines, count, ITEM_BYTES);
+}
+
 // Packs some terms of a strip whose lines lie apart. Lines past `count` repeat the last one.
 INLINE void OWN(gather_strip)(Vector *strip, const char *start, const Word *lines, Word count, const Word *terms, Word depth,
                               bool are_terms_a_run, bool conjugates) {
@@ -49,9 +53,7 @@ INLINE void OWN(gather_strip)(Vector *strip, const char *start, const Word *line
 static void OWN(pack_block)(Vector *strips, Word pitch, Desk *desk, const char *start, Word count, Word depth,
                             bool along_terms, bool conjugates) {
     const Word *const lines = desk->lines, strip_count = (count + STRIP_LINES - 1) / STRIP_LINES;
-    for (Word s = 0; s < strip_count; s++)
-        desk->are_runs[s] = count - s * STRIP_LINES >= STRIP_LINES ? is_run(lines + s * STRIP_LINES, STRIP_LINES, ITEM_BYTES)
-                                                                   : is_run(lines + s * STRIP_LINES, count % STRIP_LINES, ITEM_BYTES);
+    for (Word s = 0; s < strip_count; s++) desk->are_runs[s] = OWN(is_strip_a_run)(lines + s * STRIP_LINES, count - s * STRIP_LINES);
     const bool are_terms_a_run = is_run(desk->terms, depth, ITEM_BYTES);
     // The processor follows only a few streams through memory at once.
     const Word band = along_terms ? depth : STRIP_LINES > 8 ? STRIP_LINES : 8;
@@ -94,6 +96,11 @@ static void OWN(pack)(Vector *strips, const Errand *errand, Desk *desk, int tens
     }
 }
 
+INLINE Outlet OWN(outlet_of)(char *start, const Word *rows, Word count, const Word *columns) {
+    const bool lie_together = OWN(is_strip_a_run)(rows, count);
+    return (Outlet){start, start + rows[count - 1], rows, columns, count, lie_together, lie_together && count == STRIP_LINES};
+}
+
 // Fills the outlets of the desk's rows, for a piece of the columns.
 static void OWN(find_outlets)(const Errand *errand, Desk *desk, Span columns) {
     const Pieces *const pieces = &desk->pieces[ROW_KIND];
@@ -105,11 +112,9 @@ static void OWN(find_outlets)(const Errand *errand, Desk *desk, Span columns) {
         char *const start = start_in_batch(errand, OUT, block);
         lay_out(rows, errand, block, ROW_KIND, own);
         lay_out(desk->columns[p], errand, block, COLUMN_KIND, columns);
-        for (Word first = 0; first < own.count; first += STRIP_LINES) {
-            const Word count = least(STRIP_LINES, own.count - first);
-            const bool lie_together = count == STRIP_LINES ? is_run(rows + first, STRIP_LINES, ITEM_BYTES) : is_run(rows + first, count, ITEM_BYTES);
-            *outlet++ = (Outlet){start, rows + first, desk->columns[p], count, lie_together};
-        }
+        for (Word c = columns.count; c % STRIP_LINES; c++) desk->columns[p][c] = desk->columns[p][c - 1];
+        for (Word first = 0; first < own.count; first += STRIP_LINES)
+            *outlet++ = OWN(outlet_of)(start, rows + first, least(STRIP_LINES, own.count - first), desk->columns[p]);
     }
 }
 
@@ -132,11 +137,11 @@ INLINE Vector OWN(finished)(const OWN(Finish) *finish, Vector value, Vector old)
 }
 
 // Writes a strip's values for so many columns, from `first` on.
-INLINE void OWN(put_strip)(const Outlet *outlet, const Vector *values, Word first, Word count, const OWN(Finish) *finish) {
+static void OWN(put_strip)(const Outlet *outlet, const Vector *values, Word first, Word count, const OWN(Finish) *finish) {
     const Word *const columns = outlet->columns + first, lines = outlet->count;
     char *const start = outlet->start, *const target = start + outlet->rows[0];
     const Vector none = {0};
-    if (outlet->is_run && lines == STRIP_LINES && !finish->has_alpha && !finish->reads_out) {
+    if (outlet->is_whole && !finish->has_alpha && !finish->reads_out) {
         for (Word c = 0; c < count; c++) store(target + columns[c], (Bytes)values[c]);
     } else if (outlet->is_run) {
         const Part part = part_of(lines * ITEM_BYTES);

@@ -117,10 +117,10 @@ INLINE bool is_run(const Word *offsets, Word count, Word itemsize) {
 
 // Where a vector of the result's rows goes, for one piece of its columns.
 typedef struct {
-    char *start;
+    char *start, *last;  // of the block; and of the last row, in the block's first column
     const Word *rows, *columns;
     Word count;
-    bool is_run;
+    bool is_run, is_whole;  // the rows lie side by side; and they also fill a vector
 } Outlet;
 
 // A thread's scratch.
