@@ -46,13 +46,13 @@ def _nanoseconds(problem: Grouped) -> float:
     return multiplied_bytes / _MULTIPLIED_BYTES_PER_NANOSECOND + problem.bytes_moved * _NANOSECONDS_PER_BYTE
 
 
-def _tables(problem: Grouped, vector_bytes: int, threads: int) -> Tables:
+def _tables(problem: Grouped, vector_bytes: int, threads: int, in_order: bool) -> Tables:
     """No bit of the result depends on how it is cut into jobs."""
     batch, rows, columns, _ = problem.kinds
     itemsize = dtypes.ITEMSIZE[problem.dtype]
     strip = vector_bytes // itemsize
     if problem.method == ELEMENTS:
-        return tables_of(problem, cut(batch, 1, _MOST_COLUMNS), cut(rows, 1, 1), cut(columns, 1, 1))
+        return tables_of(problem, cut(batch, 1, _MOST_COLUMNS), cut(rows, 1, 1), cut(columns, 1, 1), in_order=in_order)
     results = problem.sizes[ROWS] * problem.sizes[COLUMNS]
     if problem.method == COPY:
         area = _COPIED_BYTES // itemsize
@@ -61,7 +61,9 @@ def _tables(problem: Grouped, vector_bytes: int, threads: int) -> Tables:
         area = int(max(_LEAST_SIDE**2, problem.sizes[BATCH] @ results / (_JOBS_PER_THREAD * threads)))
         across = cut(columns, strip, min(math.isqrt(area), _MOST_COLUMNS))
     down = cut(rows, strip, np.clip(area * across.counts // columns.totals, _LEAST_SIDE, _MOST_ROWS))
-    return tables_of(problem, cut(batch, 1, np.maximum(1, _LEAST_SIDE**2 // results).astype(int)), down, across)
+    return tables_of(
+        problem, cut(batch, 1, np.maximum(1, _LEAST_SIDE**2 // results).astype(int)), down, across, in_order=in_order
+    )
 
 
 class GroupedConfig(NamedTuple):
@@ -71,9 +73,11 @@ class GroupedConfig(NamedTuple):
         if not self.vector_bytes:
             return Compiled((_InNumPy(problem),))
         threads = useful_threads(_nanoseconds(problem))
-        jobs, header, content = _tables(problem, self.vector_bytes, min(threads, usable_cores()))
+        # Where memory is the limit, a thread takes long stretches, and so writes fresh pages while they are cached.
+        in_order = problem.method != TILES
+        jobs, header, content = _tables(problem, self.vector_bytes, min(threads, usable_cores()), in_order)
         arithmetic, method = types.sum_of_products(problem.dtype), _METHOD_CODES[problem.method]
-        program = program_bytes([(arithmetic, method)], _SCRATCH_BYTES, _GROUPED, jobs) + header + content
+        program = program_bytes([(arithmetic, method, in_order)], _SCRATCH_BYTES, _GROUPED, jobs) + header + content
         scalar_types = (dtypes.to_numpy(problem.dtype),) * 2 if problem.scaling else None
         return Compiled((CompiledLaunch(program, self.vector_bytes, threads, _SCRATCH_BYTES, 0, scalar_types),))
 

@@ -56,10 +56,13 @@ def cut_each(groups: Groups, unit: int, most_lines: int) -> Spans:
     return Spans(totals_of(spans.counts, groups.counts), spans.table)
 
 
-def _jobs(problem: Grouped, spans: Sequence[Spans], firsts: np.ndarray) -> np.ndarray:
-    """A job for each choice of four spans of one product. The longest come first, so that all end together."""
+def _jobs(problem: Grouped, spans: Sequence[Spans], firsts: np.ndarray, in_order: bool) -> np.ndarray:
+    """A job for each choice of four spans of one product."""
     counts = np.array([own.counts for own in spans])
-    order = np.argsort(-problem.sizes.prod(axis=0) / counts.prod(axis=0), kind="stable")
+    if in_order:
+        order = problem.blocks[-1][starts_of(problem.kinds[ROWS].counts * problem.kinds[COLUMNS].counts), 0].argsort()
+    else:
+        order = np.argsort(-problem.sizes.prod(axis=0) / counts.prod(axis=0), kind="stable")
     owners, places = runs_of(counts.prod(axis=0)[order])
     owners = order[owners]
     jobs = np.empty((len(owners), 14), np.int32)
@@ -87,14 +90,19 @@ class Tables(NamedTuple):
     content: bytes
 
 
-def tables_of(problem: Grouped, batch: Spans, rows: Spans, columns: Spans, lanes: int = 1) -> Tables:
-    """`lanes` threads share each sum of the method ELEMENTS."""
+def tables_of(
+    problem: Grouped, batch: Spans, rows: Spans, columns: Spans, lanes: int = 1, in_order: bool = False
+) -> Tables:
+    """`lanes` threads share each sum of the method ELEMENTS.
+
+    Jobs come `in_order` of their results' places, or else longest first, so that all end together.
+    """
     count, kinds = problem.product_count, problem.kinds
     parts, part_strides = problem.parts or (np.ones(count, np.int64), 0)
     digits = [own.extents.shape[1] for own in kinds]
     firsts = np.cumsum([0, *(len(own.extents) for own in kinds)])
     terms = cut_into(kinds[TERMS], STAGE, padded_totals(kinds[TERMS], STAGE), parts)
-    jobs = _jobs(problem, (batch, rows, columns, terms), firsts)
+    jobs = _jobs(problem, (batch, rows, columns, terms), firsts, in_order)
 
     groups, products = np.ones((firsts[-1], 1 + max(digits)), np.int64), np.zeros((count, 12), np.int64)
     for kind, own in enumerate(kinds):

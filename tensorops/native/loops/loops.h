@@ -62,8 +62,13 @@ typedef struct {
 typedef struct {
     Word blocks, blocks_per_job, step_count, scratch_bytes;
 } Program;
-// In place of `blocks`, for a grouped problem. Its count of jobs follows, and grouped/table.h has the rest.
+
+// A grouped problem's program has GROUPED in place of `blocks`, and then its count of jobs. grouped/table.h has the rest.
 enum { GROUPED = -1 };
+typedef struct {
+    Program program;
+    Word arithmetic, method, is_in_order;  // otherwise the longest jobs come first, and threads take them singly
+} GroupedHead;
 // In place of `blocks`, for a step with indexed axes. Its count of jobs follows, and indexed/walk.h has the rest.
 enum { INDEXED = -3 };
 

@@ -192,7 +192,7 @@ bool begin_call(Worker *worker, const Call *call) {
 bool run_jobs(Worker *worker, const Call *call, Word first, Word end) {
     const Program *program = call->program;
     if (program->blocks == GROUPED) {
-        const Arithmetic *const own = call->loops->arithmetics[*(const Word *)(program + 1)];
+        const Arithmetic *const own = call->loops->arithmetics[((const GroupedHead *)program)->arithmetic];
         for (Word job = first; job < end; job++) own->run_grouped(call, job, worker->scratch);
         return true;
     }

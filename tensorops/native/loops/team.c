@@ -53,12 +53,13 @@ static Worker *own_worker(void) {
 }
 
 // Neighbouring jobs share cache lines and pages, so a thread takes many at first and fewer towards the end.
-// A grouped problem's jobs come longest first, and are taken singly.
 static void work(Shift *shift) {
     Worker *worker = own_worker();
     if (!worker || !begin_call(worker, shift->call)) return;
+    const Program *const program = shift->call->program;
+    const bool takes_singly = program->blocks == GROUPED && !((const GroupedHead *)program)->is_in_order;
     for (Word first = shift->next; first < shift->jobs;) {
-        const Word more = shift->call->program->blocks == GROUPED ? 0 : (shift->jobs - first) / (3 * shift->threads);
+        const Word more = takes_singly ? 0 : (shift->jobs - first) / (3 * shift->threads);
         const Word end = shift->threads == 1 ? shift->jobs : first + 1 + more;
         if (!atomic_compare_exchange_weak(&shift->next, &first, end)) continue;
         if (!run_jobs(worker, shift->call, first, end)) shift->has_failed = true;

@@ -179,11 +179,11 @@ static void OWN(run_grouped)(const Call *call, Word number, char *scratch) {
     Errand errand = {table, job, product, {given[0], given[table->input_count - 1], out}, ITEM_BYTES, job->spans[BATCH].first};
     const OWN(Finish) finish = OWN(finish_of)(table, call->scalars);
     Desk *const desk = (Desk *)scratch;
-    if (table->method == SUM_ELEMENTS && table->input_count > 1) OWN(sum_elements)(&errand, desk, finish, true);
-    else if (table->method == SUM_ELEMENTS) OWN(sum_elements)(&errand, desk, finish, false);
+    if (table->head.method == SUM_ELEMENTS && table->input_count > 1) OWN(sum_elements)(&errand, desk, finish, true);
+    else if (table->head.method == SUM_ELEMENTS) OWN(sum_elements)(&errand, desk, finish, false);
     else
         for (const Word end = errand.batch + job->spans[BATCH].count; errand.batch < end; errand.batch++)
-            (table->method == COPY_BLOCKS ? OWN(copy_block) : OWN(multiply_tiles))(&errand, desk, finish);
+            (table->head.method == COPY_BLOCKS ? OWN(copy_block) : OWN(multiply_tiles))(&errand, desk, finish);
 }
 
 #undef ITEM_BYTES

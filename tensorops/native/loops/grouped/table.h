@@ -16,8 +16,7 @@ typedef const Word *Block;
 INLINE bool is_hole(Block block) { return *block == INT64_MIN; }
 
 typedef struct {
-    Program program;
-    Word arithmetic, method;
+    GroupedHead head;
     Word products_at, blocks_at, groups_at;
     int32_t digits[KINDS], first_digit[KINDS], block_words, group_words;
     int32_t input_count, scaling, is_conjugated[2], along_terms[2], lanes, unused;
