@@ -96,6 +96,12 @@ class Structure:
         order = used[self.offsets[used].argsort()]
         return bool((np.diff(self.offsets[order]) < self.sizes[order][:-1]).any())
 
+    @cached_property
+    def places(self) -> list[tuple[slice, tuple[int, ...]]]:
+        """For each block: its stretch of the data, and its shape."""
+        stretches = map(slice, self.offsets.tolist(), (self.offsets + self.sizes).tolist())
+        return list(zip(stretches, map(tuple, self.shapes.tolist())))
+
     def show(self, number: int) -> str:
         return f"block {number}, at {tuple(self.blocks[number].tolist())},"
 

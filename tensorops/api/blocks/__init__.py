@@ -16,6 +16,12 @@ def has_blocks(operands: Sequence[Any], out: Any = None) -> bool:
     return isinstance(out, BlockTensor)
 
 
+def first_array(operand: Any) -> Any:
+    """An array that lies where the operand does."""
+    data = operand.data if isinstance(operand, BlockTensor) else [operand]
+    return data[0] if type(data) is list else data
+
+
 def refuse_groups(is_asked: bool) -> None:
     if is_asked:
         raise OptionError("sizes= and axes in parentheses are not supported with a BlockTensor")

@@ -2,6 +2,7 @@
 
 import copyreg
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from ...planner.blocks.planning import Form, shape_of
 from .. import explanation
 from ..pickling import reduced
 from ..plans import Plan
+from ..profile.observing import is_wanted, observe
 from .contraction import Caller, array_of, caller_for, form_of, is_plain
 from .tensor import BlockTensor, tensor_of, untraced
 
@@ -55,6 +57,9 @@ class BlockPlan(Plan):
     def __call__(
         self, *operands: Any, out: Any = None, alpha: Any = 1, beta: Any = 0, stream: Any = None, workspace: Any = None
     ) -> Any:
+        if is_wanted():
+            again = partial(self, *operands, out=out, alpha=alpha, beta=beta, stream=stream, workspace=workspace)
+            return observe(self.subscripts, operands, again, stream)
         caller, forms = self._caller, self._caller.contraction.forms
         if len(operands) != len(forms):
             raise SubscriptError(f"the plan takes {len(forms)} operand(s) but {len(operands)} were passed")

@@ -83,15 +83,15 @@ class BlockTensor:
     @untraced
     def block(self, number: int) -> Any:
         """A view of the block at `blocks[number]`."""
-        number = operator.index(number)
-        if not -len(self.blocks) <= number < len(self.blocks):
-            raise IndexError(f"there is no block {number} among {len(self._structure.blocks)}")
+        places = self._structure.places
+        if not -len(places) <= operator.index(number) < len(places):
+            raise IndexError(f"there is no block {number} among {len(places)}")
         if type(self._data) is list:
             return self._data[number]
         if isinstance(self._data, DeviceArray):
             raise ArrayError("a DeviceArray has no views of its parts; use with_data(data.to_numpy())")
-        start, size = int(self._structure.offsets[number]), int(self._structure.sizes[number])
-        return self._data[start : start + size].reshape(self._structure.shapes[number].tolist())
+        stretch, shape = places[number]
+        return self._data[stretch].reshape(shape)
 
     @untraced
     def with_data(self, data: Any) -> "BlockTensor":
@@ -172,7 +172,7 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 def _checked(data: Any, structure: Structure) -> Any:
     if isinstance(data, list | tuple):
-        shapes = list(map(tuple, structure.shapes.tolist()))
+        shapes = [shape for _, shape in structure.places]
         if len(data) != len(shapes):
             raise ShapeError(f"data lists {len(data)} array(s) for {len(shapes)} block(s)")
         if [getattr(array, "shape", None) for array in data] != shapes:

@@ -24,6 +24,7 @@ from ...cuda import streams
 from ...cuda.device import Device, get_device
 from ...cuda.events import Event, seconds_between
 from ...runtime.linking import Executable
+from ..blocks import first_array, has_blocks
 from . import Row
 from .floors import floor_seconds
 
@@ -175,13 +176,19 @@ def observe(
     if not notes.profiles:
         return _timed(notes.Note(), name, None, call).result
     note = notes.Note(where or _users_line())
+    if is_sparse := has_blocks(operands):
+        operands = list(map(first_array, operands))
     if any(map(_is_of_jax, operands)):
         timed = _timed(note, name, None, partial(_ready, note, call))
         _report(note, name, timed, "cpu")
         return timed.result
     place = _gpu_stream(operands, stream)
     timed, target = _timed(note, name, place, call), place.device.target if place else CPU
-    floor = floor_seconds(subscripts, operands, timed.result, flops, target) if has_floor else 0.0
+    if is_sparse:  # The shapes do not tell the work.
+        problems = [task.problem for executable in note.executables for task in executable.describe()]
+        floor = sum(target.floor_seconds(own.bytes_moved, own.flops, own.dtype) for own in problems)
+    else:
+        floor = floor_seconds(subscripts, operands, timed.result, flops, target) if has_floor else 0.0
     _report(note, name, timed, "gpu" if place else "cpu", floor)
     return timed.result
 

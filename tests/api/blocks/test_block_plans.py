@@ -32,6 +32,18 @@ def test_a_plan_is_ready_and_tells_its_work(spy, device, rng):
     assert plan.device.startswith(device) and "3 block(s)" in plan.explain() and "<table>" in plan._repr_html_()
 
 
+def test_a_profile_counts_the_blocks_and_not_the_shapes():
+    diagonal = to.BlockTensor(np.ones(400), [[2] * 100] * 2, np.arange(100).repeat(2).reshape(-1, 2))
+    plan, full = to.plan("ik,kj->ij", diagonal, diagonal), diagonal.to_dense()
+    with to.profile() as report:
+        plan(diagonal, diagonal)
+        to.contract("ik,kj->ji", diagonal, diagonal)
+        to.contract("ik,jk->ij", full, full, device="cpu")
+    rows = {row.subscripts: row for row in report.rows}
+    assert [(row.calls, row.ran_on) for row in rows.values()] == [(1, "cpu")] * 3
+    assert 0 < rows["ik,kj->ij"].floor_seconds == rows["ik,kj->ji"].floor_seconds < rows["ik,jk->ij"].floor_seconds / 50
+
+
 def test_out_scalars_and_a_workspace(operands, rng):
     plan = to.plan(CHAIN, *operands, device="cpu")
     out, workspace = draw(rng, plan(*operands).sections, "complex128", fill=1), np.zeros(plan.workspace_size, "u1")
