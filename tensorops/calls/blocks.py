@@ -102,7 +102,8 @@ class BlockBinding(Binding):
                 records = [whole_call(_AskForHugePages(nbytes), len(self.fitting.inputs) + 1), *executable.records]
                 executable = replace(executable, records=records, schedule=records)
             return super().runner_of(executable, device)
-        return _TableRunner(executable, self.fitting.inputs, self.fitting.out, self.fitting.scaling, device)
+        # A host's out travels both ways even with no beta, since what lies between its blocks must stay.
+        return _TableRunner(executable, self.fitting.inputs, self.fitting.out, Scaling.BETA, device)
 
     def _shrink(self, stream: Any, calls: int = 0) -> bool:
         return False
@@ -176,11 +177,12 @@ class BlockDispatcher(Dispatcher):
         # Arrays that lie elsewhere are copied whole.
         copied = sum(own.layout.nbytes for own in fitting.arrays if own.device != index)
         room = math.inf if self.options.memory_limit is None else self.options.memory_limit - copied
-        layouts = [own.layout._replace(alignment=FULL_ALIGNMENT) for own in fitting.arrays]
-        for position in self.options.conj if dtypes.is_complex(layouts[0].dtype) else ():
-            layouts[position] = inputs[position].layout._replace(
-                alignment=FULL_ALIGNMENT, conj=not inputs[position].layout.conj
-            )
+        conjugated = self.options.conj if dtypes.is_complex(inputs[0].layout.dtype) else ()
+        there = [own.layout.compacted() if own.device == HOST != index else own.layout for own in fitting.arrays]
+        layouts = [
+            own._replace(alignment=FULL_ALIGNMENT, conj=own.conj != (position in conjugated))
+            for position, own in enumerate(there)
+        ]
         call = _Call(tuple(layouts[: len(inputs)]), layouts[-1] if out else None, scaling, overlaps, index, room)
         if (executable := self._executables.get(call)) is None:
             device = None if index == HOST else get_device(index)

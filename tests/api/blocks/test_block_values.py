@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.blocks import TYPES, VECTOR_SIZES, dense, draw, expected, numbers, operands_of, use_engine
+from support.blocks import ENGINES, TYPES, VECTOR_SIZES, dense, draw, expected, numbers, operands_of, use_engine
 from support.emulation import needs_compiler
 from support.programs import H100
 from support.scale import scaled
@@ -33,6 +33,18 @@ KINDS = {
     "trace": ("iaib->ba", {"i": [4, 6], "a": [3, 1], "b": [5, 2]}, None, ["elements"]),
     "permutation": ("abcd->dbac", {"a": [9, 21], "b": [3, 1], "c": [19, 2], "d": [17, 5]}, 2, ["copy"]),
 }
+
+
+@pytest.fixture(autouse=True)
+def forgets_its_engine():
+    yield
+    to.cache_clear()
+
+
+@pytest.fixture(params=ENGINES)
+def on_engine(request, monkeypatch):
+    """The options that send a contraction of host arrays to each engine in turn."""
+    return use_engine(request.param, monkeypatch)
 
 
 def check(rng, subscripts, operands, options, conj=()):
@@ -147,10 +159,11 @@ def test_a_permutation_keeps_every_bit(on_engine, rng):
 def test_without_beta_an_out_is_not_read_and_its_other_blocks_are_cleared(on_engine, rng):
     for subscripts in ("ik,kj->ij", "ji->ij", "ij,ij->ij"):
         operands = operands_of(rng, subscripts, dict.fromkeys("ijk", (9, 4)), fill=1, modulus=2)
-        out = draw(rng, [[9, 4]] * 2, fill=1)
-        out.data[:] = np.nan
+        out = draw(rng, [[9, 4]] * 2, fill=1, has_gaps=True)
+        out.data[:] = np.inf
         to.contract(subscripts, *operands, out=out, **on_engine)
         np.testing.assert_array_equal(dense(out), expected(subscripts, operands))
+        assert np.isinf(out.data).sum() == 4 * 3
 
 
 def test_out_may_be_an_operand(on_engine, rng):
