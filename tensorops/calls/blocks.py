@@ -1,8 +1,10 @@
 """Calls on block-sparse tensors. A dispatcher stands for the subscripts and the structures, and takes the flat data."""
 
+import ctypes
 import math
+import mmap
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .. import caches
@@ -17,14 +19,14 @@ from ..core.layout import FULL_ALIGNMENT, Layout
 from ..core.options import Options
 from ..core.problem import Scaling
 from ..core.target import CPU, Target
-from ..core.units import format_bytes
+from ..core.units import format_bytes, round_up
 from ..cuda import libraries, lifetimes, streams
 from ..cuda.device import Device, get_device
-from ..engines.base import Compiled
+from ..engines.base import Compiled, Launch
 from ..engines.kernels import grouped
 from ..planner.blocks.planning import BlockContraction, Form, Tree
-from ..planner.paths.quick import likeness
 from ..planner.request import Aliases
+from ..program.launches import whole_call
 from ..program.steps import Path, Program
 from ..runtime.linking import Executable, compile_offers, link, offers_of
 from .binding import Binding, CallForm
@@ -33,6 +35,8 @@ from .runners import GpuRunner, Runner
 from .scripts import launch_entry
 
 _MOST_BINDINGS = 8
+# The allocator keeps smaller blocks for the next call, with their pages.
+_FRESH_PAGES_BYTES = 2**25
 # The paths that searches found, for structures of about these sizes.
 _paths: caches.Bounded[Any, Path] = caches.dictionary(256)
 
@@ -78,11 +82,28 @@ class _TableRunner(GpuRunner):
         )
 
 
+@dataclass(slots=True, eq=False)
+class _AskForHugePages(Launch):
+    """For a fresh result. PyTorch's come in small pages, whose first writes take longer than a permutation."""
+
+    nbytes: int
+
+    def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
+        first = round_up(addresses[-1], mmap.PAGESIZE)
+        length = (addresses[-1] + self.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
 class BlockBinding(Binding):
     def runner_of(self, executable: Executable, device: int) -> Runner:
         if device == HOST:
+            nbytes = 0 if self.fitting.out else executable.program.results[0].nbytes
+            if nbytes >= _FRESH_PAGES_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+                records = [whole_call(_AskForHugePages(nbytes), len(self.fitting.inputs) + 1), *executable.records]
+                executable = replace(executable, records=records, schedule=records)
             return super().runner_of(executable, device)
-        return _TableRunner(executable, self.fitting.inputs, self.fitting.out, self.fitting.scaling, device)
+        # A host's out travels both ways even with no beta, since what lies between its blocks must stay.
+        return _TableRunner(executable, self.fitting.inputs, self.fitting.out, Scaling.BETA, device)
 
     def _shrink(self, stream: Any, calls: int = 0) -> bool:
         return False
@@ -116,7 +137,7 @@ class BlockDispatcher(Dispatcher):
         if optimize != "auto" or room < math.inf or self.options.deterministic:
             return contraction.tree(target, optimize, room)
         sizes = [int(own.sizes.sum()) if isinstance(own, Structure) else 0 for own in contraction.forms]
-        similar = likeness([*sizes, *map(sum, contraction.sections)], is_exact=False)
+        similar = tuple([size.bit_length() // 2 for size in (*sizes, *map(sum, contraction.sections))])
         key = contraction.terms, contraction.output, target.is_gpu, similar
         tree = contraction.tree(target, _paths.get(key, optimize))
         _paths.keep(key, tree.path)
@@ -156,11 +177,12 @@ class BlockDispatcher(Dispatcher):
         # Arrays that lie elsewhere are copied whole.
         copied = sum(own.layout.nbytes for own in fitting.arrays if own.device != index)
         room = math.inf if self.options.memory_limit is None else self.options.memory_limit - copied
-        layouts = [own.layout._replace(alignment=FULL_ALIGNMENT) for own in fitting.arrays]
-        for position in self.options.conj if dtypes.is_complex(layouts[0].dtype) else ():
-            layouts[position] = inputs[position].layout._replace(
-                alignment=FULL_ALIGNMENT, conj=not inputs[position].layout.conj
-            )
+        conjugated = self.options.conj if dtypes.is_complex(inputs[0].layout.dtype) else ()
+        there = [own.layout.compacted() if own.device == HOST != index else own.layout for own in fitting.arrays]
+        layouts = [
+            own._replace(alignment=FULL_ALIGNMENT, conj=own.conj != (position in conjugated))
+            for position, own in enumerate(there)
+        ]
         call = _Call(tuple(layouts[: len(inputs)]), layouts[-1] if out else None, scaling, overlaps, index, room)
         if (executable := self._executables.get(call)) is None:
             device = None if index == HOST else get_device(index)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.blocks import TYPES, VECTOR_SIZES, dense, draw, expected, numbers, operands_of, use_engine
+from support.blocks import ENGINES, TYPES, VECTOR_SIZES, dense, draw, expected, numbers, operands_of, use_engine
 from support.emulation import needs_compiler
 from support.programs import H100
 from support.scale import scaled
@@ -33,6 +33,18 @@ KINDS = {
     "trace": ("iaib->ba", {"i": [4, 6], "a": [3, 1], "b": [5, 2]}, None, ["elements"]),
     "permutation": ("abcd->dbac", {"a": [9, 21], "b": [3, 1], "c": [19, 2], "d": [17, 5]}, 2, ["copy"]),
 }
+
+
+@pytest.fixture(autouse=True)
+def forgets_its_engine():
+    yield
+    to.cache_clear()
+
+
+@pytest.fixture(params=ENGINES)
+def on_engine(request, monkeypatch):
+    """The options that send a contraction of host arrays to each engine in turn."""
+    return use_engine(request.param, monkeypatch)
 
 
 def check(rng, subscripts, operands, options, conj=()):
@@ -121,6 +133,17 @@ def test_two_small_operators_are_applied_in_one_pass(on_engine, rng):
     assert {"wups", "uvqt"} in [set(step.subscripts.split("->")[0].split(",")) for step in plan.steps]
 
 
+@pytest.mark.parametrize("count", [1, 9])
+def test_a_sparse_operator_reads_the_large_tensor_once(count, on_engine, rng):
+    """With nine modes of rows, a GPU takes it in tiles."""
+    rows, sections = "abcdefghi"[:count], [[512] if count == 1 else [2]] * count
+    tensor = draw(rng, [*sections, [2, 1, 3]], fill=1)
+    operator = to.BlockTensor(numbers(rng, (15,), "f8"), [[2, 1, 3], [1, 2, 3]], [[0, 0], [1, 0], [1, 2], [2, 2]])
+    subscripts = f"{rows}s,sp->p{rows[::-1]}"
+    assert check(rng, subscripts, (tensor, operator), on_engine).blocks[:, 0].tolist() == [0, 2]
+    assert to.plan(subscripts, tensor, operator, **on_engine).bytes_moved == 8 * (512 * 6 + 6 * 4 + 512 * 4)
+
+
 def test_a_missing_block_meets_no_infinity(on_engine):
     a = to.BlockTensor(np.ones(8), [[2, 2], [2, 2]], [[0, 0], [1, 1]])
     b = to.BlockTensor(np.repeat([np.inf, 1], 6), [[2, 2], [3]], [[0, 0], [1, 0]])
@@ -136,10 +159,11 @@ def test_a_permutation_keeps_every_bit(on_engine, rng):
 def test_without_beta_an_out_is_not_read_and_its_other_blocks_are_cleared(on_engine, rng):
     for subscripts in ("ik,kj->ij", "ji->ij", "ij,ij->ij"):
         operands = operands_of(rng, subscripts, dict.fromkeys("ijk", (9, 4)), fill=1, modulus=2)
-        out = draw(rng, [[9, 4]] * 2, fill=1)
-        out.data[:] = np.nan
+        out = draw(rng, [[9, 4]] * 2, fill=1, has_gaps=True)
+        out.data[:] = np.inf
         to.contract(subscripts, *operands, out=out, **on_engine)
         np.testing.assert_array_equal(dense(out), expected(subscripts, operands))
+        assert np.isinf(out.data).sum() == 4 * 3
 
 
 def test_out_may_be_an_operand(on_engine, rng):

@@ -13,10 +13,10 @@ typedef struct { int32_t product, part; Span spans[KINDS]; } Job;
 typedef struct { int32_t first_group[KINDS], group_count[KINDS], first_block[TENSORS], part_stride; } GroupedProduct;
 // An offset, and then a stride for each digit.
 typedef const Word *Block;
+INLINE bool is_hole(Block block) { return *block == INT64_MIN; }
 
 typedef struct {
-    Program program;
-    Word arithmetic, method;
+    GroupedHead head;
     Word products_at, blocks_at, groups_at;
     int32_t digits[KINDS], first_digit[KINDS], block_words, group_words;
     int32_t input_count, scaling, is_conjugated[2], along_terms[2], lanes, unused;
@@ -116,10 +116,10 @@ INLINE bool is_run(const Word *offsets, Word count, Word itemsize) {
 
 // Where a vector of the result's rows goes, for one piece of its columns.
 typedef struct {
-    char *start;
+    char *start, *last;  // of the block; and of the last row, in the block's first column
     const Word *rows, *columns;
     Word count;
-    bool is_run;
+    bool is_run, is_whole;  // the rows lie side by side; and they also fill a vector
 } Outlet;
 
 // A thread's scratch.
