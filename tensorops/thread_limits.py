@@ -45,7 +45,8 @@ def _blas_threads() -> int:
 
 def _numpy_threads() -> int:
     settings = [os.environ.get(name, "").partition(",")[0].strip() for name in _VARIABLES]
-    return min([_blas_threads(), *(int(text) for text in settings if text.isdecimal() and int(text))])
+    limit = min([int(text) for text in settings if text.isdecimal() and int(text)], default=sys.maxsize)
+    return limit if limit == 1 else min(limit, _blas_threads())  # Finding the BLAS takes 10 to 20 ms.
 
 
 def allowed_threads() -> int:

@@ -11,6 +11,7 @@ from ...core.formulas import Formula, value_of
 from ...core.layout import Layout
 from ...core.problem import Problem, Scaling, normalised
 from ...core.target import CPU
+from ...cuda.device import is_started
 from ...engines import cpu
 from ...engines.base import Candidate, Compiled
 from ...engines.cpu import arithmetic, compiled
@@ -26,6 +27,8 @@ from .values import CallNumbers, Groups, RunStep, Temporary, Value, in_slots, pa
 
 # A call with longer steps repays planning at once, and the planner may send it to a GPU.
 _MOST_SECONDS = 0.02
+# A lone step gains less from a plan. Only a far longer one repays planning, or starting CUDA.
+_MOST_LONE_SECONDS = 0.25
 # A call of one step with at most so many terms shares its form with extents that are up to `_SPREAD` times its own.
 _SMALL_TERMS, _SPREAD = 2**17, 4
 # BLAS is called from Python, which a shorter step does not repay.
@@ -139,7 +142,8 @@ class CpuRecipe(Recipe):
         if any(map(types.unsupported, problems)):
             self._leave_to_numpy()
             return None
-        if max(map(_rough_seconds, problems)) > _MOST_SECONDS:
+        is_lone = len(steps) == 1 and (self.options.deterministic or not is_started())
+        if max(map(_rough_seconds, problems)) > (_MOST_LONE_SECONDS if is_lone else _MOST_SECONDS):
             return None
         chosen = [_Step(step, problem, is_small) for step, problem in zip(steps, problems)]
         temporaries = in_slots((step.values for step in steps), made, numbers.extents, steps[-1].output)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy import matmul  # Bound now, since a program may put ours in its place.
 from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
 
 from ... import native
@@ -104,8 +105,8 @@ def _matmul(problem: Problem, product: Product) -> tuple[_Viewers, Callable[...,
     left = stack(problem.inputs[b.position], k, n, b.leading, b.operation != "N")
     result = stack(problem.output, m, n, c_leading, False)
     if b.position == 0:
-        return [left, right, result], np.matmul
-    return [right, left, result], lambda first, second, out: np.matmul(second, first, out)
+        return [left, right, result], matmul
+    return [right, left, result], lambda first, second, out: matmul(second, first, out)
 
 
 def _loops(problem: Problem, room: int) -> tuple[_Viewers, Callable[..., Any]]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import matmul  # Bound now, since a program may put ours in its place.
 from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
 
 from ...arrays.adapter import host_viewer
@@ -84,7 +85,7 @@ def is_needed(problem: Problem, product: Product | None) -> bool:
 
 def _multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """The last three axes of each are the rows, the columns and the sum."""
-    return np.matmul(left[..., 0, :], right[..., 0, :, :].swapaxes(-1, -2))
+    return matmul(left[..., 0, :], right[..., 0, :, :].swapaxes(-1, -2))
 
 
 def _result_axes(problem: Problem, product: Product | None) -> list[_Axis]:
