@@ -10,7 +10,12 @@ from importlib.util import find_spec
 import pytest
 from support.problems import ROOT
 
-PAGES = ("guide", "reference", "coming-from", "precision")
+# The example of an engine has a test of its own.
+PAGES = [
+    page.relative_to(ROOT).as_posix()
+    for page in sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    if "```python" in page.read_text(encoding="utf-8") and page.name != "adding-an-engine.md"
+]
 
 
 def run_page(page, folder, more_code=""):
@@ -25,7 +30,7 @@ def run_page(page, folder, more_code=""):
     return run.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_on_a_page_runs(page, tmp_path):
     run_page(page, tmp_path)
 

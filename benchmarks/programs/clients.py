@@ -46,7 +46,11 @@ def cirq(swap: Swap) -> Timed:
     import cirq
 
     qubits = cirq.LineQubit.range(18)
-    gates = {cirq.rx(0.3): 1, cirq.ry(0.7): 1, cirq.PhasedXZGate(x_exponent=0.2, z_exponent=0.4, axis_phase_exponent=0): 1}
+    gates = {
+        cirq.rx(0.3): 1,
+        cirq.ry(0.7): 1,
+        cirq.PhasedXZGate(x_exponent=0.2, z_exponent=0.4, axis_phase_exponent=0): 1,
+    }
     circuit = cirq.testing.random_circuit(qubits, 60, 0.9, gates | {cirq.XX**0.3: 2}, random_state=0)
     return lambda: abs(cirq.Simulator().simulate(circuit).final_state_vector[:64])
 

@@ -135,6 +135,8 @@ class EinsumDispatcher(Dispatcher):
         return self._first_calls.run(operands)
 
     def _call_on_new_extents(self, call: Arguments, form: CallForm) -> Any:
+        if not call.operands:  # Reading the subscripts says what is wrong.
+            return None
         options, adapter = self.options, form.keys[0][0]
         if not adapter.has_compiled_path or bindings.has((self, form)) or self.calls > 1 or options.deterministic:
             return None

@@ -136,3 +136,10 @@ print(*sorted({"torch", "cupy", "jax", "cuda.bindings", "nvmath"} & set(sys.modu
 def test_the_stated_limits(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("function", [to.contract, to.einsum])
+@pytest.mark.parametrize("subscripts", ["", "i", "i,i->"])
+def test_a_call_with_no_operand_says_so(function, subscripts):
+    with pytest.raises(ValueError, match="operand"):
+        function(subscripts)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy import matmul  # Bound now, since a program may put ours in its place.
 from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
+from numpy import matmul  # Bound now, since a program may put ours in its place.
 
 from ... import native
 from ...arrays.adapter import host_viewer

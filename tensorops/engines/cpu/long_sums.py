@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import matmul  # Bound now, since a program may put ours in its place.
 from numpy import einsum as numpy_einsum  # Bound now, since a program may put ours in its place.
+from numpy import matmul  # Bound now, since a program may put ours in its place.
 
 from ...arrays.adapter import host_viewer
 from ...core import dtypes
