@@ -19,11 +19,13 @@ def as_blocks(array, *labels):
 class Hamiltonian(TwoSiteH):
     @cached_property
     def operands(self):
-        operators = as_blocks(self.W0, "wL", "wR", "p0", "p0*"), as_blocks(self.W1, "wL", "wR", "p1", "p1*")
-        return as_blocks(self.LP, "vR*", "wR", "vR"), *operators, as_blocks(self.RP, "vL", "wL", "vL*")
+        first, second = as_blocks(self.W0, "wL", "wR", "p0", "p0*"), as_blocks(self.W1, "wL", "wR", "p1", "p1*")
+        both = to.contract("wups,uvqt->wstvpq", first, second)
+        return as_blocks(self.LP, "vR*", "wR", "vR"), both, as_blocks(self.RP, "vL", "wL", "vL*")
 
     def matvec(self, theta):
-        product = to.contract("xwa,wups,uvqt,bvy,astb->xpqy", *self.operands, as_blocks(theta, *self.acts_on))
+        operands = as_blocks(theta, *self.acts_on), *self.operands
+        product = to.contract("astb,xwa,wstvpq,bvy->xpqy", *operands, optimize=False)  # from left to right
         result = theta.zeros_like().itranspose(self.acts_on)
         result._data = [product.block(n) for n in range(len(product.blocks))]
         result._qdata, result._qdata_sorted, result.dtype = product.blocks.copy(), False, product.dtype

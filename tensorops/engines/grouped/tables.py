@@ -31,23 +31,24 @@ def _whole(groups: Groups, unit: int, totals: np.ndarray) -> Spans:
     return Spans(np.ones_like(totals), table)
 
 
-def cut_into(groups: Groups, unit: int, totals: np.ndarray, counts: np.ndarray) -> Spans:
-    """Cut each product's units of lines into so many spans, of about one length."""
+def cut_into(groups: Groups, unit: int, totals: np.ndarray, counts: np.ndarray, grain: int = 1) -> Spans:
+    """Cut each product's units of lines into so many spans, of about one length and of whole grains of units."""
     if counts.max() == 1:
         return _whole(groups, unit, totals)
     ends = np.concatenate([[0], (-(-groups.sizes // unit)).cumsum()])
     owners, places = runs_of(counts)
     total, count = totals[owners], counts[owners]
-    firsts, lasts = places * total // count, (places + 1) * total // count
+    grains = -(-total // grain)
+    firsts, lasts = places * grains // count * grain, np.minimum((places + 1) * grains // count * grain, total)
     overall = ends[groups.firsts][owners] + firsts
     numbers = ends.searchsorted(overall, "right") - 1
     return Spans(counts, np.column_stack([numbers, (overall - ends[numbers]) * unit, (lasts - firsts) * unit]))
 
 
-def cut(groups: Groups, unit: int, most_lines: Any) -> Spans:
+def cut(groups: Groups, unit: int, most_lines: Any, grain_lines: int = 0) -> Spans:
     """Cut each product's lines into the fewest spans of at most so many. `most_lines` may differ by product."""
     totals = padded_totals(groups, unit)
-    return cut_into(groups, unit, totals, -(-totals // (most_lines // unit)))
+    return cut_into(groups, unit, totals, -(-totals // (most_lines // unit)), grain_lines // unit or 1)
 
 
 def cut_each(groups: Groups, unit: int, most_lines: int) -> Spans:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.backends import needs_gpu
 from support.blocks import ENGINES, TYPES, VECTOR_SIZES, dense, draw, expected, numbers, operands_of, use_engine
 from support.emulation import needs_compiler
 from support.programs import H100
@@ -24,6 +25,7 @@ KINDS = {
         2,
         ["tiles", "elements"],
     ),
+    "three column digits": ("abck,kijl->cibjal", dict.fromkeys("abcijl", (3, 4)) | {"k": (55,)}, 2, ["tiles"]),
     "batch": ("bik,bjk->bij", {"b": [2, 1], "i": [17, 9], "j": [20], "k": [11, 18]}, None, ["tiles"]),
     "operator": ("asb,sp->apb", {"a": [9, 17], "b": [13, 2], "s": [1, 3, 2], "p": [7, 4]}, None, ["thin"]),
     "long operator": ("sab,ps->bpa", {"a": [9, 5], "b": [13], "s": [30, 7], "p": [3, 9]}, None, ["thin"]),
@@ -87,6 +89,18 @@ def test_a_card_with_no_units_for_doubles(monkeypatch, rng):
     options = use_engine("emulated", monkeypatch, replace(H100, architecture=89))
     for subscripts, sections, modulus, _ in (KINDS["ring"], KINDS["operator"]):
         check(rng, subscripts, operands_of(rng, subscripts, sections, "complex64", modulus=modulus), options, (1,))
+
+
+@needs_gpu
+def test_an_element_far_from_the_start_of_its_block(rng):
+    torch = pytest.importorskip("torch")
+    a = draw(rng, [[3], [20]], "float32", fill=1)
+    if torch.cuda.mem_get_info()[0] < 2**34:
+        pytest.skip("needs 16 GiB on the GPU")
+    spread = torch.empty(2**31 + 64, device="cuda").as_strided((3, 20), (2**30, 1)).copy_(torch.tensor(dense(a) + 1))
+    for subscripts in ("ik,jk->ij", "ik,ij->kj", "ik,ik->ki"):
+        result = to.contract(subscripts, a.with_data(torch.tensor(a.data, device="cuda")), spread)
+        np.testing.assert_array_equal(dense(result), np.einsum(subscripts, dense(a), dense(a) + 1))
 
 
 def random_case(rng, dtype):

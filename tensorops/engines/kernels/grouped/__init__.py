@@ -19,12 +19,13 @@ from ..common import printing
 from ..common.spec import OUTPUT, KernelSpec
 
 _STRIP = 8
-_THIN_THREADS, _THIN_RESIDENT, _THIN_ROWS = 128, 4, 2048
+_THIN_THREADS, _THIN_RESIDENT, _THIN_ROWS, _THIN_WAVES = 256, 2, 4096, 3
 _THIN_DIGITS, _THIN_TERMS, _THIN_COLUMNS, _THIN_BYTES = 4, 64, 128, 2**15
-_THREADS, _ELEMENT_ROUNDS = 256, 4
+_THREADS, _ELEMENT_ROUNDS, _ELEMENT_JOBS = 256, 4, 16
+_GREEDY = True
 _COPIED_LINES, _COPIED_BYTES = 256, 2**15
 # A sum is cut where a job would take more than this share of the whole launch, but not into fewer stages than these.
-_LONGEST_SHARE, _FEWEST_STAGES = 0.4, 4
+_LONGEST_SHARE, _FEWEST_STAGES = 0.7, 6
 _LAUNCH_SECONDS, _SHARE_OF_PEAK = 5e-6, 0.6
 
 
@@ -75,7 +76,9 @@ def fits_thin(problem: Grouped, target: Target) -> bool:
     """Whether the method THIN can stand for TILES."""
     columns, terms = problem.sizes[COLUMNS], problem.sizes[TERMS]
     held_bytes = (np.ceil(columns / 8) * 8 * np.ceil(terms / 4) * 4).max() * dtypes.ITEMSIZE[problem.dtype]
-    is_small = terms.max() <= _THIN_TERMS and columns.max() <= _THIN_COLUMNS and held_bytes <= _THIN_BYTES
+    is_small = (
+        terms.max() <= _THIN_TERMS and columns.max() <= _THIN_COLUMNS and held_bytes <= _THIN_BYTES
+    )
     has_few_digits = problem.kinds[ROWS].extents.shape[1] <= _THIN_DIGITS and not problem.needs_wide_indices
     return bool(is_small) and has_few_digits and has_matrix_units(problem.dtype, target)
 
@@ -96,8 +99,7 @@ def kernel(
         source, threads, shared_bytes = source + tile.source(), tile.threads, tile.shared_bytes(dtype)
     elif method == THIN:
         limits = {"MOST_DIGITS": _THIN_DIGITS, "MOST_TERMS": _THIN_TERMS, "MOST_COLUMNS": _THIN_COLUMNS}
-        resident = _THIN_RESIDENT // 2 if dtypes.is_complex(dtype) else _THIN_RESIDENT
-        source += printing.constants("constexpr int", RESIDENT=resident, **limits)
+        source += printing.constants("constexpr int", RESIDENT=_THIN_RESIDENT, **limits)
         threads, shared_bytes = _THIN_THREADS, 32 * (_THIN_TERMS + _THIN_COLUMNS) + 16 + _THIN_BYTES
     elif method == ELEMENTS:
         source += f"using Wide = {printing.C_TYPES[dtypes.promote([dtype, 'float64'])]};\n"
@@ -159,13 +161,21 @@ class GroupedConfig(NamedTuple):
         batch, rows, columns, _ = problem.kinds
         if problem.method == ELEMENTS:
             lanes = _lanes(problem, self.processors)
-            rounds = np.clip(int(batch.totals.sum()) * lanes // (16 * _THREADS * self.processors), 1, _ELEMENT_ROUNDS)
+            rounds = np.clip(
+                int(batch.totals.sum()) * lanes // (_ELEMENT_JOBS * _THREADS * self.processors), 1, _ELEMENT_ROUNDS
+            )
             spans = cut(batch, 1, _THREADS // lanes * rounds), cut(rows, 1, 1), cut(columns, 1, 1)
             return tables_of(problem, *spans, lanes)
         if problem.method == TILES:
-            sides = cut(rows, _STRIP, self.tile.rows), cut(columns, _STRIP, self.tile.columns)
+            # Warps take fragments in turns, so a tile takes as long as if every turn were full.
+            turns = (
+                (self.tile.rows, self.tile.columns)
+                if _GREEDY
+                else (16 * self.tile.warps_down, 8 * self.tile.warps_across)
+            )
+            sides = cut(rows, _STRIP, self.tile.rows, turns[0]), cut(columns, _STRIP, self.tile.columns, turns[1])
         elif problem.method == THIN:
-            share = int(problem.sizes[BATCH] @ problem.sizes[ROWS]) // (3 * _THIN_RESIDENT * self.processors)
+            share = int(problem.sizes[BATCH] @ problem.sizes[ROWS]) // (_THIN_WAVES * _THIN_RESIDENT * self.processors)
             each = np.clip(share // _THIN_THREADS * _THIN_THREADS, _THIN_THREADS, _THIN_ROWS)
             sides = cut_each(rows, 32, each), cut(columns, 1, _THIN_COLUMNS)
         else:

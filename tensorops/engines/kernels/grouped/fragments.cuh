@@ -20,7 +20,7 @@ template <class T> INLINE T* element_at(T* start, Index offset) {
 template <class T> INLINE void fetch(Sum* shared, int place, const T* global, bool is_wanted) {
     if constexpr (HAS_ASYNC_COPIES && same<T, Sum> && sizeof(T) >= 4) {
 #ifdef __CUDA_ARCH__
-        asm volatile("{ .reg .pred p; setp.eq.b32 p, %3, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], %2, p; }"
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %3, 0; cp.async.ca.shared.global [%0], [%1], %2, p; }"
                      ::"r"((unsigned)__cvta_generic_to_shared(shared) + place * (int)sizeof(T)), "l"(global),
                        "n"((int)sizeof(T)), "r"((int)is_wanted));
 #else

@@ -79,5 +79,7 @@ struct Finishing {
     INLINE Finishing(const Arguments& arguments) : scaling((Scaling)arguments.scaling), scalars(arguments.scalar_block.scalars) {
         if (scaling == FROM_DEVICE) scalars = scalars.resolved(scaling);
     }
-    INLINE void write(Out& out, Sum value) const { out = scalars.finish(scaling, value, out); }
+    template <bool IS_SCALED = true> INLINE void write(Out& out, Sum value) const {
+        out = scalars.finish(IS_SCALED ? scaling : UNSCALED, value, out);
+    }
 };

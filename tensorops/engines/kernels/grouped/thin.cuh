@@ -8,9 +8,9 @@ struct alignas(16) Line {
     Sum* start;
     int group, number;  // the line's place in its group
 
-    INLINE Sum& at(const int (&digits)[MOST_DIGITS]) const {
+    template <int DIGITS> INLINE Sum& at(const int (&digits)[DIGITS]) const {
         int offset = 0;
-        EACH(d, MOST_DIGITS) offset += digits[d] * strides[d];
+        EACH(d, DIGITS) offset += digits[d] * strides[d];
         return *element_at(start, offset);
     }
 };
@@ -37,18 +37,18 @@ INLINE void list_lines(const Arguments& arguments, const Job& job, Kind kind, in
     lines[n] = line;
 }
 
-// A warp holds all the terms of 16 HEIGHT rows at a time, so that many reads are under way at once.
-template <int HEIGHT> INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shared& shared) {
-    constexpr int STEPS = MOST_TERMS / 4 / HEIGHT;
+// A warp holds all the terms of 16 HEIGHT rows, at most 4 STEPS, so that many reads are under way at once.
+template <int HEIGHT, int STEPS, int DIGITS, bool IS_SCALED>
+INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shared& shared) {
     const Span span = job.spans[ROWS];
     const int* const group = arguments.group(span.group);
     const int terms = shared.term_count, columns = shared.column_count, pitch = (columns + 7) / 8 * 32;
     const int end = min(span.first + span.count, *group), lane = threadIdx.x % 32;
     const Finishing finishing(arguments);
     for (int first = span.first + threadIdx.x / 32 * 16 * HEIGHT; first < end; first += THREADS / 2 * HEIGHT) {
-        int digits[2 * HEIGHT][MOST_DIGITS] = {};
+        int digits[2 * HEIGHT][DIGITS] = {};
         EACH(h, 2 * HEIGHT) digits[h][0] = min(first + 8 * h + lane / 4, end - 1);
-        EACH(d, MOST_DIGITS - 1) if (d + 1 < arguments.digits[ROWS]) {
+        EACH(d, DIGITS - 1) if (d + 1 < arguments.digits[ROWS]) {
             const unsigned extent = group[1 + d];
             EACH(h, 2 * HEIGHT) digits[h][d + 1] = digits[h][d] / extent, digits[h][d] -= digits[h][d + 1] * extent;
         }
@@ -66,13 +66,24 @@ template <int HEIGHT> INLINE void multiply_rows(const Arguments& arguments, cons
                 const auto factor = [&](int h) { return Factor::of(held[k][h], arguments.is_conjugated[0]); };
                 EACH(r, HEIGHT) fragments[r].add(factor(2 * r), factor(2 * r + 1), right);
             }
-            EACH(i, 2) if (left + lane % 4 * 2 + i < columns) {
-                const Line column = shared.columns[left + lane % 4 * 2 + i];
-                EACH(h, 2 * HEIGHT) if (first + 8 * h + lane / 4 < end)
-                    finishing.write(column.at(digits[h]), fragments[h / 2].template value<Sum>(h % 2 * 2 + i));
+            EACH(i, 2) {
+                const int number = left + lane % 4 * 2 + i;
+                const Line column = shared.columns[min(number, columns - 1)];
+                EACH(h, 2 * HEIGHT) {
+                    const Sum value = fragments[h / 2].template value<Sum>(h % 2 * 2 + i);
+                    Sum& out = column.at(digits[h]);
+                    if ((number < columns) & (first + 8 * h + lane / 4 < end)) finishing.write<IS_SCALED>(out, value);
+                }
             }
         }
     }
+}
+
+// The usual cases have loops of their own, with fewer instructions.
+template <int HEIGHT, int STEPS> INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shared& shared) {
+    if (arguments.scaling) multiply_rows<HEIGHT, STEPS, MOST_DIGITS, true>(arguments, job, shared);
+    else if (arguments.digits[ROWS] > 1) multiply_rows<HEIGHT, STEPS, MOST_DIGITS, false>(arguments, job, shared);
+    else multiply_rows<HEIGHT, STEPS, 1, false>(arguments, job, shared);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) grouped_thin(const __grid_constant__ Arguments arguments) {
@@ -94,7 +105,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) grouped_thin(con
     }
     end_fetches(), await_fetches<0>();
     __syncthreads();
-    if (terms <= MOST_TERMS / 2) multiply_rows<2>(arguments, job, shared);
-    else multiply_rows<1>(arguments, job, shared);
+    // Complex terms take twice the registers.
+    if (terms <= MOST_TERMS / 2 / PARTS) multiply_rows<2, MOST_TERMS / 8 / PARTS>(arguments, job, shared);
+    else if (PARTS == 1 || terms <= MOST_TERMS / 2) multiply_rows<1, MOST_TERMS / 4 / PARTS>(arguments, job, shared);
+    else multiply_rows<1, MOST_TERMS / 4, MOST_DIGITS, true>(arguments, job, shared);
     admit_successor();
 }

@@ -6,30 +6,46 @@ constexpr int STAGE_ELEMENTS = (TILE_ROWS + TILE_COLUMNS) * DEPTH, RESULT_PITCH 
 // Warps take fragments in turns, so that a short tile is shared evenly too.
 constexpr int DOWN = TILE_ROWS / 16 / WARPS_DOWN, ACROSS = TILE_COLUMNS / 8 / WARPS_ACROSS;
 // So many terms stay side by side.
-constexpr int RUN = sizeof(Sum) <= 4 ? 4 : 16 / sizeof(Sum);
+constexpr int RUN = sizeof(Sum) <= 4 ? 4 : 1;
 
-// Where a term of a strip's line lies. Fragments are read, and strips written either way, with no bank conflicts.
+// Where a term of a strip's line lies. Fragments are read, and strips written either way, with few bank conflicts.
 INLINE int place_in_strip(int line, int term) {
-    const int swizzle = RUN == 4 ? line / 2 * 4 : RUN == 2 ? line % 4 * 4 + line / 4 * 2 : line % 2 * 4 + line / 2;
+    const int swizzle = sizeof(Sum) <= 4 ? line / 2 * 4 : line % (sizeof(Sum) == 8 ? 4 : 2) * 4 + line / 2;
     return line * DEPTH + (term ^ swizzle);
 }
 
-// A whole warp calls it, for two strips. A thread gives the offsets of line `threadIdx.x % 8` and of term
-// `threadIdx.x % 16`. A line past the end must repeat a valid one. A term past the end is never read.
+// A thread gives the offsets of line `threadIdx.x % 8` and of term `threadIdx.x % 16`.
+// A line past the end must repeat a valid one. A term past the end is never read.
+template <class T> struct StripSource {
+    const T* start;
+    Index line_offset, term_offset;
+    int terms;
+};
+
+// A thread fetches one term of every line, or else half the terms of one line. Its neighbours tell it where those lie.
+template <bool ALONG_TERMS, class T, int COUNT> INLINE void fetch_strips(Sum* first_strip, const StripSource<T> (&sources)[COUNT]) {
+    const int lane = threadIdx.x % 16, first = ALONG_TERMS ? lane : place_in_strip(lane % 8, lane & 8);
+    Index offsets[COUNT][STRIP];
+    EACH(s, COUNT) EACH(n, STRIP)
+        offsets[s][n] = __shfl_sync(~0u, ALONG_TERMS ? sources[s].line_offset : sources[s].term_offset, n, STRIP);
+    EACH(s, COUNT) {
+        const T* const start = element_at(sources[s].start, ALONG_TERMS ? sources[s].term_offset : sources[s].line_offset);
+        const int left = sources[s].terms - (ALONG_TERMS ? lane : lane & 8);
+        EACH(n, STRIP)
+            fetch(first_strip + s * THREADS / 2 * DEPTH, ALONG_TERMS ? n * DEPTH + (first ^ place_in_strip(n, 0) % DEPTH) : first ^ n,
+                  element_at(start, offsets[s][n]), left > (ALONG_TERMS ? 0 : n));
+    }
+}
+
+// A whole warp calls it. A thread's strips lie THREADS / 2 lines apart.
+template <class T, int COUNT> INLINE void fetch_strips(Sum* first_strip, const StripSource<T> (&sources)[COUNT], bool along_terms) {
+    if (along_terms) fetch_strips<true>(first_strip, sources);
+    else fetch_strips<false>(first_strip, sources);
+}
 template <class T>
 INLINE void fetch_strip(Sum* strip, const T* start, Index line_offset, Index term_offset, int terms, bool along_terms) {
-    const int lane = threadIdx.x % 16;
-    Index offsets[STRIP];
-    if (along_terms) {
-        start = element_at(start, term_offset);
-        EACH(line, STRIP) offsets[line] = __shfl_sync(~0u, line_offset, line, 16);
-        EACH(line, STRIP) fetch(strip, place_in_strip(line, lane), element_at(start, offsets[line]), lane < terms);
-    } else {
-        const int odd = lane / STRIP, first = place_in_strip(lane % STRIP, odd);
-        start = element_at(start, line_offset);
-        EACH(pair, STRIP) offsets[pair] = __shfl_sync(~0u, term_offset, 2 * pair + odd, 16);
-        EACH(pair, STRIP) fetch(strip, first ^ 2 * pair, element_at(start, offsets[pair]), 2 * pair < terms - odd);
-    }
+    const StripSource<T> sources[1] = {{start, line_offset, term_offset, terms}};
+    fetch_strips(strip, sources, along_terms);
 }
 
 struct TileShape {
