@@ -10,7 +10,7 @@ import tensorops as to
 
 
 def as_blocks(array, *labels):
-    array = array.transpose(labels)
+    array = array.copy(deep=False).itranspose(labels)
     array.isort_qdata()  # Equal structures are planned once.
     data = np.concatenate(array._data, axis=None)
     return to.BlockTensor(data, [leg.get_block_sizes() for leg in array.legs], array._qdata)

@@ -11,6 +11,7 @@ from support.programs import H100
 from support.scale import scaled
 
 import tensorops as to
+from tensorops.engines.kernels import grouped
 
 MATVEC = "xwa,astb,wups,uvqt,bvy->xpqy"
 BOND, SITE, OPERATOR = [9, 17, 5], [1, 1], [2, 3, 1]
@@ -82,6 +83,14 @@ def test_every_set_of_loops(vector_bytes, dtype, monkeypatch, rng):
     split = "ak,k->a", {"a": [3], "k": [9000, 11000]}, None, []
     for subscripts, sections, modulus, _ in (*KINDS.values(), deep, split):
         check(rng, subscripts, operands_of(rng, subscripts, sections, dtype, fill=1, modulus=modulus), options, (0,))
+
+
+def test_the_large_tile(on_gpu, monkeypatch, rng):
+    options = use_engine("cuda" if on_gpu else "emulated", monkeypatch)
+    monkeypatch.setattr(grouped, "_LONG_SUM", 0)
+    monkeypatch.setattr(grouped, "_MANY_TILES", 0)
+    for subscripts, sections, modulus, _ in (KINDS["matrices"], KINDS["ring"]):
+        check(rng, subscripts, operands_of(rng, subscripts, sections, fill=1, modulus=modulus), options)
 
 
 @needs_compiler

@@ -19,6 +19,8 @@ from ..common import printing
 from ..common.spec import OUTPUT, KernelSpec
 
 _STRIP = 8
+# The large tile is for sums longer than this, with more tiles than these for each multiprocessor.
+_LONG_SUM, _MANY_TILES = 512, 8
 _THIN_THREADS, _THIN_RESIDENT, _THIN_ROWS, _THIN_WAVES = 256, 2, 4096, 3
 _THIN_DIGITS, _THIN_TERMS, _THIN_COLUMNS, _THIN_BYTES = 4, 64, 128, 2**15
 _THREADS, _ELEMENT_ROUNDS, _ELEMENT_JOBS = 256, 4, 16
@@ -72,13 +74,24 @@ def tile_for(dtype: str, target: Target) -> Tile:
     return Tile(64, 32 if dtypes.ITEMSIZE[dtype] > 8 else 64, slots=2, resident=3)
 
 
+def _tiles(dtype: str, target: Target) -> tuple[Tile, Tile]:
+    """The tile for most problems, whose blocks hide each other's starts and ends, and that for the largest."""
+    large = tile_for(dtype, target)
+    return Tile(64, 64, slots=2, resident=4, on_matrix_units=True) if large.rows > 64 else large, large
+
+
+def _tile_of(problem: Grouped, target: Target) -> Tile:
+    usual, large = _tiles(problem.dtype, target)
+    results = problem.sizes[:TERMS].prod(axis=0)
+    is_deep = results @ problem.sizes[TERMS] > _LONG_SUM * results.sum()
+    return large if is_deep and results.sum() > _MANY_TILES * large.rows * large.columns * target.processors else usual
+
+
 def fits_thin(problem: Grouped, target: Target) -> bool:
     """Whether the method THIN can stand for TILES."""
     columns, terms = problem.sizes[COLUMNS], problem.sizes[TERMS]
     held_bytes = (np.ceil(columns / 8) * 8 * np.ceil(terms / 4) * 4).max() * dtypes.ITEMSIZE[problem.dtype]
-    is_small = (
-        terms.max() <= _THIN_TERMS and columns.max() <= _THIN_COLUMNS and held_bytes <= _THIN_BYTES
-    )
+    is_small = terms.max() <= _THIN_TERMS and columns.max() <= _THIN_COLUMNS and held_bytes <= _THIN_BYTES
     has_few_digits = problem.kinds[ROWS].extents.shape[1] <= _THIN_DIGITS and not problem.needs_wide_indices
     return bool(is_small) and has_few_digits and has_matrix_units(problem.dtype, target)
 
@@ -116,7 +129,8 @@ def kernel(
 def load_all(dtype: str, device: Device) -> None:
     """Compile a type's kernels side by side, so that no later structure waits for one."""
     methods = [method for method in METHODS if method != THIN or has_matrix_units(dtype, device.target)]
-    specs = [kernel(method, tile_for(dtype, device.target), dtype, (dtype,) * 3, False, False) for method in methods]
+    tiles = _tiles(dtype, device.target)
+    specs = list({kernel(method, tile, dtype, (dtype,) * 3, False, False) for method in methods for tile in tiles})
 
     def load(spec: KernelSpec) -> None:
         with device.current(), beside_captures():
@@ -139,7 +153,7 @@ def wanted_parts(problem: Grouped, target: Target) -> np.ndarray:
     """For each product, into how many parts to cut its sum, so that a few long jobs do not leave the card idle."""
     batch, rows, columns, terms = problem.kinds
     if problem.method == TILES:
-        tile = tile_for(problem.dtype, target)
+        tile = _tile_of(problem, target)
         down, across = padded_totals(rows, _STRIP) * _STRIP, padded_totals(columns, _STRIP) * _STRIP
         jobs = batch.totals * -(-down // tile.rows) * -(-across // tile.columns)
         at_once, fewest = tile.resident * target.processors, _FEWEST_STAGES
@@ -200,5 +214,5 @@ def offer(problem: Grouped, target: Target) -> Candidate:
     """The problem must have at least one product."""
     arithmetic = multiply_adds(problem) / (target.matrix_lanes(problem.dtype) * target.clocks_per_second)
     seconds = _LAUNCH_SECONDS + soft_max(arithmetic, problem.bytes_moved / target.bytes_per_second) / _SHARE_OF_PEAK
-    config = GroupedConfig(tile_for(problem.dtype, target), target.processors)
+    config = GroupedConfig(_tile_of(problem, target), target.processors)
     return Candidate("kernels", f"grouped {problem.method}", seconds, config)
