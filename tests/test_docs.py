@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 from support.problems import ROOT
 
-PAGES = ("guide", "reference", "coming-from", "precision")
+PAGES = ("guide", "reference", "coming-from", "precision", "blocks")
 
 
 def run_page(page, folder, more_code=""):

@@ -1,5 +1,6 @@
 """The examples check their own answers."""
 
+import re
 import subprocess
 import sys
 
@@ -9,8 +10,8 @@ from support.problems import ROOT
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_example(example, tmp_path):
-    for library in ("dask", "torch"):
-        if f"import {library}" in (ROOT / "examples" / example).read_text():
+    for library in ("dask", "torch", "tenpy"):
+        if re.search(rf"(import|from) {library}\b", (ROOT / "examples" / example).read_text()):
             pytest.importorskip(library)
     run = subprocess.run([sys.executable, ROOT / "examples" / example], capture_output=True, text=True)
     assert run.returncode == 0 and "matches NumPy" in run.stdout, run.stdout + run.stderr

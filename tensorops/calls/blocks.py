@@ -115,6 +115,7 @@ class BlockDispatcher(Dispatcher):
     # These are known once there is a binding, and then stay.
     result: Form
     path: Path | None = None
+    table_bytes = 0
 
     def __init__(self, contraction: BlockContraction, options: Options) -> None:
         self.contraction, self.options, self.table = contraction, options, {}
@@ -187,6 +188,7 @@ class BlockDispatcher(Dispatcher):
         if (executable := self._executables.get(call)) is None:
             device = None if index == HOST else get_device(index)
             program = self._program(call, device.target if device else CPU)
+            self.table_bytes += sum(table.nbytes for task in program.tasks for table in task.problem.blocks)  # type: ignore[attr-defined]
             executable = self._executables.keep(call, _linked(program, device, len(inputs)))
         binding.runner = binding.runner_of(executable, index)
         return binding

@@ -12,12 +12,12 @@ from .errors import ShapeError
 from .lazy import cached_property
 
 Sections = tuple[tuple[int, ...], ...]
-_MOST_ELEMENTS = 2**62
+MOST_ELEMENTS = 2**62
 
 
 def numbers_of(coordinates: np.ndarray, counts: Sequence[int]) -> np.ndarray:
     """Number rows of coordinates, each below its count. Equal rows get equal numbers, and the order is lexical."""
-    if math.prod(counts) < _MOST_ELEMENTS:
+    if math.prod(counts) < MOST_ELEMENTS:
         return coordinates @ np.array([math.prod(counts[axis + 1 :]) for axis in range(len(counts))], np.int64)
     return np.unique(coordinates, axis=0, return_inverse=True)[1].reshape(-1)
 
@@ -112,7 +112,7 @@ def checked_sections(sections: Any) -> Sections:
     except TypeError:
         raise ShapeError(f"sections must have a list of whole numbers for each axis, not {sections!r:.80}") from None
     for axis, cuts in enumerate(checked):
-        if min(cuts, default=0) < 0 or sum(cuts) >= _MOST_ELEMENTS:
+        if min(cuts, default=0) < 0 or sum(cuts) >= MOST_ELEMENTS:
             raise ShapeError(f"the sections of axis {axis} must be from 0 up to 2^62 in all, not {list(cuts)!r:.80}")
     return checked
 
@@ -139,9 +139,9 @@ def check(structure: Structure) -> None:
     order = numbers.argsort(kind="stable")
     for place in np.flatnonzero(np.diff(numbers[order]) == 0)[:1]:
         raise ShapeError(f"{structure.show(order[place + 1])} repeats block {order[place]} on every axis")
-    if volumes_of(structure.shapes, float).sum() >= _MOST_ELEMENTS:
+    if volumes_of(structure.shapes, float).sum() >= MOST_ELEMENTS:
         raise ShapeError("the blocks have more than 2^62 elements")
     if len(offsets := structure.offsets) != len(blocks):
         raise ShapeError(f"offsets has {len(offsets)} entries for {len(blocks)} block(s)")
-    for number in np.flatnonzero((offsets < 0) | (offsets >= _MOST_ELEMENTS))[:1]:
+    for number in np.flatnonzero((offsets < 0) | (offsets >= MOST_ELEMENTS))[:1]:
         raise ShapeError(f"{structure.show(number)} has the offset {offsets[number]}, which is not from 0 up to 2^62")

@@ -77,6 +77,11 @@ def test_sliced_search(rows_of):
     assert row["difference"] < 1e-3 and row["flops"] > 0
 
 
+def test_blocks(rows_of):
+    (row,) = rows_of("blocks.py", "--only", "environment")
+    assert list(row["seconds"]) == ["loop", "sectors", "tensorops"]
+
+
 def test_small_calls(run):
     lines = run("small_calls.py", "--small", "--only", "tensordot,einsum,gemm_batched").splitlines()
     assert [line.split()[-2] for line in lines[1:]] == ["3", "1", "2", "3"]

@@ -64,7 +64,7 @@ class _Step:
 
 
 class _Contraction(torch.autograd.Function):
-    """It takes and gives flat data. The result's structure comes back in the list `found`."""
+    """It takes and gives flat data. The result's structure comes back in `found`."""
 
     @staticmethod
     def forward(step: _Step, found: "_Found", *arrays: Any) -> Any:
@@ -98,6 +98,14 @@ class _Contraction(torch.autograd.Function):
         changed = [(*arrays[:n], own, *arrays[n + 1 :]) for n, own in enumerate(tangents) if own is not None]
         return sum(_run(context.step, own)[0] for own in changed)
 
+    @staticmethod
+    def vmap(batch: Any, axes: Sequence[int | None], step: _Step, found: "_Found", *arrays: Any) -> tuple[Any, int]:
+        given = list(zip(arrays, axes[2:]))
+        members = (
+            [own if axis is None else own.select(axis, n) for own, axis in given] for n in range(batch.batch_size)
+        )
+        return torch.stack([_Contraction.apply(step, found, *own) for own in members]), 0
+
 
 class _Found:
     form: Form
@@ -110,7 +118,9 @@ def _run(step: _Step, arrays: Sequence[Any]) -> tuple[Any, Form]:
 
 def _in_pairs(whole: _Step, arrays: Sequence[Any]) -> tuple[Any, Form]:
     """Step by step, so that the gradients of several operands share the intermediates."""
-    tree = StepTree(whole.terms, whole.output).follow(whole.caller().dispatcher.tree(CPU).path)
+    dispatcher = whole.caller().dispatcher
+    dispatcher.path = dispatcher.path or dispatcher.tree(CPU).path
+    tree = StepTree(whole.terms, whole.output).follow(dispatcher.path)
     values = list(zip(arrays, whole.forms))
     for number, inputs in tree.steps.items():
         is_last = number == len(tree.terms) - 1

@@ -1,5 +1,6 @@
 """contract, for calls with a BlockTensor."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,8 +27,9 @@ from ..tracing import _has_jax_tracer, is_zero
 from .tensor import BlockTensor, packed_data, tensor_of
 
 TYPES = ("float32", "float64", "complex64", "complex128")
-# A structure's tables take from kilobytes to a few megabytes.
-_MOST_STRUCTURES = 128
+# A call's tables take from kilobytes to many megabytes, so their bytes are bounded too.
+_callers: "caches.Bounded[Any, Caller]" = caches.dictionary(256)
+_MOST_TABLE_BYTES = 2**26
 # Each dispatcher has a table of its own in the compiled path, so one key serves all.
 _CALL_KEY = "blocks"
 
@@ -48,6 +50,10 @@ def check_options(options: Options) -> None:
 
 def form_of(tensor: Any) -> Form:
     return tensor._structure if isinstance(tensor, BlockTensor) else shape_of(tensor)
+
+
+def is_listed(tensor: Any) -> bool:
+    return isinstance(tensor, BlockTensor) and type(tensor._data) is list
 
 
 def array_of(tensor: Any) -> Any:
@@ -75,6 +81,18 @@ def check_out(out: ArrayInfo, form: Form) -> None:
     if isinstance(form, Structure) and form.has_overlaps:
         raise ShapeError("the blocks of out overlap in its data")
     check_out_layout(layout, layout.shape, ())
+
+
+def _check_listed_out(blocks: Sequence[Any], dtype: str, stream: Any) -> None:
+    if stream is not None:
+        raise OptionError("stream= cannot write an out whose data is a list; give it flat data")
+    first: dict[int, int] = {}
+    for number, (_, address, block) in enumerate(map(read_one, blocks)):
+        check_out(block, ())
+        if block.layout.dtype != dtype:
+            raise DTypeError(f"block {number} of out is {block.layout.dtype} but the result is {dtype}")
+        if block.layout.nbytes and first.setdefault(address, number) != number:
+            raise ShapeError(f"blocks {first[address]} and {number} of out overlap")
 
 
 def is_plain(array: ArrayInfo) -> bool:
@@ -108,7 +126,8 @@ class Caller:
     ) -> Any:
         arrays, target, dispatcher = tuple(map(array_of, operands)), array_of(out), self.dispatcher
         result = None
-        if stream is None and workspace is None and self.options.memory_limit is None:
+        # The compiled path sees only flat arrays. It cannot check a list, or count its copy against a limit.
+        if stream is None and workspace is None and self.options.memory_limit is None and not is_listed(out):
             result = run_known(_CALL_KEY, arrays, target, alpha, beta, False, dispatcher.table)
         if result is None:
             if is_watched():
@@ -126,7 +145,7 @@ class Caller:
                 return differentiably(self, operands, alpha)
         if out is None:
             return tensor_of(dispatcher.result, result) if isinstance(dispatcher.result, Structure) else result
-        if isinstance(out, BlockTensor) and type(out._data) is list:
+        if is_listed(out):
             written = out.with_data(target)
             for number, block in enumerate(out._data):
                 block[...] = written.block(number)
@@ -153,19 +172,17 @@ class Caller:
         """Copy the arrays that the engines cannot read as they lie. Copies count against `memory_limit`."""
         inputs, written = [read_one(array)[2] for array in arrays], None if out is None else read_one(target)[2]
         dtype = self.checked_type(inputs, written)
-        if isinstance(out, BlockTensor) and type(out._data) is list:
-            if stream is not None:
-                raise OptionError("stream= cannot write an out whose data is a list; give it flat data")
-            for block in out._data:
-                check_out(read_one(block)[2], ())
+        if is_listed(out):
+            _check_listed_out(out._data, dtype, stream)
         wrong = [n for n, own in enumerate(inputs) if own.layout.dtype != dtype or not is_plain(own)]
         dispatcher, limit = self.dispatcher, self.options.memory_limit
         if limit is not None:
-            given = zip((*operands, out), (*inputs, written))
             copied = sum(
-                own.layout.nbytes for tensor, own in given if own and type(getattr(tensor, "_data", None)) is list
+                own.layout.nbytes
+                for tensor, own in zip((*operands, out), (*inputs, written))
+                if own and is_listed(tensor)
             )
-            copied += sum(inputs[n].layout.nbytes // inputs[n].layout.itemsize * dtypes.ITEMSIZE[dtype] for n in wrong)
+            copied += sum(math.prod(inputs[n].layout.shape) * dtypes.ITEMSIZE[dtype] for n in wrong)
             if copied > limit:
                 raise OutOfMemoryError(
                     f"copies of the operands take {format_bytes(copied)} but memory_limit is {format_bytes(limit)}"
@@ -181,7 +198,16 @@ def _within(caller: Caller, limit: int) -> BlockDispatcher:
     return BlockDispatcher(caller.contraction, caller.options._replace(memory_limit=limit))
 
 
-caller_for = caches.bounded(_MOST_STRUCTURES)(Caller)
+def caller_for(*arguments: Any) -> Caller:
+    """The cached `Caller(*arguments)`. The oldest make room for it."""
+    if (caller := _callers.get(arguments)) is None:
+        held = 0
+        for key, other in reversed(list(_callers.items())):
+            if held > _MOST_TABLE_BYTES:
+                _callers.pop(key, None)
+            held += other.dispatcher.table_bytes
+        caller = _callers.keep(arguments, Caller(*arguments))
+    return caller
 
 
 def contract(

@@ -1,13 +1,14 @@
 """Plans of block-sparse contractions, and their files."""
 
 import copyreg
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...arrays import HOST, NUMPY, ArrayInfo, outline
+from ...arrays import HOST, ArrayInfo, outline
 from ...builder import plan_files
 from ...builder.options import checked
 from ...builder.placement import described
@@ -16,7 +17,7 @@ from ...calls.workspace import borrow_workspace
 from ...core import dtypes, notation
 from ...core.blocks import Structure
 from ...core.descriptor import TensorDescriptor
-from ...core.errors import OptionError, ShapeError, SubscriptError
+from ...core.errors import DTypeError, OptionError, PlanFileError, ShapeError, SubscriptError
 from ...core.layout import Layout
 from ...core.notation import Subscripts
 from ...core.options import Options
@@ -193,21 +194,24 @@ def of_document(
         subscripts = terms, tuple(field(document, "output", [(str, int)]))
         tensors = [_read(entry, field(entry, "dtype", str)) for entry in entries]
         out = field(document, "out", (dict, type(None)))
+        out_form = None if out is None else _read(out, dtype)[0]
         options = Options(
             dtype,
             field(document, "casting", str),
             optimize=field(document, "path", [[int]]),
             memory_limit=field(document, "memory_limit", (int, type(None))),
-            device=field(document, "device", str) if device_count() else "auto",
+            device=field(document, "device", str),
             conj=field(document, "conj", [int]),
         )
         options, is_on_host = checked(options, len(entries)), field(document, "operands_on_host", bool)
+    wanted = options.device if device is None else "auto"
+    if wanted.startswith("cuda") and int(wanted.partition(":")[2] or 0) >= device_count():
+        warnings.warn(f"{source} asks for a GPU that is not here; its path is kept", stacklevel=3)
+        device = "auto"
     options = options if device is None else checked(options._replace(device=device), len(entries))
-    with plan_files.blaming(source):
-        forms, descriptors = [form for form, _ in tensors], [descriptor for _, descriptor in tensors]
-        inputs = (
-            [ArrayInfo(NUMPY, own._layout(), HOST) for own in descriptors]
-            if is_on_host
-            else described(descriptors, options)
-        )
-        return BlockPlan(subscripts, options, forms, None if out is None else _read(out, dtype)[0], inputs, None)
+    forms, descriptors = [form for form, _ in tensors], [descriptor for _, descriptor in tensors]
+    inputs = described(descriptors, options._replace(device="cpu") if is_on_host else options)
+    try:
+        return BlockPlan(subscripts, options, forms, out_form, inputs, None)
+    except (SubscriptError, ShapeError, OptionError, DTypeError) as error:
+        raise PlanFileError(f"{source} is damaged: {error}") from None

@@ -5,15 +5,17 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ... import caches
 from ...arrays import DeviceArray, to_device, to_host
 from ...core.blocks import Sections, Structure, check, checked_sections, whole_numbers
 from ...core.errors import ArrayError, ShapeError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# The checked structures that a tensor or a cached call still holds.
+_in_use: WeakValueDictionary[Any, Structure] = WeakValueDictionary()
 
 
 def untraced(function: _Function) -> _Function:
@@ -156,11 +158,12 @@ def tensor_of(structure: Structure, data: Any) -> BlockTensor:
     return tensor
 
 
-@caches.bounded(256)
 def _structure_of(sections: Sections, count: int, blocks: bytes, offsets: bytes | None) -> Structure:
-    coordinates = np.frombuffer(blocks, np.int64).reshape(count, len(sections))
-    structure = Structure(sections, coordinates, None if offsets is None else np.frombuffer(offsets, np.int64))
-    check(structure)
+    if (structure := _in_use.get(key := (sections, count, blocks, offsets))) is None:
+        coordinates = np.frombuffer(blocks, np.int64).reshape(count, len(sections))
+        structure = Structure(sections, coordinates, None if offsets is None else np.frombuffer(offsets, np.int64))
+        check(structure)
+        _in_use[key] = structure
     return structure
 
 

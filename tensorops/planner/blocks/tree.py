@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.blocks import Sections, numbers_of, shapes_of, volumes_of
+from ...core.blocks import MOST_ELEMENTS, Sections, numbers_of, shapes_of, volumes_of
 from ...core.errors import UnsupportedError
 from ...core.lazy import cached_property
 from ...engines.grouped.problem import starts_of, totals_of
@@ -64,7 +64,7 @@ class Value:
 
 
 def too_many_blocks() -> UnsupportedError:
-    return UnsupportedError(f"a step would have more than the limit of {MOST_BLOCKS:,} blocks; use longer sections")
+    return UnsupportedError(f"a step would have more than the limit of {MOST_BLOCKS:,} blocks, or 2^62 elements")
 
 
 class Network:
@@ -115,6 +115,8 @@ class Network:
         )
         # A product's three tensors have b r t, b c t and b r c elements, and it takes b r c t multiply-adds.
         cells, sizes = products.rows * products.columns, volumes_of(shapes, float)
+        if sizes.sum() >= MOST_ELEMENTS:
+            return None
         batch = shapes[starts_of(cells)][:, [a_kept.index(mode) for mode in shared if mode in a_kept]].prod(axis=1)
         in_a = totals_of(a.sizes[products.a], products.rows * products.terms)
         in_b = totals_of(b.sizes[products.b], products.columns * products.terms)

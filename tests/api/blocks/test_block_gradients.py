@@ -64,6 +64,7 @@ def test_function_transforms_and_compiled_functions(rng):
 
     np.testing.assert_array_equal(dense(a.with_data(torch.func.grad(energy)(data))), 2 * matrix.T)
     assert torch.func.jvp(energy, (data,), (data,))[1] == 2 * expected("ij,ji->", (a, a))
+    torch.testing.assert_close(torch.func.hessian(energy)(data) @ data, torch.func.grad(energy)(data))
     assert torch.compile(energy, backend="eager")(data) == expected("ij,ji->", (a, a))
 
 

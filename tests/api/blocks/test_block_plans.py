@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from support.blocks import dense, draw, expected, numbers, operands_of
+from support.problems import ROOT
 
 import tensorops as to
 from tensorops.builder import plan_files
@@ -88,6 +89,14 @@ def test_saved_and_pickled_plans_keep_their_structures(operands, tmp_path):
     for again in (to.load_plan(tmp_path / "plan.json"), pickle.loads(pickle.dumps(plan))):
         assert again.path == plan.path and again._to_json() == plan._to_json()
         np.testing.assert_array_equal(dense(again(*operands)), expected(CHAIN, operands, (1,)))
+
+
+def test_the_stored_plan_opens(rng):
+    a = to.BlockTensor(numbers(rng, (14,), "complex128"), [[2, 3], [4, 1, 2]], [[0, 0], [1, 2]])
+    b = to.BlockTensor(numbers(rng, (20,), "float64"), [[4, 1, 2], [3]], [[2, 0], [0, 0]], offsets=[14, 0])
+    operands = a, b, numbers(rng, (3, 2), "float64")
+    result = to.load_plan(ROOT / "plans/blocks.json")(*operands)
+    np.testing.assert_array_equal(dense(result), expected(CHAIN, operands, (0,)))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from support.backends import needs_gpu
 from support.blocks import dense, draw, expected, operands_of
 
 import tensorops as to
+from tensorops.api.blocks import contraction
 from tensorops.calls.blocks import BlockDispatcher
 
 SECTIONS, BLOCKS = [[2, 3], [4, 1, 2]], [[0, 0], [1, 2]]
@@ -57,6 +58,30 @@ def test_a_list_of_blocks_is_read_at_each_call_and_may_be_written(rng):
         want = dense(a) @ dense(a) - dense(out)
         assert to.contract("ik,kj->ij", a, a, out=out, beta=-1) is out
         np.testing.assert_array_equal(dense(out), want)
+
+
+def test_a_list_that_could_not_hold_the_result_is_refused():
+    a, square = to.BlockTensor(np.arange(8.0), [[2, 2]] * 2, [[0, 0], [1, 1]]), np.zeros((2, 2))
+    for blocks, message in (([square, square], "overlap"), ([square, square.astype("i4")], "block 1 of out is int32")):
+        with pytest.raises(to.TensorOpsError, match=message):
+            to.contract("ij->ji", a, out=a.with_data(blocks))
+    assert not square.any()
+
+
+def test_work_past_the_limits_is_refused():
+    many = to.BlockTensor(np.ones(5000), [[1] * 5000], np.arange(5000)[:, None])
+    long = to.BlockTensor(np.broadcast_to(1.0, 2**20), [[2**20]], [[0]])
+    for subscripts, operands in (("i,j->ij", [many] * 2), ("i,j,k,l->ijkl", [long] * 4)):
+        with pytest.raises(ValueError, match="the limit of"):
+            to.contract(subscripts, *operands)
+
+
+def test_the_cache_keeps_only_so_many_bytes_of_tables(monkeypatch, a):
+    to.cache_clear()
+    monkeypatch.setattr(contraction, "_MOST_TABLE_BYTES", 0)
+    for output in ("ij", "ji", "i", "j"):
+        to.contract(f"ij->{output}", a)
+    assert len(contraction._callers) == 2
 
 
 def test_dense_operands_broadcast_and_a_dense_out_is_filled(a, rng):
@@ -152,7 +177,7 @@ def test_the_path_follows_the_blocks_and_not_the_shapes():
     assert to.plan(CHAIN, full, diagonal, diagonal).path[0] == (1, 2)
 
 
-@pytest.mark.parametrize("optimize", ["auto", "hq", "greedy", False])
+@pytest.mark.parametrize("optimize", ["auto", "greedy", False])
 def test_a_long_chain(optimize, rng):
     operands = [draw(rng, [[2, 3]] * 2, fill=1, modulus=2) for _ in range(12)]
     arguments = [item for n, own in enumerate(operands) for item in (own, [n, n + 1])]

@@ -18,7 +18,7 @@ BOND, SITE, OPERATOR = [9, 17, 5], [1, 1], [2, 3, 1]
 CHAIN = dict.fromkeys("xaby", BOND) | dict.fromkeys("stpq", SITE) | dict.fromkeys("wuv", OPERATOR)
 # For each: the subscripts, the sections, the modulus of the charge, and the methods that a Hopper card takes.
 KINDS = {
-    "matrices": ("ik,kj->ij", {"i": [70, 3, 61], "j": [9, 60], "k": [33, 5, 21]}, None, ["tiles"]),
+    "matrices": ("ik,kj->ij", {"i": [70, 3, 61], "j": [9, 27], "k": [33, 5, 14]}, None, ["tiles"]),
     "ring": ("imae,mbej->ijab", dict.fromkeys("imj", (3, 2)) | dict.fromkeys("aeb", (9, 12)), 2, ["tiles"]),
     "three summed digits": (
         "iabc,cjba->ji",
@@ -26,7 +26,7 @@ KINDS = {
         2,
         ["tiles", "elements"],
     ),
-    "three column digits": ("abck,kijl->cibjal", dict.fromkeys("abcijl", (3, 4)) | {"k": (55,)}, 2, ["tiles"]),
+    "three column digits": ("abck,kijl->cibjal", dict.fromkeys("abcijl", (2, 3)) | {"k": (55,)}, 2, ["tiles"]),
     "batch": ("bik,bjk->bij", {"b": [2, 1], "i": [17, 9], "j": [20], "k": [11, 18]}, None, ["tiles"]),
     "operator": ("asb,sp->apb", {"a": [9, 17], "b": [13, 2], "s": [1, 3, 2], "p": [7, 4]}, None, ["thin"]),
     "long operator": ("sab,ps->bpa", {"a": [9, 5], "b": [13], "s": [30, 7], "p": [3, 9]}, None, ["thin"]),
