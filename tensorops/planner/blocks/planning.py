@@ -27,7 +27,6 @@ from .tree import MOST_BLOCKS, Modes, Network, Value, too_many_blocks
 Form = Structure | tuple[int, ...]
 # Moving an element takes as long as so many multiply-adds.
 _MOVE_COST_ON_GPU, _MOVE_COST_ON_CPU = 48, 16
-ALIGN = 0
 
 
 def shape_of(form: Form) -> tuple[int, ...]:
@@ -179,10 +178,7 @@ class Tree:
                 step = step._replace(products=step.products.onto(self._places(root, result.value), len(result.offsets)))
             else:
                 order = writer.order_of_result(step, set(value.modes).difference(reader[value].modes))
-                inner = len(step.kinds[1]) if ALIGN and target.is_gpu and step.is_skinny else 0
-                if ALIGN > 1 and target.is_gpu and not step.is_skinny:
-                    inner = next((n for n, mode in enumerate(order) if mode not in reader[value].modes), 0)
-                written = placed[value] = Placed.intermediate(value, order, itemsize, inner)
+                written = placed[value] = Placed.packed(value, order, Buffer(nbytes=value.size * itemsize))
             if len(step.products.c):
                 problem, inputs = writer.problem(step, written, scaling if value is root else Scaling.NONE)
                 tasks += self._tasks(problem, (*inputs, written), target, is_frugal)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.blocks import Sections, volumes_of
+from ...core.blocks import Sections
 from ...core.problem import Access, Scaling
 from ...core.target import Target
 from ...engines.grouped.problem import (
@@ -38,7 +38,6 @@ _SHORT, _SKINNY_RATIO = 48, 4
 _FEW_RESULTS, _FEW_MULTIPLY_ADDS = 4, 2048
 # So many neighbouring lines are read together, and a run of this many elements is as good as any longer one.
 _LINES_AT_ONCE, _LINES_IN_A_VECTOR, _LONG_RUN = 32, 4, 16
-_SECTOR_BYTES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,20 +56,6 @@ class Placed:
         strides = np.empty_like(value.shapes)
         strides[:, value.axes(order)] = packed_strides(value.shapes[:, value.axes(order)])
         return Placed(value, starts_of(value.sizes), strides, tuple(order), buffer)
-
-    @staticmethod
-    def intermediate(value: Value, order: Sequence[int], itemsize: int, inner: int = 0) -> "Placed":
-        """The runs of so many of the fastest modes start on whole sectors of memory, if they are long."""
-        axes = value.axes(order)
-        extents = value.shapes[:, axes]
-        runs = volumes_of(extents[:, :inner])
-        padded = np.where(runs * itemsize < 8 * _SECTOR_BYTES, runs, runs + -runs % (_SECTOR_BYTES // itemsize))
-        strides, sizes = np.empty_like(extents), padded * volumes_of(extents[:, inner:])
-        strides[:, axes] = np.hstack(
-            [packed_strides(extents[:, :inner]), padded[:, None] * packed_strides(extents[:, inner:])]
-        )
-        sizes += -sizes % (_SECTOR_BYTES // itemsize) * bool(inner)
-        return Placed(value, starts_of(sizes), strides, tuple(order), Buffer(nbytes=int(sizes.sum()) * itemsize))
 
     def continues(self, fast: int, slow: int) -> bool:
         """Whether the two modes can be one digit."""

@@ -19,12 +19,15 @@ from ..common import printing
 from ..common.spec import OUTPUT, KernelSpec
 
 _STRIP = 8
+# The choices below were set on an H200, on the cases of benchmarks/blocks.py.
 # The large tile is for sums longer than this, with more tiles than these for each multiprocessor.
 _LONG_SUM, _MANY_TILES = 512, 8
-_THIN_THREADS, _THIN_RESIDENT, _THIN_ROWS, _THIN_WAVES = 256, 2, 4096, 3
+# The method THIN: a block's threads and most rows, and the jobs that each multiprocessor should get.
+_THIN_THREADS, _THIN_ROWS, _THIN_JOBS = 256, 2048, 6
+# Its limits: the digits of a row, the terms, the columns, and the bytes of b.
 _THIN_DIGITS, _THIN_TERMS, _THIN_COLUMNS, _THIN_BYTES = 4, 64, 128, 2**15
+# The other methods' threads; the most elements that one takes, once each multiprocessor has so many jobs.
 _THREADS, _ELEMENT_ROUNDS, _ELEMENT_JOBS = 256, 4, 16
-_GREEDY = True
 _COPIED_LINES, _COPIED_BYTES = 256, 2**15
 # A sum is cut where a job would take more than this share of the whole launch, but not into fewer stages than these.
 _LONGEST_SHARE, _FEWEST_STAGES = 0.7, 6
@@ -112,7 +115,7 @@ def kernel(
         source, threads, shared_bytes = source + tile.source(), tile.threads, tile.shared_bytes(dtype)
     elif method == THIN:
         limits = {"MOST_DIGITS": _THIN_DIGITS, "MOST_TERMS": _THIN_TERMS, "MOST_COLUMNS": _THIN_COLUMNS}
-        source += printing.constants("constexpr int", RESIDENT=_THIN_RESIDENT, **limits)
+        source += printing.constants("constexpr int", RESIDENT=1 if dtypes.is_complex(dtype) else 2, **limits)
         threads, shared_bytes = _THIN_THREADS, 32 * (_THIN_TERMS + _THIN_COLUMNS) + 16 + _THIN_BYTES
     elif method == ELEMENTS:
         source += f"using Wide = {printing.C_TYPES[dtypes.promote([dtype, 'float64'])]};\n"
@@ -182,14 +185,10 @@ class GroupedConfig(NamedTuple):
             return tables_of(problem, *spans, lanes)
         if problem.method == TILES:
             # Warps take fragments in turns, so a tile takes as long as if every turn were full.
-            turns = (
-                (self.tile.rows, self.tile.columns)
-                if _GREEDY
-                else (16 * self.tile.warps_down, 8 * self.tile.warps_across)
-            )
-            sides = cut(rows, _STRIP, self.tile.rows, turns[0]), cut(columns, _STRIP, self.tile.columns, turns[1])
+            down, across = 16 * self.tile.warps_down, 8 * self.tile.warps_across
+            sides = cut(rows, _STRIP, self.tile.rows, down), cut(columns, _STRIP, self.tile.columns, across)
         elif problem.method == THIN:
-            share = int(problem.sizes[BATCH] @ problem.sizes[ROWS]) // (_THIN_WAVES * _THIN_RESIDENT * self.processors)
+            share = int(problem.sizes[BATCH] @ problem.sizes[ROWS]) // (_THIN_JOBS * self.processors)
             each = np.clip(share // _THIN_THREADS * _THIN_THREADS, _THIN_THREADS, _THIN_ROWS)
             sides = cut_each(rows, 32, each), cut(columns, 1, _THIN_COLUMNS)
         else:

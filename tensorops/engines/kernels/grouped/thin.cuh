@@ -37,9 +37,10 @@ INLINE void list_lines(const Arguments& arguments, const Job& job, Kind kind, in
     lines[n] = line;
 }
 
-// A warp holds all the terms of 16 HEIGHT rows, at most 4 STEPS, so that many reads are under way at once.
-template <int HEIGHT, int STEPS, int DIGITS, bool IS_SCALED>
+// A warp holds all the terms of 16 HEIGHT rows at a time, so that many reads are under way at once.
+template <int HEIGHT, int DIGITS, bool IS_SCALED>
 INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shared& shared) {
+    constexpr int STEPS = MOST_TERMS / 4 / HEIGHT;
     const Span span = job.spans[ROWS];
     const int* const group = arguments.group(span.group);
     const int terms = shared.term_count, columns = shared.column_count, pitch = (columns + 7) / 8 * 32;
@@ -80,10 +81,10 @@ INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shar
 }
 
 // The usual cases have loops of their own, with fewer instructions.
-template <int HEIGHT, int STEPS> INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shared& shared) {
-    if (arguments.scaling) multiply_rows<HEIGHT, STEPS, MOST_DIGITS, true>(arguments, job, shared);
-    else if (arguments.digits[ROWS] > 1) multiply_rows<HEIGHT, STEPS, MOST_DIGITS, false>(arguments, job, shared);
-    else multiply_rows<HEIGHT, STEPS, 1, false>(arguments, job, shared);
+template <int HEIGHT> INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shared& shared) {
+    if (arguments.scaling) multiply_rows<HEIGHT, MOST_DIGITS, true>(arguments, job, shared);
+    else if (arguments.digits[ROWS] > 1) multiply_rows<HEIGHT, MOST_DIGITS, false>(arguments, job, shared);
+    else multiply_rows<HEIGHT, 1, false>(arguments, job, shared);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) grouped_thin(const __grid_constant__ Arguments arguments) {
@@ -105,9 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) grouped_thin(con
     }
     end_fetches(), await_fetches<0>();
     __syncthreads();
-    // Complex terms take twice the registers.
-    if (terms <= MOST_TERMS / 2 / PARTS) multiply_rows<2, MOST_TERMS / 8 / PARTS>(arguments, job, shared);
-    else if (PARTS == 1 || terms <= MOST_TERMS / 2) multiply_rows<1, MOST_TERMS / 4 / PARTS>(arguments, job, shared);
-    else multiply_rows<1, MOST_TERMS / 4, MOST_DIGITS, true>(arguments, job, shared);
+    if (terms <= MOST_TERMS / 2) multiply_rows<2>(arguments, job, shared);
+    else multiply_rows<1>(arguments, job, shared);
     admit_successor();
 }
