@@ -185,8 +185,8 @@ class GroupedConfig(NamedTuple):
             return tables_of(problem, *spans, lanes)
         if problem.method == TILES:
             # Warps take fragments in turns, so a tile takes as long as if every turn were full.
-            down, across = 16 * self.tile.warps_down, 8 * self.tile.warps_across
-            sides = cut(rows, _STRIP, self.tile.rows, down), cut(columns, _STRIP, self.tile.columns, across)
+            height, width = 16 * self.tile.warps_down, 8 * self.tile.warps_across
+            sides = cut(rows, _STRIP, self.tile.rows, height), cut(columns, _STRIP, self.tile.columns, width)
         elif problem.method == THIN:
             share = int(problem.sizes[BATCH] @ problem.sizes[ROWS]) // (_THIN_JOBS * self.processors)
             each = np.clip(share // _THIN_THREADS * _THIN_THREADS, _THIN_THREADS, _THIN_ROWS)

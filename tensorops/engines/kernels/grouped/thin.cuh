@@ -37,6 +37,14 @@ INLINE void list_lines(const Arguments& arguments, const Job& job, Kind kind, in
     lines[n] = line;
 }
 
+// Keeps a float's conversion inside the loop. Moved out of it, the doubles would not fit the registers.
+template <class T> INLINE T pinned(T& value) {
+#ifdef __CUDA_ARCH__
+    if constexpr (same<T, float>) asm volatile("" : "+f"(value));
+#endif
+    return value;
+}
+
 // A warp holds all the terms of 16 HEIGHT rows at a time, so that many reads are under way at once.
 template <int HEIGHT, int DIGITS, bool IS_SCALED>
 INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shared& shared) {
@@ -64,7 +72,7 @@ INLINE void multiply_rows(const Arguments& arguments, const Job& job, const Shar
             EACH(k, STEPS) {
                 if (4 * k >= terms) break;
                 const Factor right = Factor::of(shared.b[k * pitch + 4 * left + lane], arguments.is_conjugated[1]);
-                const auto factor = [&](int h) { return Factor::of(held[k][h], arguments.is_conjugated[0]); };
+                const auto factor = [&](int h) { return Factor::of(pinned(held[k][h]), arguments.is_conjugated[0]); };
                 EACH(r, HEIGHT) fragments[r].add(factor(2 * r), factor(2 * r + 1), right);
             }
             EACH(i, 2) {
