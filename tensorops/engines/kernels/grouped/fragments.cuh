@@ -3,14 +3,13 @@
 
 constexpr int PARTS = is_complex<Sum> ? 2 : 1;
 
-// One instruction. The compiler would regroup the sum, and take four.
+// For global memory. Written plainly, the compiler would regroup the sum, and take twice the instructions.
 template <class T> INLINE T* element_at(T* start, Index offset) {
 #ifdef __CUDA_ARCH__
     if constexpr (sizeof(Index) == 4) {
-        T* place;
-        asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(place) : "r"((int)offset), "n"((int)sizeof(T)), "l"(start));
-        __builtin_assume(__isGlobal(place));
-        return place;
+        unsigned long long place;
+        asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(place) : "r"((int)offset), "n"((int)sizeof(T)), "l"(__cvta_generic_to_global(start)));
+        return static_cast<T*>(__cvta_global_to_generic(place));
     }
 #endif
     return start + offset;
