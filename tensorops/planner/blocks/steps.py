@@ -52,10 +52,10 @@ class Placed:
     conj: bool = False
 
     @staticmethod
-    def packed(value: Value, order: Sequence[int], buffer: Buffer, offsets: np.ndarray | None = None) -> "Placed":
+    def packed(value: Value, order: Sequence[int], buffer: Buffer) -> "Placed":
         strides = np.empty_like(value.shapes)
         strides[:, value.axes(order)] = packed_strides(value.shapes[:, value.axes(order)])
-        return Placed(value, starts_of(value.sizes) if offsets is None else offsets, strides, tuple(order), buffer)
+        return Placed(value, starts_of(value.sizes), strides, tuple(order), buffer)
 
     def continues(self, fast: int, slow: int) -> bool:
         """Whether the two modes can be one digit."""

@@ -4,19 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.backends import needs_gpu
 from support.blocks import ENGINES, TYPES, VECTOR_SIZES, dense, draw, expected, numbers, operands_of, use_engine
 from support.emulation import needs_compiler
 from support.programs import H100
 from support.scale import scaled
 
 import tensorops as to
+from tensorops.engines.kernels import grouped
 
 MATVEC = "xwa,astb,wups,uvqt,bvy->xpqy"
 BOND, SITE, OPERATOR = [9, 17, 5], [1, 1], [2, 3, 1]
 CHAIN = dict.fromkeys("xaby", BOND) | dict.fromkeys("stpq", SITE) | dict.fromkeys("wuv", OPERATOR)
 # For each: the subscripts, the sections, the modulus of the charge, and the methods that a Hopper card takes.
 KINDS = {
-    "matrices": ("ik,kj->ij", {"i": [70, 3, 61], "j": [9, 60], "k": [33, 5, 21]}, None, ["tiles"]),
+    "matrices": ("ik,kj->ij", {"i": [70, 3, 61], "j": [9, 27], "k": [33, 5, 14]}, None, ["tiles"]),
     "ring": ("imae,mbej->ijab", dict.fromkeys("imj", (3, 2)) | dict.fromkeys("aeb", (9, 12)), 2, ["tiles"]),
     "three summed digits": (
         "iabc,cjba->ji",
@@ -24,6 +26,7 @@ KINDS = {
         2,
         ["tiles", "elements"],
     ),
+    "three column digits": ("abck,kijl->cibjal", dict.fromkeys("abcijl", (2, 3)) | {"k": (55,)}, 2, ["tiles"]),
     "batch": ("bik,bjk->bij", {"b": [2, 1], "i": [17, 9], "j": [20], "k": [11, 18]}, None, ["tiles"]),
     "operator": ("asb,sp->apb", {"a": [9, 17], "b": [13, 2], "s": [1, 3, 2], "p": [7, 4]}, None, ["thin"]),
     "long operator": ("sab,ps->bpa", {"a": [9, 5], "b": [13], "s": [30, 7], "p": [3, 9]}, None, ["thin"]),
@@ -82,11 +85,31 @@ def test_every_set_of_loops(vector_bytes, dtype, monkeypatch, rng):
         check(rng, subscripts, operands_of(rng, subscripts, sections, dtype, fill=1, modulus=modulus), options, (0,))
 
 
+def test_the_large_tile(on_gpu, monkeypatch, rng):
+    options = use_engine("cuda" if on_gpu else "emulated", monkeypatch)
+    monkeypatch.setattr(grouped, "_LONG_SUM", 0)
+    monkeypatch.setattr(grouped, "_MANY_TILES", 0)
+    for subscripts, sections, modulus, _ in (KINDS["matrices"], KINDS["ring"]):
+        check(rng, subscripts, operands_of(rng, subscripts, sections, fill=1, modulus=modulus), options)
+
+
 @needs_compiler
 def test_a_card_with_no_units_for_doubles(monkeypatch, rng):
     options = use_engine("emulated", monkeypatch, replace(H100, architecture=89))
     for subscripts, sections, modulus, _ in (KINDS["ring"], KINDS["operator"]):
         check(rng, subscripts, operands_of(rng, subscripts, sections, "complex64", modulus=modulus), options, (1,))
+
+
+@needs_gpu
+def test_an_element_far_from_the_start_of_its_block(rng):
+    torch = pytest.importorskip("torch")
+    a = draw(rng, [[3], [20]], "float32", fill=1)
+    if torch.cuda.mem_get_info()[0] < 2**34:
+        pytest.skip("needs 16 GiB on the GPU")
+    spread = torch.empty(2**31 + 64, device="cuda").as_strided((3, 20), (2**30, 1)).copy_(torch.tensor(dense(a) + 1))
+    for subscripts in ("ik,jk->ij", "ik,ij->kj", "ik,ik->ki"):
+        result = to.contract(subscripts, a.with_data(torch.tensor(a.data, device="cuda")), spread)
+        np.testing.assert_array_equal(dense(result), np.einsum(subscripts, dense(a), dense(a) + 1))
 
 
 def random_case(rng, dtype):

@@ -19,12 +19,18 @@ from ..common import printing
 from ..common.spec import OUTPUT, KernelSpec
 
 _STRIP = 8
-_THIN_THREADS, _THIN_RESIDENT, _THIN_ROWS = 128, 4, 2048
+# The choices below were set on an H200, on the cases of benchmarks/blocks.py.
+# The large tile is for sums longer than this, with more tiles than these for each multiprocessor.
+_LONG_SUM, _MANY_TILES = 512, 8
+# The method THIN: a block's threads and most rows, and the jobs that each multiprocessor should get.
+_THIN_THREADS, _THIN_ROWS, _THIN_JOBS = 256, 2048, 6
+# Its limits: the digits of a row, the terms, the columns, and the bytes of b.
 _THIN_DIGITS, _THIN_TERMS, _THIN_COLUMNS, _THIN_BYTES = 4, 64, 128, 2**15
-_THREADS, _ELEMENT_ROUNDS = 256, 4
+# The other methods' threads; the most elements that one takes, once each multiprocessor has so many jobs.
+_THREADS, _ELEMENT_ROUNDS, _ELEMENT_JOBS = 256, 4, 16
 _COPIED_LINES, _COPIED_BYTES = 256, 2**15
 # A sum is cut where a job would take more than this share of the whole launch, but not into fewer stages than these.
-_LONGEST_SHARE, _FEWEST_STAGES = 0.4, 4
+_LONGEST_SHARE, _FEWEST_STAGES = 0.7, 6
 _LAUNCH_SECONDS, _SHARE_OF_PEAK = 5e-6, 0.6
 
 
@@ -71,6 +77,19 @@ def tile_for(dtype: str, target: Target) -> Tile:
     return Tile(64, 32 if dtypes.ITEMSIZE[dtype] > 8 else 64, slots=2, resident=3)
 
 
+def _tiles(dtype: str, target: Target) -> tuple[Tile, Tile]:
+    """The tile for most problems, whose blocks hide each other's starts and ends, and that for the largest."""
+    large = tile_for(dtype, target)
+    return Tile(64, 64, slots=2, resident=4, on_matrix_units=True) if large.rows > 64 else large, large
+
+
+def _tile_of(problem: Grouped, target: Target) -> Tile:
+    usual, large = _tiles(problem.dtype, target)
+    results = problem.sizes[:TERMS].prod(axis=0)
+    is_deep = results @ problem.sizes[TERMS] > _LONG_SUM * results.sum()
+    return large if is_deep and results.sum() > _MANY_TILES * large.rows * large.columns * target.processors else usual
+
+
 def fits_thin(problem: Grouped, target: Target) -> bool:
     """Whether the method THIN can stand for TILES."""
     columns, terms = problem.sizes[COLUMNS], problem.sizes[TERMS]
@@ -96,8 +115,7 @@ def kernel(
         source, threads, shared_bytes = source + tile.source(), tile.threads, tile.shared_bytes(dtype)
     elif method == THIN:
         limits = {"MOST_DIGITS": _THIN_DIGITS, "MOST_TERMS": _THIN_TERMS, "MOST_COLUMNS": _THIN_COLUMNS}
-        resident = _THIN_RESIDENT // 2 if dtypes.is_complex(dtype) else _THIN_RESIDENT
-        source += printing.constants("constexpr int", RESIDENT=resident, **limits)
+        source += printing.constants("constexpr int", RESIDENT=1 if dtypes.is_complex(dtype) else 2, **limits)
         threads, shared_bytes = _THIN_THREADS, 32 * (_THIN_TERMS + _THIN_COLUMNS) + 16 + _THIN_BYTES
     elif method == ELEMENTS:
         source += f"using Wide = {printing.C_TYPES[dtypes.promote([dtype, 'float64'])]};\n"
@@ -114,7 +132,8 @@ def kernel(
 def load_all(dtype: str, device: Device) -> None:
     """Compile a type's kernels side by side, so that no later structure waits for one."""
     methods = [method for method in METHODS if method != THIN or has_matrix_units(dtype, device.target)]
-    specs = [kernel(method, tile_for(dtype, device.target), dtype, (dtype,) * 3, False, False) for method in methods]
+    tiles = _tiles(dtype, device.target)
+    specs = list({kernel(method, tile, dtype, (dtype,) * 3, False, False) for method in methods for tile in tiles})
 
     def load(spec: KernelSpec) -> None:
         with device.current(), beside_captures():
@@ -137,7 +156,7 @@ def wanted_parts(problem: Grouped, target: Target) -> np.ndarray:
     """For each product, into how many parts to cut its sum, so that a few long jobs do not leave the card idle."""
     batch, rows, columns, terms = problem.kinds
     if problem.method == TILES:
-        tile = tile_for(problem.dtype, target)
+        tile = _tile_of(problem, target)
         down, across = padded_totals(rows, _STRIP) * _STRIP, padded_totals(columns, _STRIP) * _STRIP
         jobs = batch.totals * -(-down // tile.rows) * -(-across // tile.columns)
         at_once, fewest = tile.resident * target.processors, _FEWEST_STAGES
@@ -159,13 +178,17 @@ class GroupedConfig(NamedTuple):
         batch, rows, columns, _ = problem.kinds
         if problem.method == ELEMENTS:
             lanes = _lanes(problem, self.processors)
-            rounds = np.clip(int(batch.totals.sum()) * lanes // (16 * _THREADS * self.processors), 1, _ELEMENT_ROUNDS)
+            rounds = np.clip(
+                int(batch.totals.sum()) * lanes // (_ELEMENT_JOBS * _THREADS * self.processors), 1, _ELEMENT_ROUNDS
+            )
             spans = cut(batch, 1, _THREADS // lanes * rounds), cut(rows, 1, 1), cut(columns, 1, 1)
             return tables_of(problem, *spans, lanes)
         if problem.method == TILES:
-            sides = cut(rows, _STRIP, self.tile.rows), cut(columns, _STRIP, self.tile.columns)
+            # Warps take fragments in turns, so a tile takes as long as if every turn were full.
+            height, width = 16 * self.tile.warps_down, 8 * self.tile.warps_across
+            sides = cut(rows, _STRIP, self.tile.rows, height), cut(columns, _STRIP, self.tile.columns, width)
         elif problem.method == THIN:
-            share = int(problem.sizes[BATCH] @ problem.sizes[ROWS]) // (3 * _THIN_RESIDENT * self.processors)
+            share = int(problem.sizes[BATCH] @ problem.sizes[ROWS]) // (_THIN_JOBS * self.processors)
             each = np.clip(share // _THIN_THREADS * _THIN_THREADS, _THIN_THREADS, _THIN_ROWS)
             sides = cut_each(rows, 32, each), cut(columns, 1, _THIN_COLUMNS)
         else:
@@ -190,5 +213,5 @@ def offer(problem: Grouped, target: Target) -> Candidate:
     """The problem must have at least one product."""
     arithmetic = multiply_adds(problem) / (target.matrix_lanes(problem.dtype) * target.clocks_per_second)
     seconds = _LAUNCH_SECONDS + soft_max(arithmetic, problem.bytes_moved / target.bytes_per_second) / _SHARE_OF_PEAK
-    config = GroupedConfig(tile_for(problem.dtype, target), target.processors)
+    config = GroupedConfig(_tile_of(problem, target), target.processors)
     return Candidate("kernels", f"grouped {problem.method}", seconds, config)

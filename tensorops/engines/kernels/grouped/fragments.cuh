@@ -3,14 +3,13 @@
 
 constexpr int PARTS = is_complex<Sum> ? 2 : 1;
 
-// One instruction. The compiler would regroup the sum, and take four.
+// For global memory. Written plainly, the compiler would regroup the sum, and take twice the instructions.
 template <class T> INLINE T* element_at(T* start, Index offset) {
 #ifdef __CUDA_ARCH__
     if constexpr (sizeof(Index) == 4) {
-        T* place;
-        asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(place) : "r"((int)offset), "n"((int)sizeof(T)), "l"(start));
-        __builtin_assume(__isGlobal(place));
-        return place;
+        unsigned long long place;
+        asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(place) : "r"((int)offset), "n"((int)sizeof(T)), "l"(__cvta_generic_to_global(start)));
+        return static_cast<T*>(__cvta_global_to_generic(place));
     }
 #endif
     return start + offset;
@@ -20,7 +19,7 @@ template <class T> INLINE T* element_at(T* start, Index offset) {
 template <class T> INLINE void fetch(Sum* shared, int place, const T* global, bool is_wanted) {
     if constexpr (HAS_ASYNC_COPIES && same<T, Sum> && sizeof(T) >= 4) {
 #ifdef __CUDA_ARCH__
-        asm volatile("{ .reg .pred p; setp.eq.b32 p, %3, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], %2, p; }"
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %3, 0; cp.async.ca.shared.global [%0], [%1], %2, p; }"
                      ::"r"((unsigned)__cvta_generic_to_shared(shared) + place * (int)sizeof(T)), "l"(global),
                        "n"((int)sizeof(T)), "r"((int)is_wanted));
 #else
