@@ -152,7 +152,7 @@ def einsum_view(call_key: Any, subscripts: notation.Subscripts, array: Any) -> n
     if (letters := _viewing_subscripts(subscripts, array.ndim)) is None:
         return None
     if call_key is not None and (key := key_of(Arguments(call_key, (array,)), is_exact=False)):
-        bindings.keep(key, PublishedFunction, partial(_view, letters)).publish(key)
+        bindings.keep((key, "view"), PublishedFunction, partial(_view, letters)).publish(key)
     return _view(letters, array)
 
 

@@ -138,5 +138,6 @@ def test_einsum_gives_a_fresh_array_when_it_is_asked_for_more_than_a_view():
         result = to.einsum("ij->ji", a, **options)
         assert np.shares_memory(result, a) == (not options)
         np.testing.assert_array_equal(result, a.T * options.get("alpha", 1))
-    with pytest.raises(to.TensorOpsError, match="extent"):
-        to.einsum("ii->i", a[:2])
+    for _ in range(3):
+        with pytest.raises(to.TensorOpsError, match="extent"):
+            to.einsum("ii->i", a[:2])
