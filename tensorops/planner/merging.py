@@ -61,9 +61,16 @@ def _launch(strands: Sequence[_Strand]) -> Task:
         tuple(Member(task.problem, tuple(places[r.buffer] for r in task.references)) for task in strand.tasks)
         for strand in strands
     )
-    like = tasks[0].problem
+    like = tasks[-1].problem
     problem = merged.Strands(
-        (), (), Access((), like.dtype), like.dtype, reduce=like.reduce, combine=like.combine, strands=members
+        (),
+        (),
+        Access((), like.dtype),
+        like.dtype,
+        like.scaling,
+        reduce=like.reduce,
+        combine=like.combine,
+        strands=members,
     )
     candidate = replace(
         tasks[0].candidate,
@@ -72,7 +79,9 @@ def _launch(strands: Sequence[_Strand]) -> Task:
         config=merged.Table(_side_by_side(strands)._replace(addresses=len(outside))),
     )
     subscripts = "; ".join(task.subscripts for task in tasks)
-    return Task(problem, candidate, tuple(map(Reference, outside)), subscripts, writes=len(strands))
+    return Task(
+        problem, candidate, tuple(map(Reference, outside)), subscripts, writes=len(strands), scalars=tasks[-1].scalars
+    )
 
 
 def _is_alike(first: Task, second: Task) -> bool:
@@ -95,7 +104,8 @@ def _strands(tasks: Sequence[Task]) -> dict[int, _Strand]:
             ends.remove(max(ends, key=lambda end: strands[end].size.rows))
         for end in ends:
             del strands[end]
-        may_move = changing.isdisjoint([*task.reads, task.output]) and not task.output.may_overlap
+        is_fixed = task.output.may_overlap or task.problem.scaling  # A launch has scalars for one step.
+        may_move = changing.isdisjoint([*task.reads, task.output]) and not is_fixed
         strands[position] = strand._replace(is_leaf=strand.is_leaf and may_move)
         if may_move and readers[task.output] == 1 and task.output.position is None:
             open_ends[task.output] = position

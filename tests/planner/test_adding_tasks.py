@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support.backends import make_backend, needs_gpu
 from support.emulation import emulate, needs_compiler
-from support.programs import H100, request_of
+from support.problems import Case
+from support.programs import H100, request_for, request_of, run_program
 
 from tensorops.arrays import HOST, read_one, to_host
 from tensorops.calls.compiled import Arguments, key_of, run_known
@@ -16,7 +17,7 @@ from tensorops.core.options import Options
 from tensorops.core.problem import Scaling
 from tensorops.core.target import CPU
 from tensorops.cuda.device import get_device
-from tensorops.planner.planning import Planning, closed
+from tensorops.planner.planning import Planning, closed, find_paths, plan_program
 from tensorops.planner.sharing import without_repeats
 from tensorops.program.arena import assemble, predecessors
 from tensorops.program.steps import Buffer, Choices
@@ -153,3 +154,13 @@ def test_results_wait_for_each_other_only_where_they_may_overlap_an_operand(may_
     w.let(replace(w.second, may_overlap=may_overlap), "ji->ij", w.b)
     program = assemble(w.tasks, [w.layout] * 2, Choices(()))
     assert predecessors(program, range(2)) == [[], [0] * may_overlap]
+
+
+@pytest.mark.parametrize("scalars", [{"alpha": 2}, {"alpha": -1, "beta": 3}])
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "int32"])
+def test_a_scaled_chain_of_tiny_steps_is_one_launch(scalars, dtype, rng, on_gpu):
+    *operands, out = rng.integers(-2, 3, (5, 4, 4)).astype(dtype)
+    case = Case("ij,jk,kl,lm->mi", [x.copy() for x in operands], out.copy(), scalars)
+    program = plan_program(request := request_for(case), H100, Options(), find_paths(request, "auto"), {})
+    assert [task.candidate.name for task in program.tasks] == ["3 merged"]
+    run_program(program, case, on_gpu)

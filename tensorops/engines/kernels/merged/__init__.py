@@ -56,7 +56,8 @@ class Member(NamedTuple):
 class Strands(Problem):
     """The problem of a merged launch. Each strand is a list of steps that one block runs in order.
 
-    The inherited fields give only the type and the operators, which all the steps share.
+    The inherited fields give the type and the operators, which all the steps share, and the last step's scaling.
+    A launch that scales has one strand.
     """
 
     strands: tuple[tuple[Member, ...], ...] = ()
@@ -96,6 +97,7 @@ class Table(NamedTuple):
         source = (
             printing.prelude(problem, wide_indices=False)
             + printing.constants(ADDRESSES=room.addresses, ROWS=room.rows)
+            + f"constexpr Scaling SCALING = Scaling({int(problem.scaling)});\n"
             + printing.header("merged/merged")
         )
         tensors = (*range(self.size.addresses), *[0] * (room.addresses - self.size.addresses))
@@ -156,7 +158,7 @@ def offer(problem: Problem) -> Candidate | None:
     """Offer to run one tiny step within a strand. planner/merging.py gathers such offers into launches."""
     outputs, terms = problem.volume(problem.kept), problem.volume(problem.summed)
     is_tiny = 0 < outputs * terms <= _MOST_TERMS and outputs <= _MOST_OUTPUTS and terms <= _LONGEST_SUM
-    if not is_tiny or problem.scaling or problem.indirect or problem.dtype not in printing.C_TYPES:
+    if not is_tiny or problem.indirect or problem.dtype not in printing.C_TYPES:
         return None
     if any(t.dtype != problem.dtype for t in problem.tensors) or printing.needs_wide_indices(problem, problem.extents):
         return None

@@ -1,7 +1,7 @@
 // Many tiny steps in one launch. Each block works through one strand of the table, step after step,
 // and keeps what only that strand reads in shared memory. Such steps are all waiting, so the block first fetches its
 // part of the table and its small inputs, all at once.
-// Table.specs prints what this file needs: Sum, ADDRESSES, ROWS, REDUCE, COMBINE, nothing().
+// Table.specs prints what this file needs: Sum, ADDRESSES, ROWS, SCALING, REDUCE, COMBINE, nothing().
 constexpr unsigned THREADS = 512, WARPS = THREADS / 32, IS_ADDRESS = 0x8000, BATCH = 4;
 
 // A strand's rows are its fetches, and then its steps.
@@ -15,7 +15,7 @@ struct alignas(16) Step { unsigned short outputs, places[3]; unsigned char terms
 struct alignas(16) Axis { unsigned magic, strides[3]; };
 union alignas(16) Row { Strand strand; Fetch fetch; Step step; Axis axis; };
 
-struct Arguments { unsigned char no_scalars[48]; Sum* addresses[ADDRESSES]; Row rows[ROWS]; };
+struct Arguments { ScalarBlock<Sum> block; Sum* addresses[ADDRESSES]; Row rows[ROWS]; };
 
 // Shared memory starts with a copy of the strand's rows.
 INLINE Row* own_rows() { return reinterpret_cast<Row*>(shared_memory); }
@@ -79,6 +79,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) merged(const __grid_consta
     for (unsigned row = strand.fetches; row < strand.rows;) {
         const Step step = own_rows()[row].step;
         const Row* const axes = own_rows() + row + 1;
+        row += 1 + step.kept + step.summed;
+        // Only a strand's last step scales.
+        Scaling scaling = SCALING;
+        const Scalars<Sum> scalars = p.block.scalars.resolved(scaling);
+        if (row < strand.rows) scaling = UNSCALED;
 #pragma unroll 1
         for (unsigned index = threadIdx.x; index < step.outputs; index += THREADS) {
             unsigned at[3] = {};
@@ -89,10 +94,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) merged(const __grid_consta
 #pragma unroll
                 for (int t = 0; t < 3; t++) at[t] += quotient * axis.strides[t];
             }
-            tensor(p, step.places[2])[(int)at[2]] = reduce_terms(
+            const Sum sum = reduce_terms(
                 step, axes + step.kept, tensor(p, step.places[0]) + (int)at[0], tensor(p, step.places[1]) + (int)at[1]);
+            Sum& out = tensor(p, step.places[2])[(int)at[2]];
+            out = scalars.finish(scaling, sum, out);
         }
-        row += 1 + step.kept + step.summed;
         __syncthreads();
     }
 }
