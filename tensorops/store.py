@@ -38,10 +38,6 @@ def _digest(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
-def has(section: str) -> bool:
-    return (root := directory()) is not None and os.path.isdir(root / section)
-
-
 def read(section: str, key: str) -> bytes | None:
     if (path := _path(section, key)) is None:
         return None

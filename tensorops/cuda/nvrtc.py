@@ -1,5 +1,6 @@
 """CUDA C++ to machine code, through NVRTC and the disk cache."""
 
+import sys
 from functools import cache
 
 from .. import store
@@ -7,7 +8,6 @@ from ..core.errors import LibraryError
 from . import libraries
 
 _OPTIONS = ("--std=c++17", "--minimal")
-_SECTION = "kernels"
 
 
 @cache
@@ -19,19 +19,22 @@ def _compiler_identity() -> str:
     return " ".join([str(libraries.version("nvrtc")), *(wheel.version for wheel in wheels), *_OPTIONS])
 
 
-def _key(source: str, architecture: int) -> str:
-    return f"{_compiler_identity()} sm_{architecture}\n{source}"
+def _key(identity: str, source: str, architecture: int) -> str:
+    return f"{identity} sm_{architecture}\n{source}"
 
 
 def stored_cubin(source: str, architecture: int) -> bytes | None:
-    """What an earlier process has compiled. With none on disk, NVRTC is not even loaded."""
-    return store.read(_SECTION, _key(source, architecture)) if store.has(_SECTION) else None
+    """What this environment's latest compiler has made. Loading NVRTC to ask would stop every thread for a while."""
+    identity = store.read("compilers", sys.prefix)
+    return identity and store.read("kernels", _key(identity.decode(), source, architecture))
 
 
 def compile_cubin(source: str, architecture: int) -> bytes:
-    if (cubin := stored_cubin(source, architecture)) is None:
+    key = _key(_compiler_identity(), source, architecture)
+    if (cubin := store.read("kernels", key)) is None:
         cubin = _run_nvrtc(source, architecture)
-        store.write(_SECTION, _key(source, architecture), cubin)
+        store.write("kernels", key, cubin)
+        store.write("compilers", sys.prefix, _compiler_identity().encode())
     return cubin
 
 

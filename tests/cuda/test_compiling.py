@@ -140,3 +140,12 @@ def test_processes_never_see_half_an_entry(cache):
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         assert os.getpid() not in list(pool.map(write_and_read, range(4)))
     assert len(files_in(cache)) == 1
+
+
+@needs_nvrtc
+def test_a_stored_kernel_is_found_without_loading_the_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSOROPS_CACHE_DIR", str(tmp_path))
+    assert nvrtc.stored_cubin(SOURCE, 80) is None
+    cubin = nvrtc.compile_cubin(SOURCE, 80)
+    monkeypatch.delattr(nvrtc, "_compiler_identity")
+    assert nvrtc.stored_cubin(SOURCE, 80) == cubin and nvrtc.stored_cubin(SOURCE, 90) is None
