@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from support.indexed import emulate_kernels, make_indexed, random_indexed
+from support.indexed import emulate_kernels, make_indexed, prefer_products, random_indexed
 from support.problems import FLOATS
 from support.scale import scaled
 
 import tensorops as to
 from tensorops.engines.kernels import indexed as kernels
+from tensorops.engines.kernels.grouped import picked
 
 COUPLED = {"p": 70, "e": 21, "u": 20, "S": 3, "T": 3, "I": 4, "J": 9, "W": 3, "K": 70}
 # Each has something of its own: vectors, long segments in one and two rounds, shuffles, passes, gathering lanes.
@@ -19,6 +20,12 @@ CASES = [
     ("beu->bT[be]u", {"b": 3, "e": 700, "u": 3, "T": 4}, "complex64"),
     ("p,S[e]I[p]u,eJ[p],eW[p]u->T[e]K[p]u", COUPLED, "float32"),
     ("T[e]K[p]u,p,S[e]I[p]u,eW[p]u->eJ[p]", COUPLED, "float32"),
+]
+# Hopper's own instructions, with the matrices either way round; and the tiles for any type, with a segment in parts.
+PRODUCTS = [
+    ("td,X[tk]df->tkf", {"t": 90, "k": 2, "d": 72, "f": 24, "X": 3}, "bfloat16"),
+    ("bsd,bsf->X[b]df", {"b": 9, "s": 13, "d": 16, "f": 8, "X": 9}, "float16"),
+    ("thd,thf->X[t]hdf", {"t": 900, "h": 2, "d": 5, "f": 7, "X": 2}, "complex64"),
 ]
 
 
@@ -38,6 +45,14 @@ def run(on_gpu, monkeypatch):
 @pytest.mark.parametrize(("subscripts", "extents", "dtype"), CASES)
 def test_each_kind_of_walk(run, subscripts, extents, dtype, rng):
     run(make_indexed(rng, subscripts, extents, dtype, scaled=True))
+
+
+@pytest.mark.parametrize(("subscripts", "extents", "dtype"), PRODUCTS)
+def test_an_index_that_picks_matrices(run, subscripts, extents, dtype, monkeypatch, spy, rng):
+    prefer_products(monkeypatch)
+    chosen = spy(picked, "specs")
+    run(make_indexed(rng, subscripts, extents, dtype, scaled=dtype != "bfloat16"))
+    assert chosen
 
 
 def test_random_expressions(run, rng):

@@ -53,11 +53,12 @@ inline void copy_block(void* shared, const void* global, unsigned bytes, Gate& g
 
 inline unsigned swizzled(unsigned address, unsigned width) { return address ^ (address >> 7) % (width / 16) << 4; }
 
-struct HostMap { Map map; const char* tensor; unsigned swizzle; };
+struct HostMap { struct { unsigned extents[5], box[5]; unsigned long long strides[5]; } map; const char* tensor; unsigned swizzle; };
 template <class Side> void make_map(void* map, void*, const void* tensor) {
     faults += (size_t)map % 128 != 0 || (size_t)tensor % 16 != 0 || Side::MAP.box[0] * 2 != Side::SWIZZLE;
     for (int n = 0; n < 5; n++) faults += Side::MAP.box[n] > 256 || (n && Side::MAP.strides[n] % 16);
-    *(HostMap*)map = {Side::MAP, (const char*)tensor, Side::SWIZZLE};
+    *(HostMap*)map = {{}, (const char*)tensor, Side::SWIZZLE};
+    memcpy(map, &Side::MAP, sizeof(HostMap::map));
 }
 inline void copy_box(void* shared, const void* map, const unsigned (&at)[5], Gate& gate) {
     const auto& [shape, tensor, swizzle] = *(const HostMap*)map;

@@ -11,7 +11,7 @@ import tensorops as to
 from tensorops.builder import indexed as builder
 from tensorops.calls import indexed as calls
 from tensorops.engines.base import Compiled, Launch
-from tensorops.engines.kernels import indexed as kernels
+from tensorops.planner.indexed import nodes
 from tensorops.planner.indexed.nodes import Setting
 
 from .cards import target_of
@@ -120,11 +120,18 @@ def emulate_kernels(monkeypatch, card="H200"):
     """Calls on host arrays now take the steps and run the kernels that they would on that card."""
     target = target_of(card)
 
-    def compiled(problem, method, device, limit):
-        specs, workspace_bytes = kernels.specs(problem, kernels.choose(problem), target, limit)
+    def compiled(problem, method, matrices, device, limit):
+        specs, workspace_bytes = builder._for_gpu(problem, matrices, target, limit)
         scalar_type = problem.dtype if problem.scaling else None
         return Compiled(tuple(map(partial(_Emulated, scalar_type=scalar_type), specs)), workspace_bytes)
 
     monkeypatch.setattr(builder, "_compiled", compiled)
     monkeypatch.setattr(calls, "Setting", lambda *given: Setting(*given)._replace(is_gpu=True))
+    to.cache_clear()
+
+
+def prefer_products(monkeypatch):
+    """An index that picks matrices now makes grouped products, however small they are."""
+    offer = nodes._products
+    monkeypatch.setattr(nodes, "_products", lambda *given: (own := offer(*given)) and own._replace(seconds=0))
     to.cache_clear()

@@ -17,7 +17,7 @@ from ...core.errors import ArrayError
 from ...core.formulas import Worksheet
 from ...core.layout import Layout
 from ...core.problem import Scaling
-from ...planner.indexed.nodes import NUMPY, Node
+from ...planner.indexed.nodes import NUMPY, PRODUCTS, Node
 from ...runtime.linking import Executable
 from ..cache import bindings
 from ..compiled import NEVER, SHARED, Arguments, key_of, run_known
@@ -58,6 +58,10 @@ class _Bound(LikeCalls):
 
 def _is_readable(array: ArrayInfo) -> bool:
     return array.layout.is_regular and not array.layout.negated and array.adapter is not STORED
+
+
+def _has_rows(layout: Layout) -> bool:
+    return 0 in layout.shape or layout.shape[-1] == 1 or layout.byte_strides[-1] == layout.itemsize
 
 
 def _overlaps(arrays: Sequence[ArrayInfo], pointers: Sequence[int]) -> bool:
@@ -112,9 +116,9 @@ class FusedStep(Step):
         scaling, read_alpha, read_beta = scaling_of(alpha, beta, out is not None)
         owners, pointers, keys = read_all(operands if out is None else (*operands, out))
         arrays = list(map(describe, keys))
-        if not all(map(_is_readable, arrays[:count])):
-            inputs = [x if _is_readable(own) else copied(x, context, call.stream) for x, own in zip(operands, arrays)]
-            return self.run_on(inputs[:count], call, out, alpha, beta)
+        if not all(are_taken := self._takes(arrays)):
+            inputs = [x if is_taken else copied(x, context, call.stream) for x, is_taken in zip(operands, are_taken)]
+            return self.run_on(inputs, call, out, alpha, beta)
         if scaling == Scaling.DEVICE or (out is not None and not self._can_write(arrays, pointers)):
             result = self.run_on(operands[:count], call, None, 1, 0)
             return copied(result, context, call.stream, dtype, out, alpha, beta, order=self.order)
@@ -124,6 +128,17 @@ class FusedStep(Step):
         if call.stream is None:
             self._publish(arguments, arrays, scaling, bound.runner.executable)
         return bound.runner.run(owners, pointers, out, scalars[0], scalars[1], call.stream, None)
+
+    def _takes(self, arrays: Sequence[ArrayInfo]) -> list[bool]:
+        """Tell for each input whether the step reads it as it lies.
+
+        Products want rows without gaps. A copy costs little beside them, but their matrices are never copied.
+        """
+        expression, wants_rows = self.node.expression, self.node.method == PRODUCTS and self.context.device != HOST
+        return [
+            _is_readable(array) and (not wants_rows or bool(expression.lookups_in(term)) or _has_rows(array.layout))
+            for array, term in zip(arrays, expression.terms)
+        ]
 
     def _can_write(self, arrays: Sequence[ArrayInfo], pointers: Sequence[int]) -> bool:
         adapter, layout, _, is_writable = out = arrays[-1]
@@ -167,7 +182,8 @@ class FusedStep(Step):
         given = [*arrays[: len(self.inputs)], *arrays[len(call.operands) :]]
         lead = leading_adapter(arrays, device)
         is_plain = lead.has_compiled_path and all(own.adapter is lead and own.device == device for own in given)
-        if not is_plain or self.node.method == NUMPY or (key := key_of(call, is_exact=False)) is None:
+        is_in_python = device == HOST and self.node.method in (NUMPY, PRODUCTS)
+        if not is_plain or is_in_python or (key := key_of(call, is_exact=False)) is None:
             return
         if (numbers := native.call_path.numbers(*call, None)) is None or native.call_path.has_entry(*call, SHARED):
             return
@@ -178,7 +194,9 @@ class FusedStep(Step):
         formulas = iter(sheet.inputs)
         traced = [array._replace(layout=_in_formulas(array.layout, formulas)) for array in arrays]
         # These tests leave the guards that keep other layouts out.
-        if not all(own.layout.is_regular for own in traced) or (has_out and traced[-1].layout.may_self_overlap):
+        if not all(self._takes(traced)) or (
+            has_out and (not _is_readable(traced[-1]) or traced[-1].layout.may_self_overlap)
+        ):
             return
         executable = self._executable(call.call_key, traced, has_out, scaling)
         scalar_type = dtypes.arithmetic(self.node.dtype) if scaling else None
@@ -189,7 +207,8 @@ class FusedStep(Step):
     def compiled_for(self, arrays: Sequence[ArrayInfo], call: Call) -> Executable:
         key, tables = self._tables(call)
         described = map(describe, read_all(array for table in tables for array in table.arrays)[2])
-        inputs = [own if _is_readable(own) else own._replace(layout=own.layout.compacted()) for own in arrays]
+        copies = [own._replace(layout=Layout.dense(own.layout.shape, own.layout.dtype)) for own in arrays]
+        inputs = [own if is_taken else copy for own, copy, is_taken in zip(arrays, copies, self._takes(arrays))]
         return self._executable(key, [*inputs, *described], False, Scaling.NONE)
 
 

@@ -13,7 +13,7 @@ from ...core.indexed.expression import Expression, Term, distinct
 from ...core.units import format_bytes
 from .nodes import DENSE, Node, Setting, Source, offers
 
-# The estimates are rough, so a cut must promise this share of the time or less.
+# The estimates are rough, so a cut must promise this share of a single step's time, or less.
 _MARGIN = 0.7
 _MOST_OPERANDS_TO_CUT = 8
 
@@ -117,7 +117,8 @@ class _Search:
         # The steps that made the inputs are the same in every case, and would hide what a cut saves.
         earlier = sum([source.total_seconds for source in inputs if isinstance(source, Node)])
         excess, seconds = self._rank(whole)
-        bar, winner = (excess, earlier + _MARGIN * (seconds - earlier)), None
+        margin = _MARGIN if whole.expression == expression else 1
+        bar, winner = (excess, earlier + margin * (seconds - earlier)), None
         for cut in _cuts(expression, inputs):
             if (node := cut(self.uncut)) and (rank := self._rank(node)) < bar:
                 bar, winner = rank, cut

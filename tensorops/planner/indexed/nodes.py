@@ -1,5 +1,6 @@
 """The ways to run an expression as one step, each with a rough time."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -7,10 +8,13 @@ from typing import NamedTuple
 from ...core import dtypes
 from ...core.indexed.expression import Expression, Lookup, Term, distinct
 from ...core.indexed.nest import MOST_ENTRIES, MOST_KNOWN_POSITIONS
+from ...core.indexed.products import product_of
+from ...core.units import round_up
+from ...engines.base import soft_max
 from ...engines.cpu import indexed as cpu_loops
 from ..paths.quick import quick_tree
 
-DENSE, FUSED, NUMPY = "dense", "fused", "numpy"
+DENSE, FUSED, NUMPY, PRODUCTS = "dense", "fused", "numpy", "products"
 # Beyond these, a kernel for the values of small indices would not keep its work in registers.
 _MOST_KNOWN_EXTENT, _MOST_KNOWN_SLOTS = 512, 1024
 # Sorting the entries of a gather pays only if a row has so many bytes.
@@ -25,11 +29,14 @@ class Rates(NamedTuple):
     bytes_per_second: float
     gathered_weight: float  # a gathered byte often comes from a cache
     dense_terms_per_second: float
-    row_factors_per_second: float  # in a fused step with a long mode that no index has
+    row_factors_per_second: float  # in a fused step on long rows
     lone_factors_per_second: float
+    products_seconds: float  # to start the products of an index that picks matrices
+    tile_side: int
 
 
-_GPU, _CPU = Rates(1e-5, 3.5e12, 0.4, 2e13, 8e12, 4e12), Rates(1e-5, 2e10, 0.4, 5e10, 3e10, 1e9)
+_GPU = Rates(1e-5, 3.5e12, 0.4, 2e13, 8e12, 4e12, 1e-5, 128)
+_CPU = Rates(1e-5, 2e10, 0.4, 5e10, 3e10, 1e9, 5e-4, 16)
 
 
 class Setting(NamedTuple):
@@ -149,6 +156,16 @@ def _sorted_by(expression: Expression, gathers: Sequence[Lookup], setting: Setti
     return best
 
 
+def _has_rows(expression: Expression, setting: Setting) -> bool:
+    """Whether the operands end in a long run of modes that no index has, wherever they have its last mode."""
+    outer = {mode for picked, modes in expression.lookups for mode in (picked, *modes)}
+    for term in expression.terms:
+        run = list(itertools.takewhile(lambda mode: mode not in outer, reversed(term)))
+        if setting.volume(run) >= 8 and all(run[0] not in other[:-1] for other in expression.terms):
+            return True
+    return False
+
+
 def _fused(expression: Expression, inputs: Sequence[Source], dtype: str, setting: Setting) -> Node | None:
     rates, looped, types = setting.rates, expression.looped, list(map(setting.type_of, inputs))
     is_native = setting.is_gpu or (cpu_loops.has_type(dtype) and set(types) == {dtype})
@@ -168,8 +185,10 @@ def _fused(expression: Expression, inputs: Sequence[Source], dtype: str, setting
     for term, name in zip(expression.terms, types):
         own, itemsize = [lookup for lookup in gathers if lookup.picked in term], dtypes.ITEMSIZE[name]
         if not own or own == [sorted_by]:
+            # A scatter reads in its own order, so it reads again what several of its entries share.
+            again = setting.volume([*term, *ordered]) - setting.volume(term) if set(term) & set(ordered) else 0
             moved += setting.volume(term) * itemsize
-            traffic += setting.volume(term) * itemsize
+            traffic += (setting.volume(term) + rates.gathered_weight * again) * itemsize
             continue
         entries, row = (
             [mode for lookup in own for mode in lookup.modes],
@@ -177,14 +196,29 @@ def _fused(expression: Expression, inputs: Sequence[Source], dtype: str, setting
         )
         moved += min(setting.volume(term) * itemsize, setting.volume(entries) * row)
         traffic += rates.gathered_weight * setting.volume(entries + ordered) * max(row, _SECTOR_BYTES)
-    in_indices = {mode for lookup in expression.lookups for mode in lookup.modes}
-    has_rows = any(setting.extents[mode] >= 8 for mode in looped if mode not in in_indices)
     factors = setting.volume(looped) * len(inputs)
-    computing = factors / (rates.row_factors_per_second if has_rows else rates.lone_factors_per_second)
-    seconds = rates.step_seconds + traffic / rates.bytes_per_second + computing / (2 if known else 1)
+    speed = rates.row_factors_per_second if _has_rows(expression, setting) else rates.lone_factors_per_second
+    seconds = rates.step_seconds + soft_max(traffic / rates.bytes_per_second, factors / speed / (2 if known else 1))
     method = FUSED if is_native and (fits or setting.is_gpu) else NUMPY
     known = known if method == FUSED else ()
     return Node(method, expression, tuple(inputs), dtype, result_bytes, factors, moved, seconds, known, sorted_by)
+
+
+def _products(fused: Node, setting: Setting) -> Node | None:
+    """Run a fused step as a matrix product for each position of its index. It falls back on the same tables."""
+    expression, rates = fused.expression, setting.rates
+    if fused.method != FUSED or dtypes.KIND[fused.dtype] not in "fc" or not (product := product_of(expression)):
+        return None
+    (lookup,), types = expression.lookups, set(map(setting.type_of, fused.inputs))
+    # Each group's last tile is half empty, on average.
+    entries = setting.volume(lookup.modes + product.inner) + setting.extents[lookup.picked] * rates.tile_side // 2
+    sides = [
+        round_up(setting.volume(modes), rates.tile_side // 2) for modes in (product.row + product.term, product.column)
+    ]
+    speed = rates.dense_terms_per_second * (10 if setting.is_gpu and types.issubset(dtypes.HALVES) else 1)
+    seconds = rates.products_seconds + entries * setting.volume(product.batch) * math.prod(sides) / speed
+    seconds += fused.bytes_moved * (1 if setting.is_gpu else 3) / rates.bytes_per_second
+    return fused._replace(method=PRODUCTS, seconds=seconds, sorted_by=None if product.scatters else lookup)
 
 
 def _dense(expression: Expression, inputs: Sequence[Source], dtype: str, setting: Setting) -> Node:
@@ -202,7 +236,10 @@ def offers(expression: Expression, inputs: Sequence[Source], dtype: str, setting
     """There is always one for a dense expression, and for one with a single operand."""
     if not expression.lookups:
         return [_dense(expression, inputs, dtype, setting)]
-    return [node for node in [_fused(expression, inputs, dtype, setting)] if node]
+    fused = _fused(expression, inputs, dtype, setting)
+    # On the CPU, products work on sorted copies of the rows.
+    may_copy = setting.is_gpu or setting.memory_limit is None
+    return [node for node in (fused, fused and may_copy and _products(fused, setting)) if node]
 
 
 def recounted(node: Node, setting: Setting) -> Node:

@@ -10,7 +10,7 @@ from ....core.indexed.nest import MOST_ENTRIES, IndexedProblem, Limits, Nest, mo
 from ....core.layout import FULL_ALIGNMENT
 from ....core.problem import Access
 from ....core.target import Target
-from ....core.units import ceil_div
+from ....core.units import ceil_div, round_up
 from ..common.printing import needs_wide_indices
 from ..common.spec import WORKSPACE, KernelSpec
 from .config import MOST_LOADED_WORDS, MOST_SUM_WORDS, PART_ELEMENTS, THREADS, Config, Share, Side
@@ -27,6 +27,7 @@ _MOST_BATCH_BITS, _WAVES = 3, 4
 # One launch adds up to 2**6 parts of a segment. More take two.
 _MOST_GROUP_BITS = 6
 _LONGEST_PRINTED_STRIDE = 2**14
+_FEWEST_STAGED, _MOST_STAGED_BYTES = 12, 2**15
 
 
 def _bits(count: int) -> int:
@@ -73,7 +74,7 @@ def _share(problem: IndexedProblem, nest: Nest) -> Share:
     while width > 1 and (width * loads > MOST_LOADED_WORDS or width * sums * keeps_lanes > MOST_SUM_WORDS):
         width //= 2
     lanes = 1 if lane is None else 1 << _bits(min(ceil_div(problem.extents[lane], width), _WARP))
-    in_flight = width * max(loads, sums if nest.keeps else 1)
+    in_flight = width * max(loads, sums if nest.keeps else 1, terms)
     batch = 4 if 4 * in_flight <= _WORDS_IN_FLIGHT else 2 if 2 * in_flight <= _WORDS_IN_FLIGHT else 1
     return Share(lanes, width, 1, batch, 1 if terms == 1 else 3)
 
@@ -96,15 +97,28 @@ def _side(problem: IndexedProblem, tensor: Access, nest: Nest) -> Side:
     return Side(tensor.dtype, tuple(sorted(strides.items())), tensor.conj, bundle)
 
 
+def _inputs(problem: IndexedProblem, nest: Nest) -> tuple[tuple[Side, ...], int]:
+    """Give each input's side, and how many elements of them are staged in shared memory."""
+    sides, staged = [], 0
+    for tensor in problem.inputs:
+        sides.append(_side(problem, tensor, nest))
+        if set(nest.unrolled).issuperset(modes := modes_of(tensor)):
+            count = round_up(int(problem.volume(modes)), 4)
+            if count >= _FEWEST_STAGED and (staged + count) * dtypes.ITEMSIZE[problem.dtype] <= _MOST_STAGED_BYTES:
+                sides[-1], staged = sides[-1]._replace(staged_at=staged), staged + count
+    return tuple(sides), staged
+
+
 def choose(problem: IndexedProblem) -> Config:
     nest = nest_of(problem, _LIMITS)
     fixed = [mode for mode in _fixed_modes(problem, nest) if mode in nest.unrolled or problem.output.strides[mode]]
+    inputs, staged_elements = _inputs(problem, nest)
     return Config(
         nest,
         _share(problem, nest),
         problem.dtype,
         problem.scaling,
-        tuple([_side(problem, tensor, nest) for tensor in problem.inputs]),
+        inputs,
         tuple([_side(problem, Access(strides, "int32"), nest) for strides in problem.index_strides]),
         _side(problem, problem.output, nest),
         tuple(problem.gathers),
@@ -112,6 +126,7 @@ def choose(problem: IndexedProblem) -> Config:
         tuple([int(extent) if mode in fixed else 0 for mode, extent in enumerate(problem.extents)]),
         problem.has_order,
         needs_wide_indices(problem, problem.extents),
+        staged_elements,
     )
 
 
@@ -159,11 +174,11 @@ def specs(
     words += width, sharer_bits, entries, tasks, run_bits, parts
     layout = f"{len(strides)}{'q' if config.has_wide_indices else 'i'}{len(words) + 2}I"
     tensors = (*range(len(all_strides) + 3 * config.has_order), WORKSPACE)
-    source = source_of(config)
+    source, shared_bytes = source_of(config), config.staged_elements * dtypes.ITEMSIZE[problem.dtype]
 
     def spec(name: str, blocks: int, spacing_bits: int = 0, group_bits: int = 0) -> KernelSpec:
         shape = pack(layout, [*strides, *words, spacing_bits, group_bits])
-        return KernelSpec(name, source, blocks, THREADS, 0, tensors, shape)
+        return KernelSpec(name, source, blocks, THREADS, shared_bytes, tensors, shape)
 
     launches = [spec("indexed", blocks)]
     if parts:

@@ -20,6 +20,7 @@ class Side(NamedTuple):
     strides: tuple[tuple[int, int | None], ...]  # for each of its modes; None if the stride is an argument
     conj: bool = False
     bundle: int = 1  # so many neighbouring elements, along unrolled modes, are aligned for one load
+    staged_at: int | None = None  # its first place in shared memory, if it is copied there
 
 
 class Share(NamedTuple):
@@ -45,6 +46,7 @@ class Config(NamedTuple):
     extents: tuple[int, ...]  # of the unrolled modes, and of the output's known ones; 0 for every other
     has_order: bool  # among its addresses, even if it does not use it
     has_wide_indices: bool
+    staged_elements: int
 
     @property
     def sums_lanes(self) -> bool:

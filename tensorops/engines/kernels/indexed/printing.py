@@ -96,13 +96,28 @@ class _Printer:
             for place, mode in enumerate(unrolling.slot_modes[::-1])
         ]
         offset = " + ".join(steps) or "0"
-        return text + f"INLINE Index slot_offset(const Arguments& arguments, unsigned slot) {{ return {offset}; }}\n"
+        text += f"INLINE Index slot_offset(const Arguments& arguments, unsigned slot) {{ return {offset}; }}\n"
+        return text + f"INLINE void stage_inputs(const Arguments& arguments) {{\n{''.join(self._staging())}}}\n"
+
+    def _staging(self) -> Iterator[str]:
+        for number, side in enumerate(self._config.inputs):
+            if side.staged_at is not None:
+                modes = [mode for mode in self._unrolling.modes[::-1] if mode in dict(side.strides)]
+                extents = [self._config.extents[mode] for mode in modes]
+                steps = [f"(Index)({digit('i', extents, n)}) * {self._stride(number, m)}" for n, m in enumerate(modes)]
+                yield f"    for (unsigned i = threadIdx.x; i < {math.prod(extents)}; i += THREADS)\n"
+                yield f"        stage<Input{number}>(arguments, {side.staged_at} + i, {' + '.join(steps)});\n"
+        yield "    __syncthreads();\n" * bool(self._config.staged_elements)
 
     def _factor(self, number: int, term: Sequence[int]) -> str:
         strides = dict(self._sides[number].strides)
         own = [(mode, value) for mode, value in zip(self._unrolling.modes, term) if mode in strides]
         name = f"in{number}" + "".join(f"_{value}" for _, value in own)
-        if name not in self._fetches:
+        if (place := self._sides[number].staged_at) is not None:
+            extents = [self._config.extents[mode] for mode, _ in own]
+            place += sum(value * math.prod(extents[n + 1 :]) for n, (_, value) in enumerate(own))
+            self._fetches[name] = number, f"fetch_staged<{place}>(batch)"
+        elif name not in self._fetches:
             place = sum(value * (strides[mode] or 0) for mode, value in own)
             more = " + ".join(f"{value} * {self._stride(number, mode)}" for mode, value in own if strides[mode] is None)
             self._fetches[name] = number, f"fetch<Input{number}, {place}>(arguments, batch{f', {more}' * bool(more)})"
@@ -188,5 +203,5 @@ class _Printer:
 def source_of(config: Config) -> str:
     printer, element = _Printer(config), Access((), config.dtype)
     start = prelude(Problem((), (element, element), element, config.dtype), config.has_wide_indices)
-    texts = printer.constants(), header("indexed/values"), printer.places(), printer.passes(), header("indexed/walking")
-    return start + "".join(texts)
+    start += printer.constants() + header("indexed/divisor") + header("indexed/values")
+    return start + printer.places() + printer.passes() + header("indexed/walking")

@@ -1,17 +1,7 @@
 // What the printed part of an indexed kernel is written in: the arguments, and the values that a thread holds.
 // A thread takes BATCH entries at a time, and of the lane REPEATS vectors of WIDTH elements.
-// Needs: those three, LANES, TENSORS, MODES, DIGITS, STRIDES, KEEPS, SUMS_LANES.
+// Needs: those three, LANES, TENSORS, MODES, DIGITS, STRIDES, KEEPS, SUMS_LANES, divisor.cuh.
 #define EACH(name, count) _Pragma("unroll") for (unsigned name = 0; name < (count); name++)
-
-struct Divisor {
-    unsigned extent, magic, shift;
-
-    // Takes the fastest digit off a number below 2^31.
-    INLINE unsigned take(unsigned& number) const {
-        const unsigned rest = (number + __umulhi(number, magic)) >> shift, digit = number - rest * extent;
-        return number = rest, digit;
-    }
-};
 
 struct Arguments {
     ScalarBlock<Sum> block;
@@ -60,6 +50,20 @@ template <class Input, int PLACE> INLINE Values<Input::HAS_LANE> fetch(const Arg
         EACH(n, COUNT) values.at[u][r * WIDTH + n] = conjugated(convert<Sum>(loaded.at[n]), Input::IS_CONJUGATED);
     }
     return values;
+}
+
+// An input that every thread reads whole, such as the coefficients of small indices, is first copied to shared memory.
+// Read from global memory, it would take a register for each value throughout the walk.
+template <unsigned PLACE> INLINE Values<false> fetch_staged(const Batch& batch) {
+    const Sum value = reinterpret_cast<const Packed<Sum, 4>*>(shared_memory)[PLACE / 4].at[PLACE % 4];
+    Values<false> values;
+    EACH(u, BATCH) values.at[u][0] = batch.has_entry[u] ? value : nothing();
+    return values;
+}
+
+template <class Input> INLINE void stage(const Arguments& arguments, unsigned place, Index offset) {
+    const auto value = static_cast<const typename Input::Type*>(arguments.tensors[Input::TENSOR])[offset];
+    reinterpret_cast<Sum*>(shared_memory)[place] = conjugated(convert<Sum>(value), Input::IS_CONJUGATED);
 }
 
 INLINE Sum mul(Sum a, Sum b) { return apply<MUL>(a, b); }

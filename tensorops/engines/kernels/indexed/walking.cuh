@@ -127,6 +127,7 @@ template <class Pass> INLINE void add_entries(const Arguments& arguments, const 
             batch.has_lanes[r] = r == 0 || lane + r * LANES * WIDTH < arguments.width;
             EACH(u, BATCH) batch.at[u][r] = at[u], place_lane(arguments, batch.at[u][r], lane + r * LANES * WIDTH);
         }
+        asm volatile("" ::: "memory");  // What is read from shared memory must not move out of the loop.
         Pass::add_all(arguments, batch, sums);
         if (!SUMS_LANES) break;
     }
@@ -164,7 +165,9 @@ template <class... Passes> INLINE void run_passes(const Arguments& arguments, co
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) indexed(const __grid_constant__ Arguments arguments) {
     await_predecessor();
-    run_passes<ALL_PASSES>(arguments, own_job(arguments));
+    const Job job = own_job(arguments);
+    stage_inputs(arguments);
+    run_passes<ALL_PASSES>(arguments, job);
 }
 
 #if ADDS_PARTS
