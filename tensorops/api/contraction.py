@@ -21,7 +21,7 @@ from ..core.notation import Subscripts
 from ..core.options import Options
 from ..core.semirings import ORDINARY
 from ..planner import paths
-from . import blocks, views
+from . import blocks, indexed, views
 from .constants import PlanWithConstants
 from .grouped import contract_grouped, grouping_of, split_all
 from .grouped_plans import GroupedPlan
@@ -112,9 +112,7 @@ def contract(
     options = dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring
     given = options if strip_exponent is False else (*options, False, strip_exponent)
     if is_indexed:
-        from .indexed.contraction import contract_indexed
-
-        return contract_indexed(subscripts, operands, indices, sizes, given, out, alpha, beta, stream)
+        return indexed.contract(subscripts, operands, indices, sizes, given, out, alpha, beta, stream)
     if is_sparse:
         return blocks.contract(subscripts, operands, given, out, alpha, beta, stream)
     return contract_behind(call_key, subscripts, operands, given, out, alpha, beta, stream)

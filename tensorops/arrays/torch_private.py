@@ -6,7 +6,7 @@ torch.compile reads the functions at the top, and they must answer it before the
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
@@ -104,6 +104,9 @@ class Internals:
         self._saving_hooks = find("_autograd._top_saved_tensors_default_hooks", self._probe_saving_hooks)
         self._precision_of = _find(torch._C, "_get_fp32_precision_getter")
         self._will_run = find("_will_engine_execute_node", _assume_so)
+        # Inside it no TorchFunctionMode, such as a default device, adds microseconds to each look at a tensor.
+        self.without_function_modes = find("DisableTorchFunction", nullcontext)
+        self.has_function_modes = find("_is_torch_function_mode_enabled", _assume_not)
         self.is_profiling = find("_autograd._profiler_enabled", _assume_not)
         # Before PyTorch 2.13, torch.compiler.is_compiling is false while a captured graph is traced further.
         self.compilation = _find(torch, "_guards.CompileContext.try_get") or torch.compiler.is_compiling

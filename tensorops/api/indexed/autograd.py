@@ -1,5 +1,6 @@
 """A contraction with indices as a PyTorch function. A derivative is another, with gather and scatter changed over."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -11,8 +12,9 @@ from torch.autograd import forward_ad
 from ... import caches
 from ...arrays.indexed.positions import Positions, check_integers
 from ...arrays.torch_adapter import TracedTensorError
-from ...arrays.torch_private import internals, is_recorded, wants_gradient
+from ...arrays.torch_private import internals, is_dynamo_reading, is_recorded, wants_gradient
 from ...builder.specification import arithmetic_type
+from ...calls import notes
 from ...calls.indexed import Contraction, contraction_for
 from ...core import dtypes
 from ...core.indexed.expression import Expression, Lookup, Term
@@ -21,11 +23,13 @@ from .. import autograd as dense
 from ..autograd.function import are_plain
 from ..autograd.labelled import spread
 from ..autograd.lowering import lowered
+from ..profile.observing import is_wanted, observe
 from .contraction import Reading, prepared, subject_of
 from .index import POSITIONS_ATTRIBUTE, as_tensor
 from .passes import Library, in_passes, spoiled, within_bounds
 
 _NARROW = frozenset([*dtypes.HALVES, "float32"])
+_WORTH_ASKING_TERMS = 2**28
 
 
 @dataclass(slots=True)
@@ -154,6 +158,20 @@ def remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor]) -> None:
     ctx.save_for_backward(*[tensor if count > own else None for tensor, own in zip(tensors, wanted)])
     ctx.save_for_forward(*tensors)
     ctx.set_materialize_grads(False)
+    ctx.where = notes.observed.note.where if notes.profiles and notes.observed.note else ""
+
+
+def _awaited(ctx: Any) -> Sequence[Any]:
+    """Drop the operands whose gradients this pass will not use, as forces need none of the weights'."""
+    looks, extents = ctx.looks, ctx.step.extents
+    if len(looks) - looks.count(None) < 2 or is_recorded():
+        return looks
+    # Asking about a leaf can take PyTorch a tenth of a millisecond.
+    is_large = math.prod(extents[len(ctx.step.indices) :]) >= _WORTH_ASKING_TERMS
+    return [
+        look if look is None or (hasattr(node, "variable") and not is_large) or internals().is_awaited(node) else None
+        for look, (node, _) in zip(looks, ctx.next_functions)
+    ]
 
 
 def _gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> list[torch.Tensor | None]:
@@ -168,7 +186,13 @@ def _gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) ->
         if look is None:
             continue
         (shape, dtype, device), own = look, _gradient(contraction, position)
-        values = _applied(Step(own, step.extents, step.indices), (gradient, *saved[:position], *saved[position + 1 :]))
+        tensors = (gradient, *saved[:position], *saved[position + 1 :])
+        compute = partial(_applied, Step(own, step.extents, step.indices), tensors)
+        if not is_dynamo_reading() and is_wanted():
+            where = f"{ctx.where} (backward)" if ctx.where else "a backward pass"
+            values = observe(own.expression.show(own.names), tensors[: step.operand_count], compute, where=where)
+        else:
+            values = compute()
         if values.dtype != dtype or values.device != device:
             values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
         modes, term = own.expression.output, contraction.expression.terms[position]
@@ -189,14 +213,7 @@ class Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        looks = ctx.looks
-        # Forces need no gradient of the weights, and each gradient here is a whole pass over the entries.
-        if len(looks) - looks.count(None) > 1 and not is_recorded():
-            is_awaited = internals().is_awaited
-            looks = [
-                look and (look if is_awaited(node) else None) for look, (node, _) in zip(looks, ctx.next_functions)
-            ]
-        return None, *_gradients(ctx, gradient, looks)
+        return None, *_gradients(ctx, gradient, ctx.looks if is_dynamo_reading() else _awaited(ctx))
 
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: torch.Tensor | None) -> torch.Tensor:

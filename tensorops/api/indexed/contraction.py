@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from ... import caches
 from ...arrays import HOST, read_one, shape_of
 from ...arrays.indexed.positions import Positions
 from ...arrays.torch_adapter import TracedTensorError
-from ...arrays.torch_private import is_dynamo_reading, is_watched, refuse_recording, wants_gradient
+from ...arrays.torch_private import internals, is_recorded, is_watched, refuse_recording, wants_gradient
 from ...builder.options import checked_once
 from ...calls.indexed import Contraction, contraction_for
 from ...core import groups
@@ -49,12 +50,18 @@ def _contraction(notation: Notation, broadcast: Expression | None, options: Opti
     return contraction_for(expression, notation.names_in(expression), options)
 
 
-def _stated(indices: Mapping[str, Any], sizes: Any) -> list[tuple[Mode, int, str]]:
-    stated: list[tuple[Mode, int, str]] = []
-    if sizes is not None:
+def _stated(sizes: Any) -> list[tuple[Mode, int, str]]:
+    if type(sizes) is not dict or not all(type(size) is int and size >= 0 for size in sizes.values()):
         symbolic = [sys.modules["torch"].SymInt] if "torch" in sys.modules else []
-        stated = [(name, size, "sizes") for name, size in groups.checked_sizes(sizes, symbolic)]
-    return stated + [(name, index._size, "its Index") for name, index in indices.items() if type(index) is Index]
+        sizes = dict(groups.checked_sizes(sizes, symbolic))
+    return [(name, size, "sizes") for name, size in sizes.items()]
+
+
+def _shapes_of(arrays: Sequence[Any]) -> list[Any]:
+    try:
+        return [array.shape for array in arrays]
+    except AttributeError:
+        return list(map(shape_of, arrays))
 
 
 def read(
@@ -66,14 +73,19 @@ def read(
     indices = {} if indices is None else indices
     if type(indices) is not dict and not isinstance(indices, Mapping):
         raise OptionError(f"indices maps names to arrays of positions, such as {{'s': senders}}, not {indices!r:.80}")
-    shapes, index_shapes = list(map(shape_of, operands)), {name: shape_of(index) for name, index in indices.items()}
-    ranks = tuple([(name, len(shape)) for name, shape in index_shapes.items()])
-    notation = _notation(subscripts, tuple(map(len, shapes)), ranks)
+    shapes, stated = _shapes_of(operands), [] if sizes is None else _stated(sizes)
+    index_shapes, ranks = {}, []
+    for name, index in indices.items():
+        if type(index) is Index:
+            stated.append((name, index._size, "its Index"))
+        index_shapes[name] = shape = index._shape if type(index) is Index else shape_of(index)
+        ranks.append((name, len(shape)))
+    notation = _notation(subscripts, tuple(map(len, shapes)), tuple(ranks))
     names, out_shape = notation.index_names, None if out is None else shape_of(out)
-    expression, extents = notation.fitted(shapes, [index_shapes[n] for n in names], _stated(indices, sizes), out_shape)
+    expression, extents = notation.fitted(shapes, list(map(index_shapes.__getitem__, names)), stated, out_shape)
     broadcast = None if expression is notation.expression else expression
     contraction = _contraction(notation, broadcast, checked_once(options, len(operands)))
-    return Reading(contraction, extents, [indices[name] for name in names])
+    return Reading(contraction, extents, list(map(indices.__getitem__, names)))
 
 
 def prepared(reading: Reading, keeps_traced: bool = False) -> list[Any]:
@@ -112,6 +124,13 @@ def _wait_for(stream: Any, indices: Sequence[Any]) -> None:
                     streams.synchronize(handle)
 
 
+@cache
+def _autograd() -> Any:
+    from . import autograd
+
+    return autograd
+
+
 def contract_indexed(
     subscripts: Any,
     operands: tuple[Any, ...],
@@ -123,10 +142,9 @@ def contract_indexed(
     beta: Any,
     stream: Any,
 ) -> Any:
-    if is_dynamo_reading():
-        from .for_dynamo import contract
-
-        return contract(subscripts, operands, indices, sizes, options, out, alpha, beta, stream)
+    if "torch" in sys.modules and internals().has_function_modes() and not is_recorded():
+        with internals().without_function_modes():
+            return contract_indexed(subscripts, operands, indices, sizes, options, out, alpha, beta, stream)
     reading = read(subscripts, operands, indices, sizes, options, out)
     if not is_watched() and not wants_gradient(operands):
         try:
@@ -134,16 +152,15 @@ def contract_indexed(
         except TracedTensorError:
             pass
     is_pure, jax, torch = out is None and stream is None and is_zero(beta), *map(sys.modules.get, ("jax", "torch"))
-    arrays = (*operands, alpha, *[index._array if type(index) is Index else index for index in reading.indices])
-    if is_pure and jax is not None and any(isinstance(array, jax.core.Tracer) for array in arrays):
-        from . import under_jax
-
-        return under_jax.contract(reading, operands, alpha)
     if torch is not None and any(isinstance(array, torch.Tensor) for array in (*operands, alpha)):
         if is_pure:
-            from . import autograd
-
-            return autograd.contract(reading, operands, alpha)
+            return _autograd().contract(reading, operands, alpha)
         refuse_recording()
+    elif is_pure and jax is not None:
+        indices = [index._array if type(index) is Index else index for index in reading.indices]
+        if any(isinstance(array, jax.core.Tracer) for array in (*operands, alpha, *indices)):
+            from . import under_jax
+
+            return under_jax.contract(reading, operands, alpha)
     # If an array is followed, reading it raises the error that says what it cannot pass through.
     return _run(reading, operands, out, alpha, beta, stream)

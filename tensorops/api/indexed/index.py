@@ -29,8 +29,7 @@ def has_no_values(array: Any) -> bool:
 def as_tensor(positions: "Positions", library: Any = None) -> Any:
     """Give a tensor that has the positions' values, and from which an operator finds all that was made of them."""
     torch, (array,) = sys.modules["torch"], positions.table(library or positions.home).arrays
-    with torch.inference_mode(False):
-        tensor = array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
+    tensor = array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
     setattr(tensor, POSITIONS_ATTRIBUTE, positions)
     return tensor
 
@@ -38,25 +37,38 @@ def as_tensor(positions: "Positions", library: Any = None) -> Any:
 class Index:
     """Positions along an axis of extent `size`. It checks and copies them once, and never changes."""
 
-    def __init__(self, positions: Any, size: int) -> None:
-        self._size = size if is_dynamo_reading() else _checked_size(size)
-        self._positions: Positions | None = None
-        self._tensor: Any = None  # what a compiled program takes in its place
-        self._array: Any = None  # a tracer's positions, which are prepared where they are used
-        if is_dynamo_reading() or has_no_values(positions):
-            self._array = positions.clone() if hasattr(positions, "clone") else positions
-        else:
-            self._prepare(positions, "an Index")
+    _size: int
+    _shape: tuple[int, ...]
+    _positions: "Positions | None"
+    _tensor: Any  # what a compiled program takes in its place
+    _array: Any  # a tracer's positions, which are prepared where they are used
 
-    def _prepare(self, array: Any, subject: str) -> None:
+    def __init__(self, positions: Any, size: int) -> None:
+        if is_dynamo_reading() or has_no_values(positions):
+            self._hold(positions.clone() if hasattr(positions, "clone") else positions, size)
+        else:
+            self._prepare(positions, size, "an Index")
+
+    def _hold(self, array: Any, size: int) -> None:
+        """Only state the size, which may be a tracer's symbol."""
+        self._size, self._shape, self._positions, self._tensor, self._array = (
+            size,
+            tuple(array.shape),
+            None,
+            None,
+            array,
+        )
+
+    def _prepare(self, array: Any, size: int, subject: str) -> None:
         from ...arrays.indexed.positions import Positions
 
-        torch = sys.modules.get("torch")
+        torch, self._size = sys.modules.get("torch"), _checked_size(size)
         # Autograd cannot save a tensor that was made in inference mode.
-        with torch.inference_mode(False) if torch else nullcontext():
+        with torch.inference_mode(False) if torch and torch.is_inference_mode_enabled() else nullcontext():
             self._positions = Positions(array, self._size, subject, is_reused=True)
-        if torch and not is_recorded() and not internals().is_transforming():
-            self._tensor = as_tensor(self._positions)
+            is_eager = torch and not is_recorded() and not internals().is_transforming()
+            self._tensor = as_tensor(self._positions) if is_eager else None
+        self._shape, self._array = self._positions.shape, None
 
     @property
     def size(self) -> int:
@@ -66,7 +78,7 @@ class Index:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the positions."""
-        return tuple(self._array.shape) if self._positions is None else self._positions.shape
+        return self._shape
 
     def to_numpy(self) -> np.ndarray:
         """Copy the positions to the host."""
@@ -86,22 +98,19 @@ class Index:
 
 
 def unprepared(array: Any, size: int) -> Index:
-    """Make an Index that only states its size, which may be a tracer's symbol."""
     index = object.__new__(Index)
-    index._size, index._array, index._positions, index._tensor = size, array, None, None
+    index._hold(array, size)
     return index
 
 
 def checked_index(array: Any, size: int, subject: str) -> Index:
     """Make an Index whose errors have its name."""
-    index = unprepared(None, size)
-    index._prepare(array, subject)
+    index = object.__new__(Index)
+    index._prepare(array, size, subject)
     return index
 
 
 def _checked_size(size: Any) -> int:
-    if "torch" in sys.modules and isinstance(size, sys.modules["torch"].SymInt):
-        return size
     try:
         extent = operator.index(size)
     except TypeError:

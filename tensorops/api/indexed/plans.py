@@ -5,6 +5,7 @@ import itertools
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,13 @@ from ...planner.indexed.description import task_of
 from ...planner.indexed.nodes import Setting, recounted
 from ...program.steps import Buffer, Choices, Program, Task
 from ...runtime.linking import Executable
-from .. import drawing, explanation
+from .. import drawing, explanation, indexed
 from ..contraction import contract
 from ..pickling import reduced
 from ..plans import Plan
+from ..profile.observing import is_wanted, observe
 from . import saved
-from .contraction import contract_indexed, prepared, read
+from .contraction import prepared, read
 from .index import Index, checked_index
 
 
@@ -117,12 +119,16 @@ class IndexedPlan(Plan):
         workspace: Any = None,
     ) -> Any:
         """`indices` take the place of those that the plan keeps, for this call. torch.compile traces this code."""
+        if not is_dynamo_reading() and is_wanted():
+            given = {"indices": indices, "out": out, "alpha": alpha, "beta": beta, "stream": stream}
+            again = partial(self, *operands, workspace=workspace, **given)
+            return observe(self.subscripts, operands, again, stream, self.flops)
         if workspace is not None:
             raise OptionError("a plan with indices allocates its own memory, and takes no workspace")
         self._check(operands, indices, out)
         every = self._indices if indices is None else {**self._indices, **indices}
         options = tuple(self._options)
-        result = contract_indexed(self._written, operands, every, self._sizes, options, out, alpha, beta, stream)
+        result = indexed.contract(self._written, operands, every, self._sizes, options, out, alpha, beta, stream)
         if out is None and self._type != self._arithmetic:
             return contract(
                 "...->...", result, dtype=self._type, casting="unsafe", order=self._options.order, stream=stream

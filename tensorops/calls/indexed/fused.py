@@ -19,6 +19,7 @@ from ...core.layout import Layout
 from ...core.problem import Scaling
 from ...planner.indexed.nodes import NUMPY, PRODUCTS, Node
 from ...runtime.linking import Executable
+from .. import notes
 from ..cache import bindings
 from ..compiled import NEVER, SHARED, Arguments, key_of, run_known
 from ..new_extents import LikeCalls
@@ -102,7 +103,7 @@ class FusedStep(Step):
         arguments = Arguments(key, (*arrays, *[array for table in tables for array in table.arrays]), out, alpha, beta)
         library = self.context.library
         stream = library.stream()
-        is_plain = call.stream is None and all(table.stream == stream for table in tables)
+        is_plain = call.stream is None and (stream is None or {table.stream for table in tables} == {stream})
         if is_plain and (result := run_known(*arguments)) is not None:
             return result
         with library.working(), reading(tables, stream):
@@ -125,6 +126,7 @@ class FusedStep(Step):
         scalars = [for_engine(x, dtypes.arithmetic(dtype), n) for x, n in ((read_alpha, "alpha"), (read_beta, "beta"))]
         bound: _Bound = bindings.get((key, keys, scaling), self._bound, key, arrays, out is not None, scaling)
         bound.python_calls += 1
+        notes.ran(bound.runner.executable)
         if call.stream is None:
             self._publish(arguments, arrays, scaling, bound.runner.executable)
         return bound.runner.run(owners, pointers, out, scalars[0], scalars[1], call.stream, None)

@@ -156,3 +156,13 @@ def test_a_named_stream_and_scalars_on_the_gpu():
     to.contract(EDGES, weights, x, indices={"s": s, "t": to.Index(t, 50)}, out=out, alpha=two, beta=1, stream=stream)
     stream.synchronize()
     torch.testing.assert_close(out, 1 + 2 * theirs(weights, x, s, t))
+
+
+def test_the_profile_has_a_row_for_a_call_a_plan_and_each_gradient(device):
+    weights, x, s, t = graph(device)
+    plan = to.plan("s[e]u->eu", x, indices={"s": s})
+    with to.profile() as report, torch.device(device):
+        with_gradients(ours, weights, x, s, t)
+        plan(x)
+    assert {row.subscripts for row in report.rows} == {EDGES, "s[e]u->eu", "t[e]u,s[e]u->e", "t[e]u,e->s[e]u"}
+    assert all(row.calls == 1 and __file__ in row.where and row.ran_on in ("cpu", "kernels") for row in report.rows)
