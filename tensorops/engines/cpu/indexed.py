@@ -1,5 +1,6 @@
 """Steps with indexed axes on the CPU: on the loops in native/loops/indexed/, or with one operand in NumPy."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +10,16 @@ import numpy as np
 from ... import native
 from ...arrays.adapter import host_viewer
 from ...core import dtypes
-from ...core.formulas import pack, reciprocal
+from ...core.formulas import reciprocal
 from ...core.indexed.expression import distinct
-from ...core.indexed.nest import IndexedProblem, Limits, Nest, Unrolling, modes_of, nest_of
+from ...core.indexed.nest import MOST_ENTRIES, IndexedProblem, Limits, Nest, Unrolling, modes_of, nest_of
 from ...core.layout import Layout
 from ...core.problem import Access
 from ...core.units import ceil_div
 from ..base import Compiled, Launch
 from .compiled import types
 from .compiled.launch import CompiledLaunch
+from .compiled.records import program_bytes
 from .prices import useful_threads
 
 # As in native/loops/loops.h and native/loops/indexed/.
@@ -25,7 +27,7 @@ _INDEXED, _TYPES = -3, ("float32", "float64", "complex64", "complex128")
 _MOST_INPUTS, _MOST_GATHERS, _MOST_DIGITS = 6, 4, 24
 _LIMITS = Limits(most_extent=256, most_terms=4096, most_slots=64, has_gathering_lanes=False)
 _LONGEST_PIECE = 2048
-_BYTES_PER_NANOSECOND, _NANOSECONDS_PER_TERM, _NANOSECONDS_PER_JOB = 32, 4, 30_000
+_BYTES_PER_NANOSECOND, _NANOSECONDS_PER_TERM, _NANOSECONDS_PER_JOB = 32, 4, 60_000
 
 
 def has_type(dtype: str) -> bool:
@@ -50,6 +52,13 @@ def _slots(problem: IndexedProblem, nest: Nest, inputs: Sequence[Access]) -> lis
     return words
 
 
+def _lie_in_line(problem: IndexedProblem, modes: Sequence[int]) -> bool:
+    """Whether each input and index has these modes as if they were one."""
+    all_strides = [*(tensor.strides for tensor in problem.inputs), *problem.index_strides]
+    pairs = itertools.product(all_strides, itertools.pairwise(modes))
+    return all(strides[slow] == strides[fast] * problem.extents[fast] for strides, (slow, fast) in pairs)
+
+
 def compile_loops(problem: IndexedProblem) -> Compiled:
     """All its tensors have the type of its arithmetic."""
     nest, extents, gathers = nest_of(problem, _LIMITS), problem.extents, problem.gathers
@@ -57,6 +66,9 @@ def compile_loops(problem: IndexedProblem) -> Compiled:
     # With no scatter, each result is a segment of one outer entry.
     kept, inner = (nest.walked, ()) if nest.keeps else (nest.rows, nest.inner)
     rows, key, outer = (nest.rows, nest.key, nest.ordered) if nest.key else ((), kept, kept)
+    entries, segment_entries = problem.volume(outer + inner), problem.volume(inner)
+    if not nest.key and entries <= MOST_ENTRIES and _lie_in_line(problem, outer + inner):
+        outer, inner = (outer + inner)[-1:], ()  # The slowest digit is never divided, so it may run past its extent.
     numberings = [modes[::-1] for modes in (rows, key, outer, inner)]
     digits = [mode for modes in numberings for mode in modes] + [lookup.picked for lookup in gathers]
 
@@ -75,16 +87,16 @@ def compile_loops(problem: IndexedProblem) -> Compiled:
     piece = width if sums_lanes else min(width, _LONGEST_PIECE)
     pieces, segments = ceil_div(width, piece), problem.volume(key)
 
-    terms = (problem.volume(outer) * problem.volume(inner) + segments) * problem.volume(nest.unrolled)
+    terms = (entries + segments) * problem.volume(nest.unrolled)
     row_nanoseconds = _NANOSECONDS_PER_TERM + piece * problem.output.itemsize * count // _BYTES_PER_NANOSECOND
     ranges = min(segments, 1 + terms * row_nanoseconds // _NANOSECONDS_PER_JOB)
     lines = problem.volume(rows) * pieces
     scratch_bytes = 16 * (slots[0] + 2) * piece
 
     after_gathers = count + len(gathers)
-    words = [_INDEXED, lines * ranges, 0, scratch_bytes, _TYPES.index(problem.dtype), int(problem.scaling)]
+    words = [_TYPES.index(problem.dtype), int(problem.scaling)]
     words += [count, len(on_lanes), len(gathers), width, piece, pieces, sums_lanes, segments, ranges]
-    words += [problem.volume(inner), after_gathers if nest.key else types.NONE]
+    words += [problem.volume(inner), segment_entries, after_gathers if nest.key else types.NONE]
     words += [sum(map(len, numberings[:n])) for n in range(len(numberings) + 1)]
     words += [word for mode in digits for word in (extents[mode], *reciprocal(max(extents[mode], 1)))]
     words += [0] * 3 * (_MOST_DIGITS - len(digits))
@@ -96,7 +108,7 @@ def compile_loops(problem: IndexedProblem) -> Compiled:
     # The count of threads is rounded, so that it holds for all like extents.
     threads = useful_threads(2 ** int((lines * terms * row_nanoseconds).bit_length()) / 2)
     scalar_types = (dtypes.to_numpy(problem.dtype),) * 2 if problem.scaling else None
-    program = pack(f"{len(words)}q", words)
+    program = program_bytes([words], scratch_bytes, _INDEXED, lines * ranges)
     return Compiled((CompiledLaunch(program, types.widest_vector_bytes(), threads, scratch_bytes, 0, scalar_types),))
 
 

@@ -6,8 +6,8 @@ typedef struct {
     T factors[LOCATED];
 } OWN(Batch);
 
-// Adds up some terms of a batch: into a row, or into one number if the lanes are summed. It may add to what is there.
-typedef void OWN(Adder)(const Walker *walker, const OWN(Batch) *batch, Word first, Word end, T *sums, bool adds);
+// Adds up each stretch of a batch's terms: into a row, or into one number if the lanes are summed.
+typedef void OWN(Adder)(const Walker *walker, const OWN(Batch) *batch, const Stretches *stretches);
 
 INLINE T OWN(read)(const Addressed *input, uintptr_t address) {
     return input->is_conjugated ? CONJUGATED(*(const T *)address) : *(const T *)address;
@@ -24,25 +24,29 @@ static void OWN(find_factors)(const Indexed *step, OWN(Batch) *batch, Word count
         }
 }
 
-static void OWN(add_any)(const Walker *walker, const OWN(Batch) *batch, Word first, Word end, T *sums, bool adds) {
+static void OWN(add_any)(const Walker *walker, const OWN(Batch) *batch, const Stretches *stretches) {
     const Indexed *step = walker->step;
-    for (Word lane = 0; lane < walker->width; lane++) {
-        T sum = 0;
-        for (Word n = first; n < end; n++) {
-            T product = batch->factors[n];
-            for (Word t = 0; t < step->lane_input_count; t++)
-                product *= OWN(read)(&step->inputs[t], batch->terms.at[t][n] + (uintptr_t)(lane * step->inputs[t].lane_stride));
-            sum += product;
+    for (Word s = 0; s < stretches->count; s++)
+        for (Word lane = 0; lane < walker->width; lane++) {
+            T sum = 0;
+            for (Word n = stretches->bounds[s]; n < stretches->bounds[s + 1]; n++) {
+                T product = batch->factors[n];
+                for (Word t = 0; t < step->lane_input_count; t++)
+                    product *= OWN(read)(&step->inputs[t], batch->terms.at[t][n] + (uintptr_t)(lane * step->inputs[t].lane_stride));
+                sum += product;
+            }
+            T *const place = (T *)stretches->sums[s] + (step->sums_lanes ? 0 : lane);
+            *place = stretches->adds || (step->sums_lanes && lane) ? *place + sum : sum;
         }
-        T *const place = step->sums_lanes ? sums : sums + lane;
-        *place = adds || (step->sums_lanes && lane) ? *place + sum : sum;
-    }
 }
 
-static void OWN(add_factors)(const Walker *walker, const OWN(Batch) *batch, Word first, Word end, T *sums, bool adds) {
-    T sum = adds ? *sums : 0;
-    for (Word n = first; n < end; n++) sum += batch->factors[n];
-    (void)walker, *sums = sum;
+static void OWN(add_factors)(const Walker *walker, const OWN(Batch) *batch, const Stretches *stretches) {
+    for (Word s = 0; s < stretches->count; s++) {
+        T *const place = (T *)stretches->sums[s], sum = stretches->adds ? *place : 0;
+        for (Word n = stretches->bounds[s]; n < stretches->bounds[s + 1]; n++) sum += batch->factors[n];
+        *place = sum;
+    }
+    (void)walker;
 }
 
 #ifdef T_BYTES
@@ -52,12 +56,15 @@ typedef VECTOR_OF(T, VECTOR_BYTES) OWN(Vector);
 INLINE void OWN(add_tile)(const OWN(Batch) *batch, Word first, Word end, Word offset, char *sums, bool adds,
                           OWN(Vector) *total, const int rows, const int vectors, Word bytes) {
     const Part part = part_of(bytes);
-    OWN(Vector) tile[8] = {0};
+    OWN(Vector) tile[8];
+    UNROLLED for (int v = 0; v < vectors; v++) tile[v] = (OWN(Vector)){0};
     for (Word n = first; n < end; n++) {
         const T factor = batch->factors[n];
-        UNROLLED for (int t = 0; t < rows; t++)
-            UNROLLED for (int ahead = 0; ahead < vectors * VECTOR_BYTES; ahead += LINE_BYTES)
-                __builtin_prefetch((const char *)(batch->terms.at[t][n + ENTRIES_AHEAD] + (uintptr_t)(offset + ahead)));
+        // A long row is asked for in few bursts, since the first line of each waits for its page's address.
+        const int burst = vectors < 8 ? vectors * VECTOR_BYTES : BYTES_OF_A_ROW_AHEAD;
+        for (int t = 0; t < rows && offset % burst == 0; t++)
+            UNROLLED for (int ahead = 0; ahead < burst; ahead += LINE_BYTES)
+                ask_for((const char *)(batch->terms.at[t][n + ENTRIES_AHEAD] + (uintptr_t)(offset + ahead)));
         UNROLLED for (int v = 0; v < vectors; v++) {
             OWN(Vector) product;
             UNROLLED for (int t = 0; t < rows; t++) {
@@ -70,7 +77,7 @@ INLINE void OWN(add_tile)(const OWN(Batch) *batch, Word first, Word end, Word of
     }
     UNROLLED for (int v = 0; v < vectors; v++) {
         if (total) {  // An infinite factor has turned the zeros beyond a short vector into NaN.
-            *total += (OWN(Vector))((Bytes)tile[v] & first_bytes(bytes));
+            *total += bytes < VECTOR_BYTES ? (OWN(Vector))((Bytes)tile[v] & first_bytes(bytes)) : tile[v];
             continue;
         }
         char *const target = sums + offset + v * VECTOR_BYTES;
@@ -79,9 +86,8 @@ INLINE void OWN(add_tile)(const OWN(Batch) *batch, Word first, Word end, Word of
     }
 }
 
-INLINE void OWN(add_rows)(const Walker *walker, const OWN(Batch) *batch, Word first, Word end, T *sums, bool adds,
-                          const int rows, const bool sums_lanes) {
-    const Word bytes = walker->width * T_BYTES;
+INLINE void OWN(add_rows)(const OWN(Batch) *batch, Word first, Word end, Word bytes, T *sums, bool adds, const int rows,
+                          const bool sums_lanes) {
     OWN(Vector) total = {0};
     Word offset = 0;
 #define ADD_TILE(vectors, last_bytes) \
@@ -94,14 +100,23 @@ INLINE void OWN(add_rows)(const Walker *walker, const OWN(Batch) *batch, Word fi
     if (offset < bytes) ADD_TILE(1, (bytes - offset) % VECTOR_BYTES);
 #undef ADD_TILE
     if (!sums_lanes) return;
-    UNROLLED for (int half = VECTOR_BYTES / T_BYTES / 2; half; half /= 2)
-        UNROLLED for (int lane = 0; lane < half; lane++) total[lane] += total[lane + half];
+#define LANES JOINED(LANES_OF_, T_BYTES)
+#define PARTNER(lane, distance) (((lane) ^ distance) % LANES)
+#define FOLD(distance) if (distance < LANES) total += SHUFFLED(total, total, LANES, PARTNER, distance)
+    FOLD(8);
+    FOLD(4);
+    FOLD(2);
+    FOLD(1);
+#undef FOLD
+#undef PARTNER
+#undef LANES
     *sums = adds ? *sums + total[0] : total[0];
 }
 
-#define ADDER(name, rows, sums_lanes)                                                                                \
-    static void OWN(name)(const Walker *walker, const OWN(Batch) *batch, Word first, Word end, T *sums, bool adds) { \
-        OWN(add_rows)(walker, batch, first, end, sums, adds, rows, sums_lanes);                                      \
+#define ADDER(name, rows, sums_lanes)                                                                              \
+    static void OWN(name)(const Walker *walker, const OWN(Batch) *batch, const Stretches *all) {                   \
+        for (Word s = 0, count = all->count, bytes = walker->width * T_BYTES, adds = all->adds; s < count; s++)    \
+            OWN(add_rows)(batch, all->bounds[s], all->bounds[s + 1], bytes, (T *)all->sums[s], adds, rows, sums_lanes); \
     }
 ADDER(keep_1, 1, false) ADDER(keep_2, 2, false) ADDER(keep_3, 3, false)
 ADDER(sum_1, 1, true) ADDER(sum_2, 2, true) ADDER(sum_3, 3, true)
@@ -131,6 +146,10 @@ typedef struct {
     OWN(Batch) located, unrolled;
 } OWN(Job);
 
+INLINE void OWN(add_one)(const OWN(Job) *job, const OWN(Batch) *batch, Word first, Word end, T *sums, bool adds) {
+    job->add(&job->walker, batch, &(Stretches){1, (Word[]){first, end}, (uintptr_t[]){(uintptr_t)sums}, adds});
+}
+
 // Adds a slot's terms at these of the located entries.
 static void OWN(add_slot)(OWN(Job) *job, const Word *slot, Word first, Word end, T *sums) {
     const Indexed *step = job->walker.step;
@@ -146,7 +165,7 @@ static void OWN(add_slot)(OWN(Job) *job, const Word *slot, Word first, Word end,
         count += end - first;
         if (count + end - first <= LOCATED && term + 1 < term_count) continue;
         OWN(find_factors)(step, &job->unrolled, count);
-        job->add(&job->walker, &job->unrolled, 0, count, sums, adds);
+        OWN(add_one)(job, &job->unrolled, 0, count, sums, adds);
         count = 0, adds = true;
     }
     if (!adds) memset(sums, 0, (size_t)job->kept * sizeof(T));
@@ -162,16 +181,15 @@ static void OWN(write_row)(const OWN(Job) *job, uintptr_t out) {
 }
 
 // The located entries from `first` to `end` are all of a segment, or one of its parts.
-INLINE void OWN(add_part)(OWN(Job) *job, Word first, Word end, bool is_first, bool is_last) {
+static void OWN(add_part)(OWN(Job) *job, uintptr_t start, Word first, Word end, bool is_first, bool is_last) {
     const Indexed *step = job->walker.step;
-    const uintptr_t start = job->walker.out + (uintptr_t)offset_of(step, &step->out, OF_SEGMENT, (uint32_t)job->walker.segment);
     const bool is_whole = is_first && is_last, is_direct = is_whole && job->is_direct;
     const Word *slot = step->slots;
     for (Word number = 0; number < step->slot_count || !number; number++) {
         const uintptr_t out = step->slot_count ? start + (uintptr_t)slot[0] : start;
         T *const sums = is_direct ? (T *)out : job->row;
         if (step->slot_count) OWN(add_slot)(job, slot, first, end, sums), slot += 2 + slot[1] * step->input_count;
-        else job->add(&job->walker, &job->located, first, end, sums, false);
+        else OWN(add_one)(job, &job->located, first, end, sums, false);
         if (is_direct) continue;
         TOTAL *const totals = job->totals + number * job->kept;
         for (Word lane = 0; !is_whole && lane < job->kept; lane++)
@@ -195,21 +213,23 @@ static void OWN(run)(const Call *call, Word number, char *scratch) {
     job.add = OWN(adder_for)(step), job.scalars = scalars, job.kept = step->sums_lanes ? 1 : walker->width;
     job.is_direct = step->scaling == UNSCALED && (job.kept == 1 || step->out.lane_stride == sizeof(T));
     job.totals = (TOTAL *)scratch, job.row = (T *)(job.totals + (step->slot_count + 1) * job.kept);
-    while (walker->segment < walker->end_segment) {
+    for (Word count; walker->segment < walker->end_segment; walker->segment += count) {
+        Word bounds[LOCATED + 1];
+        uintptr_t outs[LOCATED];
         const Word start = start_of(walker, walker->segment);
-        Word end_segment = walker->segment;
-        while (end_segment < walker->end_segment && start_of(walker, end_segment + 1) - start <= LOCATED) end_segment++;
-        if (end_segment == walker->segment) {
-            for (Word first = start, end = start_of(walker, end_segment + 1); first < end; first += LOCATED) {
-                OWN(take_batch)(&job, first, least(LOCATED, end - first));
-                OWN(add_part)(&job, 0, least(LOCATED, end - first), first == start, first + LOCATED >= end);
+        count = find_segments(walker, bounds, outs);
+        if (bounds[1] > LOCATED) {
+            for (Word first = 0; first < bounds[1]; first += LOCATED) {
+                const Word size = least(LOCATED, bounds[1] - first);
+                OWN(take_batch)(&job, start + first, size);
+                OWN(add_part)(&job, outs[0], 0, size, first == 0, first + size == bounds[1]);
             }
-            walker->segment++;
             continue;
         }
-        OWN(take_batch)(&job, start, start_of(walker, end_segment) - start);
-        for (Word first = 0, end; walker->segment < end_segment; walker->segment++, first = end)
-            OWN(add_part)(&job, first, end = start_of(walker, walker->segment + 1) - start, true, true);
+        OWN(take_batch)(&job, start, bounds[count]);
+        if (job.is_direct && !step->slot_count) job.add(walker, &job.located, &(Stretches){count, bounds, outs, false});
+        else
+            for (Word n = 0; n < count; n++) OWN(add_part)(&job, outs[n], bounds[n], bounds[n + 1], true, true);
     }
 }
 

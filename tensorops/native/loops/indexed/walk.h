@@ -3,7 +3,7 @@
 
 enum { MOST_INPUTS = 6, MOST_GATHERS = 4, MOST_DIGITS = 24 };
 // So many entries are located at a time. No running total in the arithmetic's own type has more terms.
-enum { LOCATED = 256, ENTRIES_AHEAD = 8 };
+enum { LOCATED = 256, ENTRIES_AHEAD = 16, BYTES_OF_A_ROW_AHEAD = 512 };
 enum { OF_ROW, OF_SEGMENT, OF_OUTER, OF_INNER, NUMBERINGS };
 
 // The digits of each numbering lie together, fastest first. The positions that are looked up come last.
@@ -22,7 +22,8 @@ typedef struct {
     Word width, piece, pieces, sums_lanes;             // a lane that is kept is cut into pieces
     Word segments, ranges;                             // each row and piece has a job for each range of segments
     Word inner_entries;                                // for each outer one
-    Word order_address;                                // the ends follow it. With NONE, each segment has one outer entry
+    Word segment_entries;                              // for each segment, or for each sorted entry of it
+    Word order_address;                                // the ends follow it. With NONE, segments are alike
     Word first_digit[NUMBERINGS + 1];
     Digit digits[MOST_DIGITS];
     Addressed inputs[MOST_INPUTS], gathers[MOST_GATHERS], out;
@@ -34,6 +35,14 @@ typedef struct {
 typedef struct {
     uintptr_t at[MOST_INPUTS][LOCATED + ENTRIES_AHEAD];
 } Terms;
+
+// Stretches of terms that lie one after another, and where each one's sum goes. It may be added to what is there.
+typedef struct {
+    Word count;
+    const Word *bounds;
+    const uintptr_t *sums;
+    bool adds;
+} Stretches;
 
 typedef struct {
     const Indexed *step;
@@ -58,7 +67,7 @@ INLINE Word offset_of(const Indexed *step, const Addressed *tensor, int numberin
 }
 
 INLINE Word start_of(const Walker *walker, Word segment) {
-    return (!walker->ends ? segment : segment ? walker->ends[segment - 1] : 0) * walker->step->inner_entries;
+    return (!walker->ends ? segment : segment ? walker->ends[segment - 1] : 0) * walker->step->segment_entries;
 }
 
 // Ranges are alike in their sum of entries and segments, so that long segments at one end do not fall to one job.
@@ -94,6 +103,22 @@ static Walker begin_job(const Call *call, Word job) {
     return walker;
 }
 
+// Lists as many of the next segments as fit a batch, and at least one: where their entries end, and their places in out.
+static Word find_segments(const Walker *walker, Word *restrict bounds, uintptr_t *restrict outs) {
+    const Indexed *step = walker->step;
+    const Word first = walker->segment, most = least(LOCATED, walker->end_segment - first), start = start_of(walker, first);
+    const Word fastest = step->first_digit[OF_SEGMENT], stride = step->out.strides[fastest];
+    const Word extent = fastest < step->first_digit[OF_OUTER] ? step->digits[fastest].extent : 1;
+    Word count = 0;
+    bounds[0] = 0;
+    while (count < most && ((bounds[count + 1] = start_of(walker, first + count + 1) - start) <= LOCATED || !count)) count++;
+    for (Word n = 0, run = extent - first % extent; n < count; run = extent) {
+        uintptr_t out = walker->out + (uintptr_t)offset_of(step, &step->out, OF_SEGMENT, (uint32_t)(first + n));
+        for (const Word end = least(count, n + run); n < end; n++, out += (uintptr_t)stride) outs[n] = out;
+    }
+    return count;
+}
+
 typedef uint32_t Digits[MOST_DIGITS][LOCATED];
 
 // The number lies in the place of its slowest digit, which is what is left of it.
@@ -101,17 +126,20 @@ INLINE void split_numbers(const Indexed *step, int numbering, Digits digits, Wor
     const Word last = step->first_digit[numbering + 1] - 1;
     for (Word d = step->first_digit[numbering]; d < last; d++) {
         const Digit digit = step->digits[d];
+        uint32_t *restrict own = digits[d], *restrict numbers = digits[last];
         for (Word n = 0; n < count; n++) {
-            const uint32_t rest = quotient_of(digits[last][n], &digit);
-            digits[d][n] = digits[last][n] - rest * (uint32_t)digit.extent, digits[last][n] = rest;
+            const uint32_t rest = quotient_of(numbers[n], &digit);
+            own[n] = numbers[n] - rest * (uint32_t)digit.extent, numbers[n] = rest;
         }
     }
 }
 
 INLINE void address_all(const Addressed *tensor, uintptr_t start, Digits digits, Word first, Word end, Word count,
                         uintptr_t *restrict at) {
-    for (Word n = 0; n < count; n++) at[n] = start;
-    for (Word d = first; d < end; d++) {
+    while (first < end - 1 && !tensor->strides[first]) first++;
+    const uintptr_t first_stride = first < end ? (uintptr_t)tensor->strides[first] : 0;
+    for (Word n = 0; n < count; n++) at[n] = first_stride ? start + digits[first][n] * first_stride : start;
+    for (Word d = first + 1; d < end; d++) {
         const uintptr_t stride = (uintptr_t)tensor->strides[d];
         if (stride)
             for (Word n = 0; n < count; n++) at[n] += digits[d][n] * stride;
@@ -129,12 +157,22 @@ static void locate(const Walker *walker, Word first_entry, Word count, Terms *te
     uint32_t *const inners = first_picked > first_inner ? digits[first_picked - 1] : unused;
     if (!count) return;
     Word outer = first_entry / inner_entries, inner = first_entry % inner_entries;
-    for (Word n = 0; n < count; n++) {
+    if (inner_entries == 1) {
+        memset(inners, 0, (size_t)count * sizeof *inners);
+        if (walker->order) memcpy(outers, walker->order + outer, (size_t)count * sizeof *outers);
+        else
+            for (uint32_t n = 0; n < (uint32_t)count; n++) outers[n] = (uint32_t)outer + n;
+    }
+    for (Word n = 0; n < count && inner_entries > 1; n++) {
         inners[n] = (uint32_t)inner, outers[n] = (uint32_t)(walker->order ? walker->order[outer] : outer);
         if (++inner == inner_entries) inner = 0, outer++;
     }
     split_numbers(step, OF_OUTER, digits, count), split_numbers(step, OF_INNER, digits, count);
     for (Word g = 0; g < step->gather_count; g++) {
+        if (first_picked == first + 1 && !walker->order && inner_entries == 1 && step->gathers[g].strides[first] == sizeof(int32_t)) {
+            memcpy(digits[first_picked + g], (const int32_t *)walker->gathers[g] + outer, (size_t)count * sizeof(int32_t));
+            continue;
+        }
         address_all(&step->gathers[g], walker->gathers[g], digits, first, first_picked, count, terms->at[0]);
         for (Word n = 0; n < count; n++) digits[first_picked + g][n] = *(const uint32_t *)terms->at[0][n];
     }
