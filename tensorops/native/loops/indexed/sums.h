@@ -60,11 +60,9 @@ INLINE void OWN(add_tile)(const OWN(Batch) *batch, Word first, Word end, Word of
     UNROLLED for (int v = 0; v < vectors; v++) tile[v] = (OWN(Vector)){0};
     for (Word n = first; n < end; n++) {
         const T factor = batch->factors[n];
-        // A long row is asked for in few bursts, since the first line of each waits for its page's address.
-        const int burst = vectors < 8 ? vectors * VECTOR_BYTES : BYTES_OF_A_ROW_AHEAD;
-        for (int t = 0; t < rows && offset % burst == 0; t++)
-            UNROLLED for (int ahead = 0; ahead < burst; ahead += LINE_BYTES)
-                ask_for((const char *)(batch->terms.at[t][n + ENTRIES_AHEAD] + (uintptr_t)(offset + ahead)));
+        UNROLLED for (int t = 0; t < rows; t++)
+            UNROLLED for (int ahead = 0; ahead < vectors * VECTOR_BYTES; ahead += LINE_BYTES)
+                __builtin_prefetch((const char *)(batch->terms.at[t][n + ENTRIES_AHEAD] + (uintptr_t)(offset + ahead)));
         UNROLLED for (int v = 0; v < vectors; v++) {
             OWN(Vector) product;
             UNROLLED for (int t = 0; t < rows; t++) {

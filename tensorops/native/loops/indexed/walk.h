@@ -3,7 +3,7 @@
 
 enum { MOST_INPUTS = 6, MOST_GATHERS = 4, MOST_DIGITS = 24 };
 // So many entries are located at a time. No running total in the arithmetic's own type has more terms.
-enum { LOCATED = 256, ENTRIES_AHEAD = 16, BYTES_OF_A_ROW_AHEAD = 512 };
+enum { LOCATED = 256, ENTRIES_AHEAD = 16 };
 enum { OF_ROW, OF_SEGMENT, OF_OUTER, OF_INNER, NUMBERINGS };
 
 // The digits of each numbering lie together, fastest first. The positions that are looked up come last.
