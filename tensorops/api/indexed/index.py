@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...arrays import to_host
+from ...arrays import HOST, to_host
 from ...arrays.torch_private import internals, is_dynamo_reading, is_recorded
 from ...core.errors import OptionError
 
@@ -28,8 +28,13 @@ def has_no_values(array: Any) -> bool:
 
 def as_tensor(positions: "Positions", library: Any = None) -> Any:
     """Give a tensor that has the positions' values, and from which an operator finds all that was made of them."""
-    torch, (array,) = sys.modules["torch"], positions.table(library or positions.home).arrays
-    tensor = array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
+    from ...arrays.indexed.libraries import ON_HOST, WithTorch
+
+    library = library or positions.home
+    if isinstance(library, WithTorch):
+        tensor = positions.table(library).arrays[0].detach()
+    else:
+        tensor = sys.modules["torch"].from_numpy(positions.table(ON_HOST).arrays[0])
     setattr(tensor, POSITIONS_ATTRIBUTE, positions)
     return tensor
 
@@ -67,7 +72,8 @@ class Index:
         with torch.inference_mode(False) if torch and torch.is_inference_mode_enabled() else nullcontext():
             self._positions = Positions(array, self._size, subject, is_reused=True)
             is_eager = torch and not is_recorded() and not internals().is_transforming()
-            self._tensor = as_tensor(self._positions) if is_eager else None
+            is_at_hand = self._positions.home.device == HOST or (torch and isinstance(array, torch.Tensor))
+            self._tensor = as_tensor(self._positions) if is_eager and is_at_hand else None
         self._shape, self._array = self._positions.shape, None
 
     @property

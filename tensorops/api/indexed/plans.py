@@ -2,7 +2,6 @@
 
 import copyreg
 import itertools
-import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 
 from ... import caches
 from ...arrays import HOST, NUMPY, ArrayInfo, outline, read_one, shape_of
-from ...arrays.torch_private import internals, is_dynamo_reading
+from ...arrays.torch_private import is_dynamo_reading, loaded_torch
 from ...builder.options import checked, engine_fits, wanted_device
 from ...builder.placement import described, home_of, leading_adapter
 from ...builder.plan_files import Document, Source, blaming
@@ -233,7 +232,8 @@ def _example(index: Any, size: int, name: str) -> Index:
 
 
 def _is_autocasting() -> bool:
-    return "torch" in sys.modules and internals().is_autocasting()
+    torch = loaded_torch()
+    return torch is not None and (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"))
 
 
 def _type_of(array: Any) -> str:

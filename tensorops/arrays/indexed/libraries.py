@@ -19,7 +19,7 @@ class OnHost:
 
     def working(self) -> AbstractContextManager[Any]:
         """The other methods are called inside this."""
-        return nullcontext()
+        return nullcontext() if self.device == HOST else get_device(self.device).current()
 
     def stream(self) -> int | None:
         """Give the stream on which the work is queued, if there is one."""
@@ -69,9 +69,6 @@ class _OnGpu(OnHost):
     def __init__(self, adapter: ArrayAdapter, device: int) -> None:
         self._adapter, self.device = adapter, device
 
-    def working(self) -> AbstractContextManager[Any]:
-        return get_device(self.device).current()
-
     def stream(self) -> int:
         return self._adapter.current_stream(self.device)
 
@@ -94,7 +91,7 @@ class WithCuPy(_OnGpu):
 class WithTorch(_OnGpu):
     def __init__(self, adapter: ArrayAdapter, device: int) -> None:
         super().__init__(adapter, device)
-        self._torch, self._place = sys.modules["torch"], "cpu" if device == HOST else f"cuda:{device}"
+        self._torch, self._place = sys.modules["torch"], f"cuda:{device}"
 
     def taken(self, array: Any) -> Any:
         tensor = self._torch.as_tensor(array, device=self._place)
@@ -115,7 +112,7 @@ class WithTorch(_OnGpu):
 
 
 ON_HOST = OnHost()
-_uploading = cache(Uploading)
+_uploading = cache(Uploading)  # All such libraries share one set of tables.
 
 
 @cache

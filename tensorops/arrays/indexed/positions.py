@@ -121,7 +121,10 @@ class Positions:
         return table
 
     def _sort(self, library: OnHost, keys: Any, shape: tuple[int, ...], measures: bool = False) -> Table:
-        order, ends = library.sorted(keys.reshape(-1), math.prod(shape))
+        count, size = math.prod(keys.shape), math.prod(shape)
+        order, ends = (
+            library.sorted(keys.reshape(count), size) if count else (keys.reshape(0), library.arange(size) * 0)
+        )
         longest = len(order)
         if measures and len(ends) > 1:
             longest = max(int(ends[0]), int((ends[1:] - ends[:-1]).max()))

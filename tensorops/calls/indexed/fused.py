@@ -17,6 +17,7 @@ from ...core.errors import ArrayError
 from ...core.formulas import Worksheet
 from ...core.layout import Layout
 from ...core.problem import Scaling
+from ...cuda import streams
 from ...planner.indexed.nodes import NUMPY, PRODUCTS, Node
 from ...runtime.linking import Executable
 from .. import notes
@@ -106,6 +107,8 @@ class FusedStep(Step):
         is_plain = call.stream is None and (stream is None or {table.stream for table in tables} == {stream})
         if is_plain and (result := run_known(*arguments)) is not None:
             return result
+        if call.stream is not None and library.device != HOST:
+            stream = streams.handle_of(call.stream)
         with library.working(), reading(tables, stream):
             if not is_plain and call.stream is None and (result := run_known(*arguments)) is not None:
                 return result

@@ -24,7 +24,6 @@ Known = tuple[tuple[int, tuple[int, ...]], ...]
 _MOST_LANE_STRIDE = 16
 # A longer sum is walked instead, so that many threads share it and no running total grows long.
 _LONGEST_SUMMED_LANE = 4096
-_TINY_EXTENT = 4
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,7 @@ def modes_of(tensor: Access) -> list[int]:
 class Limits(NamedTuple):
     """How far a device unrolls small modes, and whether its lanes may look positions up."""
 
+    tiny_extent: int  # up to here it unrolls any mode, and up to the next one those that gain by it
     most_extent: int
     most_terms: int
     most_slots: int
@@ -137,8 +137,6 @@ def _lane(problem: IndexedProblem, candidates: Sequence[int]) -> int | None:
 
 def _gains_by_unrolling(problem: IndexedProblem, mode: int, lane: int | None) -> bool:
     """It does if a loaded value then serves several terms, or a thread then reads all of a run."""
-    if problem.extents[mode] <= _TINY_EXTENT:
-        return True
     on_lanes = [tensor for tensor in problem.inputs if lane in problem.spanned(tensor)]
     is_inside_lane = lane is not None and any(
         tensor.strides[mode] and abs(tensor.strides[mode]) < abs(tensor.strides[lane]) for tensor in problem.tensors
@@ -152,7 +150,8 @@ def _unrolled(problem: IndexedProblem, candidates: Sequence[int], lane: int | No
     in_output = [mode for mode in (*chosen, *dict(problem.known)) if problem.output.strides[mode]]
     terms, slots = problem.volume(chosen), problem.volume(in_output)
     for mode in candidates:
-        if 0 < extents[mode] <= limits.most_extent and _gains_by_unrolling(problem, mode, lane):
+        most_extent = limits.most_extent if _gains_by_unrolling(problem, mode, lane) else limits.tiny_extent
+        if 0 < extents[mode] <= most_extent:
             more_slots = slots * extents[mode] if problem.output.strides[mode] else slots
             if terms * extents[mode] <= limits.most_terms and (more_slots <= limits.most_slots or more_slots == slots):
                 terms, slots = terms * extents[mode], more_slots

@@ -25,7 +25,7 @@ from .prices import useful_threads
 # As in native/loops/loops.h and native/loops/indexed/.
 _INDEXED, _TYPES = -3, ("float32", "float64", "complex64", "complex128")
 _MOST_INPUTS, _MOST_GATHERS, _MOST_DIGITS = 6, 4, 24
-_LIMITS = Limits(most_extent=256, most_terms=4096, most_slots=64, has_gathering_lanes=False)
+_LIMITS = Limits(tiny_extent=4, most_extent=256, most_terms=4096, most_slots=64, has_gathering_lanes=False)
 _LONGEST_PIECE = 2048
 _BYTES_PER_NANOSECOND, _NANOSECONDS_PER_TERM, _NANOSECONDS_PER_JOB = 32, 4, 60_000
 

@@ -23,6 +23,7 @@ _HALF_ROWS, _HALF_THREADS, _STRIP_BYTES, _OTHER_BYTES = 128, 384, 64 * 128, 1024
 _MOST_COLUMNS, _COLUMN_UNIT, _MOST_SLOTS, _RESERVED_BYTES = 256, 16, 8, 1024
 # A segment is cut into parts if its tiles alone would leave half of the card idle. A part has at least 2**9 terms.
 _LEAST_RUN_BITS, _PARTS_PER_PROCESSOR = 9, 2
+_SHORT_SUM = 512
 
 
 class Config(NamedTuple):
@@ -159,7 +160,13 @@ def specs(
     if config.tile:
         grid = tiles, config.tile.threads, config.tile.shared_bytes(problem.dtype)
     else:
-        grid = min(tiles, target.processors), _HALF_THREADS, config.slots * config.slot_bytes + _OTHER_BYTES
+        # Blocks that stay load a tile while they store the last. For long sums, the card's own balancing gains more.
+        is_short = (entries // groups if modes.scatters else terms) <= _SHORT_SUM
+        grid = (
+            min(tiles, target.processors) if is_short else tiles,
+            _HALF_THREADS,
+            config.slots * config.slot_bytes + _OTHER_BYTES,
+        )
     launches = [KernelSpec("picked", source, *grid, tensors, shape)]
     if parts:
         blocks = ceil_div(parts * part_elements, _PART_THREADS)

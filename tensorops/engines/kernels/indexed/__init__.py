@@ -16,14 +16,16 @@ from ..common.spec import WORKSPACE, KernelSpec
 from .config import MOST_LOADED_WORDS, MOST_SUM_WORDS, PART_ELEMENTS, THREADS, Config, Share, Side
 from .printing import source_of
 
-_LIMITS = Limits(most_extent=32, most_terms=512, most_slots=32, has_gathering_lanes=True)
-_WARP, _THREADS_PER_PROCESSOR = 32, 2048
-# A thread keeps this many words of loads in flight.
-_WORDS_IN_FLIGHT = 32
-# A team's share of a run has from 2**7 to 2**10 entries. Shorter ones would leave too many parts to add.
+_LIMITS = Limits(tiny_extent=8, most_extent=32, most_terms=512, most_slots=32, has_gathering_lanes=True)
+_WARP = 32
+# These were set on an H200, on benchmarks/programs/indexed.py.
+# A thread takes up to four vectors or entries at a time, as far as their loads and sums fit so many registers.
+_LIGHT_WORDS, _OTHER_REGISTERS, _BATCH_REGISTERS = 32, 22, 3
+# A team's share of a run has from 2**7 to 2**10 entries. Only where the results are few may it have a
+# quarter of that, since there would be too many parts to add.
 _LEAST_RUN_BITS, _MOST_RUN_BITS = 7, 10
-# A job that keeps takes up to 2**3 batches, if that leaves so many jobs for each resident thread.
-_MOST_BATCH_BITS, _WAVES = 3, 4
+# A job that keeps takes up to 2**4 batches, if that leaves so many jobs for each resident thread.
+_MOST_BATCH_BITS, _WAVES = 4, 4
 # One launch adds up to 2**6 parts of a segment. More take two.
 _MOST_GROUP_BITS = 6
 _LONGEST_PRINTED_STRIDE = 2**14
@@ -69,14 +71,25 @@ def _share(problem: IndexedProblem, nest: Nest) -> Share:
 
     on_lanes = [tensor for tensor in problem.inputs if lane is None or lane in problem.spanned(tensor)]
     loads, sums = words * sum(min(places(tensor), terms) for tensor in on_lanes), words * places(problem.output)
-    keeps_lanes = lane is None or bool(problem.output.strides[lane])
-    width = _widest_vector(problem, lane)
-    while width > 1 and (width * loads > MOST_LOADED_WORDS or width * sums * keeps_lanes > MOST_SUM_WORDS):
+    sums_lanes, width = lane is not None and not problem.output.strides[lane], _widest_vector(problem, lane)
+    # A step that keeps has no sums to hold from entry to entry, so it can afford a second block of loads.
+    most_loaded = MOST_LOADED_WORDS * (2 if nest.keeps else 1)
+    while width > 1 and (width * loads > most_loaded or (width * sums > MOST_SUM_WORDS and not sums_lanes)):
         width //= 2
-    lanes = 1 if lane is None else 1 << _bits(min(ceil_div(problem.extents[lane], width), _WARP))
-    in_flight = width * max(loads, sums if nest.keeps else 1, terms)
-    batch = 4 if 4 * in_flight <= _WORDS_IN_FLIGHT else 2 if 2 * in_flight <= _WORDS_IN_FLIGHT else 1
-    return Share(lanes, width, 1, batch, 1 if terms == 1 else 3)
+    held = min(width * loads, MOST_LOADED_WORDS) + min(sums * (1 if sums_lanes else width), MOST_SUM_WORDS)
+    pieces = next((count for count in (4, 2) if count * max(held - sums * sums_lanes, terms) <= _LIGHT_WORDS), 1)
+
+    # Few lanes with several vectors each share the work of finding an entry, and put more segments in a warp.
+    vectors, fewest_lanes = 1 if lane is None else ceil_div(problem.extents[lane], width), 4 if sums_lanes else 8
+    is_looked_up = any(lane in modes for _, modes in problem.lookups)
+    repeats = next((n for n in (4, 2) if n <= pieces and vectors >= n * fewest_lanes and not is_looked_up), 1)
+    lanes, batch = 1 << _bits(min(ceil_div(vectors, repeats), _WARP)), pieces // repeats
+    if nest.keeps and batch * held > _LIGHT_WORDS:
+        batch //= 2
+    registers = pieces * held + _OTHER_REGISTERS + _BATCH_REGISTERS * batch * len(problem.gathers)
+    # A multiprocessor has 512 registers for each thread of a block. Many terms need more than their values take.
+    choices = (8, 6, 4) if terms <= _LIGHT_WORDS // 4 else (4,)
+    return Share(lanes, width, repeats, max(batch, 1), next((n for n in choices if registers <= 512 // n), 3))
 
 
 def _side(problem: IndexedProblem, tensor: Access, nest: Nest) -> Side:
@@ -133,13 +146,15 @@ def choose(problem: IndexedProblem) -> Config:
 def _sharer_and_run_bits(config: Config, entries: int, segments: int, lines: int, target: Target) -> tuple[int, int]:
     """Choose how many teams share a task, and how many entries a run has. Each line walks all entries."""
     share = config.share
-    for_each_thread = entries * lines * share.lanes // (target.processors * _THREADS_PER_PROCESSOR)
+    at_once = target.processors * share.resident * THREADS
+    for_each_wave = entries * lines * share.lanes // (at_once * _WAVES)
     if config.nest.keeps:
-        sharers = _bits(THREADS // share.lanes)
-        batches = _bits(min(for_each_thread // (_WAVES * share.batch), 1 << _MOST_BATCH_BITS))
-        return min(sharers, _bits(entries)), min(sharers, _bits(entries)) + _bits(share.batch) + batches
+        sharers = min(_bits(THREADS // share.lanes), _bits(entries))
+        return sharers, sharers + _bits(share.batch) + _bits(min(for_each_wave // share.batch, 1 << _MOST_BATCH_BITS))
     sharers = _bits(min(entries // (2 * share.batch * segments), _WARP // share.lanes))
-    return sharers, sharers + _bits(min(max(for_each_thread // _WAVES, 1 << _LEAST_RUN_BITS), 1 << _MOST_RUN_BITS))
+    has_few_results = segments * lines * share.lanes * _WARP < at_once
+    shortest = 1 << (_LEAST_RUN_BITS - 2 * bool(has_few_results))
+    return sharers, sharers + _bits(min(max(for_each_wave, shortest), 1 << _MOST_RUN_BITS))
 
 
 def specs(

@@ -86,9 +86,26 @@ template <unsigned COUNT> INLINE void write(const Arguments& arguments, const At
     place = result;
 }
 
+template <bool IS_PART, unsigned MOST, unsigned ALL>
+INLINE void put_vectors(const Arguments& arguments, const Job& job, At at, const Sum (&sums)[KEPT_ELEMENTS][ALL], unsigned first, int count) {
+    constexpr unsigned COUNT = SUMS_LANES ? 1 : WIDTH;
+    EACH(slot, MOST) EACH(r, KEPT_ELEMENTS / COUNT) {
+        const unsigned lane = at.modes[LANE] = SUMS_LANES ? 0 : job.lane + r * LANES * WIDTH;
+        if ((int)slot >= count || (r > 0 && lane >= arguments.width)) continue;
+        Packed<Sum, COUNT> values;
+        EACH(n, COUNT) values.at[n] = sums[r * COUNT + n][slot];
+        if constexpr (IS_PART) {
+            const unsigned long long place = (unsigned long long)(first + slot) * (SUMS_LANES ? 1 : arguments.width) + lane;
+            *reinterpret_cast<Packed<Sum, COUNT>*>(part_at(arguments, job.part, job.row) + place) = values;
+        } else {
+            write(arguments, at, first + slot, values);
+        }
+    }
+}
+
 // Every thread of a warp comes here together.
 template <class Pass> INLINE void store(const Arguments& arguments, const Job& job, At at, Sum (&sums)[KEPT_ELEMENTS][Pass::SLOTS], bool writes) {
-    constexpr unsigned OWN = SUMS_LANES ? (Pass::SLOTS + LANES - 1) / LANES : Pass::SLOTS, COUNT = SUMS_LANES ? 1 : WIDTH;
+    constexpr unsigned OWN = SUMS_LANES ? (Pass::SLOTS + LANES - 1) / LANES : Pass::SLOTS;
     unsigned first = Pass::FIRST_SLOT;
     int count = Pass::SLOTS;
     if constexpr (SUMS_LANES) fold<Pass::SLOTS, LANES>(sums[0], first, count);
@@ -96,24 +113,9 @@ template <class Pass> INLINE void store(const Arguments& arguments, const Job& j
         for (unsigned distance = LANES; distance < LANES << arguments.sharer_bits; distance *= 2)
             EACH(n, KEPT_ELEMENTS) EACH(slot, OWN) sums[n][slot] = add(sums[n][slot], of_lane(sums[n][slot], distance));
     if (!writes) return;
-    const auto each_vector = [&](auto put) {
-        EACH(slot, OWN) EACH(r, KEPT_ELEMENTS / COUNT) {
-            const unsigned lane = SUMS_LANES ? 0 : job.lane + r * LANES * WIDTH;
-            Packed<Sum, COUNT> values;
-            EACH(n, COUNT) values.at[n] = sums[r * COUNT + n][slot];
-            if ((int)slot < count && (r == 0 || lane < arguments.width)) put(first + slot, lane, values);
-        }
-    };
-    if (KEEPS || job.part == NO_PART) {
-        each_vector([&](unsigned slot, unsigned lane, const Packed<Sum, COUNT>& values) {
-            at.modes[LANE] = lane, write(arguments, at, slot, values);
-        });
-    } else {
-        Sum* const part = part_at(arguments, job.part, job.row);
-        each_vector([&](unsigned slot, unsigned lane, const Packed<Sum, COUNT>& values) {
-            *reinterpret_cast<Packed<Sum, COUNT>*>(part + (SUMS_LANES ? slot : (unsigned long long)slot * arguments.width + lane)) = values;
-        });
-    }
+    // Each branch has its own loop, so that it works its addresses out once.
+    if (KEEPS || job.part == NO_PART) put_vectors<false, OWN>(arguments, job, at, sums, first, count);
+    else put_vectors<true, OWN>(arguments, job, at, sums, first, count);
 }
 
 INLINE At located(const Arguments& arguments, At at, unsigned entry, unsigned outer) {
