@@ -129,3 +129,8 @@ def test_public_models_agree_under_patch(rows_of):
     pytest.importorskip("e3nn")
     rows = rows_of("public_models.py")
     assert len(rows) == 5 and all(max(row["errors"]) < 1e-4 and row["calls"] for row in rows)
+
+
+def test_indices(rows_of):
+    rows = rows_of("indexed.py", "--only", "bags")
+    assert [(row["name"], len(row["seconds"])) for row in rows] == [("bags", 4), ("bags+grad", 4)]

@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from support import indexed
+from support.cards import target_of
 from support.indexed import emulate_kernels, make_indexed, prefer_products, random_indexed
 from support.problems import FLOATS
 from support.scale import scaled
 
 import tensorops as to
+from tensorops.cuda import libraries, nvrtc
 from tensorops.engines.kernels import indexed as kernels
 from tensorops.engines.kernels.grouped import picked
 
@@ -65,3 +68,19 @@ def test_the_text_of_a_kernel_does_not_depend_on_the_edges_or_the_nodes(run, spy
     for edges, nodes in ((5, 3), (24, 40), (131, 7), (1000, 64)):
         run(make_indexed(rng, "eu,S[e]u->T[e]u", {"e": edges, "u": 8, "S": nodes, "T": nodes}, "float32"))
     assert len(printed) >= 4 and len(set(printed)) == 1
+
+
+@pytest.mark.parametrize("card", ["T4", "H200"])
+def test_the_kernels_compile_for_the_oldest_card_and_for_hopper(card, monkeypatch, rng):
+    target = target_of(card)
+    if reason := libraries.unmet("kernels", target):
+        pytest.skip(reason)
+    emulate_kernels(monkeypatch, card)
+    prefer_products(monkeypatch)
+    sources = set()
+    monkeypatch.setattr(indexed, "_Emulated", lambda spec, scalar_type: sources.add(spec.source))
+    for subscripts, extents, dtype in (CASES[0], PRODUCTS[0]):
+        case = make_indexed(rng, subscripts, extents, dtype)
+        to.plan(subscripts, *case.operands, **case.options, device="cpu")
+    to.cache_clear()
+    assert len(sources) == 2 and all(nvrtc.compile_cubin(own, target.architecture)[:4] == b"\x7fELF" for own in sources)

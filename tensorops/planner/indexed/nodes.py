@@ -17,6 +17,8 @@ from ..paths.quick import quick_tree
 DENSE, FUSED, NUMPY, PRODUCTS = "dense", "fused", "numpy", "products"
 # Beyond these, a kernel for the values of small indices would not keep its work in registers.
 _MOST_KNOWN_EXTENT, _MOST_KNOWN_SLOTS = 512, 1024
+# A sparse matrix with more entries than this is likelier a graph, and its kernel would take seconds to compile.
+_MOST_KNOWN_PAIRS = 256
 # Sorting the entries of a gather pays only if a row has so many bytes.
 _LEAST_SORTED_BYTES = 256
 _SECTOR_BYTES = 32
@@ -120,7 +122,7 @@ def _known(expression: Expression, setting: Setting) -> tuple[Lookup, ...]:
             len(lookups) > 1
             and all(lookup.modes == (mode,) for lookup in lookups)
             and not first_axes.issuperset(picked)
-            and 0 < extents[mode] <= MOST_KNOWN_POSITIONS
+            and 0 < extents[mode] <= (MOST_KNOWN_POSITIONS if len(lookups) > 2 else _MOST_KNOWN_PAIRS)
             and all(extents[own] <= _MOST_KNOWN_EXTENT for own in picked)
             and slots <= _MOST_KNOWN_SLOTS
         ):
