@@ -73,6 +73,8 @@ class Positions:
 
     def __init__(self, array: Any, size: int, subject: str, is_reused: bool = False) -> None:
         """`subject` names the index in an error. Positions that are reused get at once what would need a wait."""
+        if getattr(array, "requires_grad", False):  # It is one of floats, and that is what the error should say.
+            array = array.detach()
         adapter, layout, device, _ = read_one(array)[2]
         self.shape, self.size, self._subject = layout.shape, size, subject
         self._number, count = next(_serial_numbers), math.prod(layout.shape)

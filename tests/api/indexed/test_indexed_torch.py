@@ -116,6 +116,8 @@ def test_a_plan_is_differentiable_and_out_is_refused(device):
     torch.testing.assert_close(with_gradients(plan, weights, x), with_gradients(theirs, weights, x, s, t))
     compiled = torch.compile(lambda *given: plan(*given) + 0, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(weights, x), theirs(weights, x, s, t))
+    with pytest.raises(TypeError, match="index 's' is float64"):
+        plan(weights, x, indices={"s": weights})
     with pytest.raises(TypeError, match="requires a gradient"):
         plan(weights, x, out=torch.zeros_like(x).detach())
 
