@@ -25,26 +25,26 @@ def new_axes(width: float, height: float) -> Any:
     return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
 
 
-def draw(program: Program, operands: Sequence[str], title: str, ax: Any) -> Any:
+def draw(program: Program, operands: Sequence[str], title: str, ax: Any, is_tree: bool = True) -> Any:
     """Draw the operands on the left and the result on the right. A step's area shows its share of the time."""
     # Stop at the first task that writes the result, so that a sliced program shows only one slice.
     last = next((n for n, task in enumerate(program.tasks) if task.output.position == len(operands)), -1)
-    tasks = program.tasks[: last + 1]
+    tasks = program.tasks[: last + 1] if is_tree else program.tasks
     ax = ax or new_axes(9, min(10, 2.5 + 0.3 * len(operands)))
     rows: dict[int, int] = {}
     maker = {buffer: task for task in tasks for buffer in task.outputs}
-    waiting, seen = [task.output for task in tasks[-1:]], set()
+    waiting, seen = [task.output for task in (tasks[-1:] if is_tree else tasks)], set()
     while waiting:  # Operands get their rows in depth-first order, so that no branches cross.
         if (buffer := waiting.pop()) in maker and buffer not in seen:
             seen.add(buffer)
             waiting += maker[buffer].inputs[::-1]
-        elif buffer.position is not None:
+        elif buffer.position is not None and buffer.is_operand:
             rows.setdefault(buffer.position, len(rows))
 
     places: dict[Buffer, tuple[float, float]] = {}
     seconds = [task.candidate.seconds * task.runs for task in tasks]
     for n, task in enumerate(tasks):
-        sources = [places.get(buffer) or (0, rows.get(buffer.position or 0, 0)) for buffer in task.inputs]
+        sources = [places.get(buffer) or (0, rows.get(buffer.position or 0, 0)) for buffer in task.inputs] or [(0, 0)]
         x, y = 1 + max(x for x, _ in sources), sum(y for _, y in sources) / len(sources)
         places.update(dict.fromkeys(task.outputs, (x, y)))
         for u, v in sources:

@@ -46,6 +46,7 @@ def explain(title: str, executable: Executable) -> str:
         problem, candidate = task.problem, task.candidate
         lines += [
             f"{number:3}. {task.subscripts}" + f", {task.runs} times" * (task.runs > 1),
+            *[f"     from {shortened(', '.join(task.where), 200)}"] * bool(task.where),
             f"     {candidate.engine} ({candidate.name}): {format_seconds(candidate.seconds)}, "
             f"{problem.flops:.3g} flops, {format_bytes(problem.bytes_moved)} moved",
         ]

@@ -50,6 +50,7 @@ class Task:
     writes: int = 1  # how many outputs there are
     runs: int = 1  # how often one call runs the task, which is more than once only in a sliced program
     scalars: Scalars | None = None  # a scaled task with none of its own takes the call's
+    where: tuple[str, ...] = ()  # the lines of the user's function that it computes
 
     @property
     def inputs(self) -> list[Buffer]:
