@@ -10,7 +10,7 @@ from ..core.problem import Access
 from ..core.units import round_up
 from ..engines.kernels import merged
 from ..engines.kernels.merged import Member, Place, Size
-from ..program.steps import Buffer, Reference, Task, changing_buffers
+from ..program.steps import Reference, Task, changing_buffers
 
 
 class _Strand(NamedTuple):
@@ -44,21 +44,21 @@ def _side_by_side(strands: Sequence[_Strand]) -> Size:
 
 def _launch(strands: Sequence[_Strand]) -> Task:
     tasks = [task for strand in strands for task in strand.tasks]
-    places: dict[Buffer, Place] = {}
+    places: dict[Reference, Place] = {}
     for strand in strands:
         offset = 0
         for task in strand.tasks[:-1]:
-            places[task.output] = Place(False, offset)
+            places[task.references[-1]] = Place(False, offset)
             offset += round_up(task.output.nbytes, 16)
-    reads = dict.fromkeys(buffer for task in tasks for buffer in task.reads if buffer not in places)
+    reads = dict.fromkeys(own for task in tasks for own in task.references[:-1] if own not in places)
     # Operands are listed in the call's order, so that a lone launch can take the call's addresses unchanged.
     outside = [
-        *sorted(reads, key=lambda buffer: buffer.position or 0),
-        *(strand.tasks[-1].output for strand in strands),
+        *sorted(reads, key=lambda reference: reference.buffer.position or 0),
+        *(strand.tasks[-1].references[-1] for strand in strands),
     ]
-    places |= {buffer: Place(True, number) for number, buffer in enumerate(outside)}
+    places |= {reference: Place(True, number) for number, reference in enumerate(outside)}
     members = tuple(
-        tuple(Member(task.problem, tuple(places[r.buffer] for r in task.references)) for task in strand.tasks)
+        tuple(Member(task.problem, tuple(places[r] for r in task.references)) for task in strand.tasks)
         for strand in strands
     )
     like = tasks[-1].problem
@@ -79,9 +79,8 @@ def _launch(strands: Sequence[_Strand]) -> Task:
         config=merged.Table(_side_by_side(strands)._replace(addresses=len(outside))),
     )
     subscripts = "; ".join(task.subscripts for task in tasks)
-    return Task(
-        problem, candidate, tuple(map(Reference, outside)), subscripts, writes=len(strands), scalars=tasks[-1].scalars
-    )
+    merged_task = Task(problem, candidate, tuple(outside), subscripts, writes=len(strands))
+    return replace(merged_task, scalars=tasks[-1].scalars, where=tasks[-1].where)
 
 
 def _is_alike(first: Task, second: Task) -> bool:
@@ -90,15 +89,19 @@ def _is_alike(first: Task, second: Task) -> bool:
     return (a.dtype, a.reduce, a.combine) == (b.dtype, b.reduce, b.combine)
 
 
+def _fills_output(task: Task) -> bool:
+    return task.problem.size(task.problem.output) * task.problem.output.itemsize == task.output.nbytes
+
+
 def _strands(tasks: Sequence[Task]) -> dict[int, _Strand]:
     """Find each strand, by the position of its last task."""
     readers, changing = Counter(buffer for task in tasks for buffer in task.reads), changing_buffers(tasks)
     strands: dict[int, _Strand] = {}
-    open_ends: dict[Buffer, int] = {}  # the strands that their one reader may take in, by their results
+    open_ends: dict[Reference, int] = {}  # the strands that their one reader may take in, by their results
     for position, task in enumerate(tasks):
         if task.candidate.config != merged.NAME:
             continue
-        ends = [end for buffer in task.reads if (end := open_ends.get(buffer)) is not None]
+        ends = [end for reference in task.references[:-1] if (end := open_ends.get(reference)) is not None]
         ends = [end for end in ends if _is_alike(tasks[end], task)]
         while not (strand := _extended(task, [strands[end] for end in ends])).size.fits(merged.ROOM):
             ends.remove(max(ends, key=lambda end: strands[end].size.rows))
@@ -107,8 +110,8 @@ def _strands(tasks: Sequence[Task]) -> dict[int, _Strand]:
         is_fixed = task.output.may_overlap or task.problem.scaling  # A launch has scalars for one step.
         may_move = changing.isdisjoint([*task.reads, task.output]) and not is_fixed
         strands[position] = strand._replace(is_leaf=strand.is_leaf and may_move)
-        if may_move and readers[task.output] == 1 and task.output.position is None:
-            open_ends[task.output] = position
+        if may_move and readers[task.output] == 1 and task.output.position is None and _fills_output(task):
+            open_ends[task.references[-1]] = position
     return strands
 
 
