@@ -1,7 +1,7 @@
 """Planning and compiling together: an engine may still refuse once it sees the device."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.errors import UnsupportedError
@@ -12,7 +12,7 @@ from ..engines.base import Compiled, Declined
 from ..planner.planning import plan_program
 from ..planner.request import Request
 from ..program.steps import Choices, Path
-from ..runtime.linking import Executable, compile_offers, link, offers_of
+from ..runtime.linking import Executable, Offer, compile_offers, link, offers_of
 from .searchers import searching_side_by_side
 
 # For each device: the engines whose library proved to be missing, and what to install.
@@ -21,6 +21,14 @@ _missing: dict[Device | None, dict[Any, str]] = defaultdict(dict)
 
 def known_refusals(device: Device | None) -> dict[Any, str]:
     return dict(_missing[device])
+
+
+def note_refusals(compiled: Mapping[Offer, Any], refusals: dict[Any, str], device: Device | None) -> None:
+    for (problem, candidate), answer in compiled.items():
+        if isinstance(answer, Declined) and answer.always:
+            refusals[candidate.engine] = _missing[device][candidate.engine] = answer.reason
+        elif isinstance(answer, Declined):
+            refusals[candidate.engine, problem, candidate.name] = answer.reason
 
 
 def build(
@@ -38,11 +46,7 @@ def build(
         limit = program.workspace_bytes if frugal else options.memory_limit
         offers = offers_of(program)
         compiled = compile_offers(offers, device, None if limit is None else limit - program.arena_bytes)
-        for (problem, candidate), answer in compiled.items():
-            if isinstance(answer, Declined) and answer.always:
-                refusals[candidate.engine] = _missing[device][candidate.engine] = answer.reason
-            elif isinstance(answer, Declined):
-                refusals[candidate.engine, problem, candidate.name] = answer.reason
+        note_refusals(compiled, refusals, device)
         if request.exponent and device and (reason := refusals.get("kernels")):
             raise UnsupportedError(f"strip_exponent=True needs our own kernels: {reason}")
         accepted = [answer for offer in offers if isinstance(answer := compiled[offer], Compiled)]

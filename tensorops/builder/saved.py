@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     slices: Slices = ()
 
 
-def _tensor_entry(tensor: TensorDescriptor) -> Document:
+def tensor_entry(tensor: TensorDescriptor) -> Document:
     fields = ("modes", "extents", "strides", "alignment", "conjugated")
     return {"dtype": tensor._dtype, **{name: getattr(tensor, name) for name in fields}}
 
@@ -41,8 +41,8 @@ def _tensor_entry(tensor: TensorDescriptor) -> Document:
 def to_json(saved: Saved) -> str:
     specification, options = saved.definition.specification, saved.definition.options
     entries = {
-        "inputs": [_tensor_entry(tensor) for tensor in specification.inputs],
-        "output": _tensor_entry(specification.output),
+        "inputs": [tensor_entry(tensor) for tensor in specification.inputs],
+        "output": tensor_entry(specification.output),
         **{name: getattr(specification, name) for name in ("dtype", "casting", "reduce", "combine", "any_order")},
         "semiring": specification.semiring,
         "constants": saved.constants,
@@ -63,7 +63,7 @@ def _type_name(entry: Document) -> str:
     return name
 
 
-def _tensor(entry: Document) -> TensorDescriptor:
+def tensor_of(entry: Document) -> TensorDescriptor:
     modes, extents, strides = (
         field(entry, "modes", [(str, int)]),
         field(entry, "extents", [int]),
@@ -94,7 +94,10 @@ def _groups(document: Document, tensors: tuple[TensorDescriptor, ...]) -> tuple[
 
 
 def _interpret(document: Document) -> Saved:
-    inputs, output = tuple(map(_tensor, field(document, "inputs", [dict]))), _tensor(field(document, "output", dict))
+    inputs, output = (
+        tuple(map(tensor_of, field(document, "inputs", [dict]))),
+        tensor_of(field(document, "output", dict)),
+    )
     casting, reduce, combine = (field(document, name, str) for name in ("casting", "reduce", "combine"))
     check_choice("reduce", reduce, OPERATORS)
     check_choice("combine", combine, OPERATORS)

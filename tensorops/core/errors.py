@@ -32,6 +32,10 @@ class ArrayError(TensorOpsError, TypeError, ValueError):
     """An array cannot be read or written where it lies."""
 
 
+class ArgumentError(TensorOpsError, TypeError, ValueError):
+    """A planned function is called with other arguments than those it was planned for."""
+
+
 class DomainError(TensorOpsError, ValueError):
     """An operand holds a value that the semiring does not take."""
 
@@ -41,7 +45,7 @@ class PositionError(TensorOpsError, IndexError):
 
 
 class UnsupportedError(TensorOpsError, ValueError):
-    """Every permitted engine declined the problem."""
+    """Every permitted engine declined the problem, or a function does what no plan can."""
 
 
 class PlanFileError(TensorOpsError, ValueError):

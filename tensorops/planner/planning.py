@@ -198,6 +198,11 @@ class Planning:
                 return decision
             self._search(options, unsearched)
 
+    def least_seconds(self) -> float:
+        """The time of the best whole, with bounds in place of searches."""
+        options = {node: self._options(node, None, math.inf) for node in self.steps}
+        return self._decide(options, math.inf).totals[self.steps[-1]]
+
     def _decide(self, options: Picks, allowance: float, doubts: Mapping[int, float] = {}) -> Decision:
         """`doubts` has seconds to add to some picks, by their identity."""
         chosen, totals = decision = Decision({}, {})

@@ -72,9 +72,17 @@ def compile_offers(
 
 
 def link(
-    program: Program, compiled: Sequence[Compiled], operand_count: int, device: Device | None = None
+    program: Program,
+    compiled: Sequence[Compiled],
+    operand_count: int,
+    device: Device | None = None,
+    fewest_replayed: int = 2,
 ) -> Executable:
     records, workspace_bytes = records_of(program, compiled)
     records = with_marks(records, program.tasks) if is_marking() else records
-    schedule = with_replays(program, records, operand_count + len(program.results), device) if device else records
+    schedule = (
+        with_replays(program, records, operand_count + len(program.results), device, fewest_replayed)
+        if device
+        else records
+    )
     return Executable(program, records, schedule, workspace_bytes)

@@ -14,13 +14,13 @@ from ..program.arena import predecessors
 from ..program.launches import WORKSPACE, LaunchRecord, whole_call
 from ..program.steps import Program
 
-_FEWEST_TASKS, _MOST_TASKS = 2, 512
+_MOST_TASKS = 512
 # Each workspace gets a graph of its own, because launches of one graph take turns even on different streams.
 _MAX_GRAPHS = 8
 
 
 def with_replays(
-    program: Program, records: Sequence[LaunchRecord], address_count: int, device: Device
+    program: Program, records: Sequence[LaunchRecord], address_count: int, device: Device, fewest_tasks: int = 2
 ) -> list[LaunchRecord]:
     """Replace each run of kernels by a Replay. A call has so many operands and results together."""
 
@@ -32,7 +32,7 @@ def with_replays(
     for is_replayed, run in itertools.groupby(tasks, can_replay):
         while part := list(itertools.islice(run, _MOST_TASKS)):
             members = [record for task in part for record in task]
-            if is_replayed and len(part) >= _FEWEST_TASKS:
+            if is_replayed and len(part) >= fewest_tasks:
                 members = [whole_call(Replay(members, _edges(program, members), device), address_count)]
             schedule += members
     return schedule

@@ -9,7 +9,7 @@ from ...core.problem import Problem
 from ...core.target import Target
 from ..base import Candidate, Compiled, Declined, Engine, multiply_adds
 from ..matrices import Product
-from . import arithmetic, compiled, copying, grouped
+from . import arithmetic, compiled, copying
 from .blas_threads import MOST_WORK_ON_ONE_THREAD, WithinThreadLimit
 from .prices import page_seconds
 
@@ -39,7 +39,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
 def compile(problem: Problem, config: Any, device: None, workspace_limit: int | None) -> Compiled:
     if isinstance(config, compiled.Passes):
         return compiled.compile(problem, config)
-    if isinstance(config, grouped.GroupedConfig):
+    if hasattr(config, "compile"):  # The config of a problem of another kind knows how.
         return config.compile(problem)
     # Elements in each of the temporaries that NumPy makes, which no workspace counts.
     room = sys.maxsize if workspace_limit is None else max(_LEAST_BLOCK, workspace_limit // _BYTES_FOR_AN_ELEMENT)
