@@ -47,6 +47,8 @@ template <class To, class From> To bits_as(From x) { To y; memcpy(&y, &x, sizeof
 inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline void atomicMax(int* place, int value) { *place = value > *place ? value : *place; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
 inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
 inline float widen(Half x) { return bits_as<_Float16>(x); }

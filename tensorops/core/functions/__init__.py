@@ -1,0 +1,1 @@
+"""A whole function as plain data. docs/functions.md explains the words."""
