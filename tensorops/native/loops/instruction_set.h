@@ -11,6 +11,7 @@
 #include "panels.h"
 
 #include "indexed/jobs.h"
+#include "pointwise/jobs.h"
 
 #define QUOTED_AS_IS(name) #name
 #define QUOTED(name) QUOTED_AS_IS(name)
@@ -80,4 +81,4 @@ static const Arithmetic *const arithmetics[] = {
     &arithmetic_sum_complex64, &arithmetic_sum_complex128, &arithmetic_or_and, NULL,
 };
 
-const Loops LOOPS = {VECTOR_BYTES, move_box, arithmetics, conversions, run_indexed};
+const Loops LOOPS = {VECTOR_BYTES, move_box, arithmetics, conversions, run_indexed, run_pointwise};

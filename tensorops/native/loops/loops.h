@@ -11,7 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Raise this with records.py's, so that a stale build is refused.
-enum { RECORD_VERSION = 5 };
+enum { RECORD_VERSION = 6 };
 
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
@@ -71,6 +71,8 @@ typedef struct {
 } GroupedHead;
 // In place of `blocks`, for a step with indexed axes. Its count of jobs follows, and indexed/walk.h has the rest.
 enum { INDEXED = -3 };
+// In place of `blocks`, for a pointwise step. Its count of jobs follows, and pointwise/jobs.h has the rest.
+enum { POINTWISE = -4 };
 
 typedef struct {
     Word first, second;
@@ -138,6 +140,7 @@ typedef struct {
     const Arithmetic *const *arithmetics;
     const Conversion *conversions;
     void (*run_indexed)(const Call *call, Word job, char *scratch);
+    void (*run_pointwise)(const Word *words, char *const *addresses, char *scratch, Word first, Word end);
 } Loops;
 
 extern const Loops portable_loops, avx2_loops, avx512_loops;

@@ -4,7 +4,7 @@
 
 #include "loops.h"
 
-enum { MOST_ADDRESSES = 16 };
+enum { MOST_ADDRESSES = 65 };
 
 // NULL if the processor lacks vectors of that size.
 static const Loops *loops_for(long vector_bytes) {

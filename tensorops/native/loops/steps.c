@@ -167,7 +167,7 @@ static bool run_step(const Call *call, const Step *step, Cursor *cursor, char *s
 }
 
 Word job_count(const Program *program) {
-    if (program->blocks == GROUPED || program->blocks == INDEXED) return program->blocks_per_job;
+    if (program->blocks == GROUPED || program->blocks == INDEXED || program->blocks == POINTWISE) return program->blocks_per_job;
     if (program->blocks) return (program->blocks - 1) / program->blocks_per_job + 1;
     Walk kept;
     begin_walk(&kept, first_step(program), true);
@@ -198,6 +198,10 @@ bool run_jobs(Worker *worker, const Call *call, Word first, Word end) {
     }
     if (program->blocks == INDEXED) {
         for (Word job = first; job < end; job++) call->loops->run_indexed(call, job, worker->scratch);
+        return true;
+    }
+    if (program->blocks == POINTWISE) {
+        call->loops->run_pointwise((const Word *)(program + 1), call->addresses, worker->scratch, first, end);
         return true;
     }
     if (!program->blocks) return run_step(call, first_step(program), worker->cursors, worker->scratch, 0, first, end);
