@@ -1,0 +1,1 @@
+"""A whole function as one plan. These modules are imported when the first function is planned."""
