@@ -28,7 +28,7 @@ from .grouped_plans import GroupedPlan
 from .indexed import has_indices
 from .plans import Plan, make_plan
 from .quick_functions import quick_function
-from .tracing import is_zero, through_torch
+from .tracing import TRACES, is_zero, through_torch, trace_of
 
 _SAFE, _C, _AUTO, _FULL, _NOTHING = "safe", "C", "auto", "full", ()
 _NEUTRAL_OPTIONS = {
@@ -131,6 +131,10 @@ def contract_behind(
     stream: Any = None,
 ) -> Any:
     """`contract`, for a function that has tried the compiled path under `call_key`, if that is not None."""
+    if TRACES and (trace := trace_of(operands, out, alpha, beta)):
+        return trace.own_call(
+            "contract", out, subscripts, operands, checked_once(options, len(operands)), out, alpha, beta, stream
+        )
     if not is_watched() and not wants_gradient(operands):
         try:
             return _call(subscripts, operands, out, alpha, beta, options, stream, call_key)
@@ -176,11 +180,22 @@ def plan(
     sizes: Mapping[Any, int] | None = None,
     indices: Mapping[str, Any] | None = None,
     constants: Iterable[int] = (),
+    **keywords: Any,
 ) -> Plan:
-    """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors."""
+    """Plan and compile what `contract` would compute. The operands and `out` are arrays or TensorDescriptors.
+
+    With a function in place of the subscripts, plan all that it computes from arguments like these and `keywords`.
+    """
+    options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
+    if callable(subscripts):
+        from .functions.plans import plan_function
+
+        options = options._replace(strip_exponent=strip_exponent)
+        return plan_function(subscripts, operands, keywords, options, constants, out=out, sizes=sizes, indices=indices)
+    if keywords:
+        raise TypeError(f"plan() got an unexpected keyword argument {next(iter(keywords))!r}")
     subscripts, operands = notation.split_arguments(subscripts, operands)
     notation.check_operand_count(len(operands))
-    options = Options(dtype, casting, order, optimize, memory_limit, precision, device, engine, conj, tune, semiring)
     options = checked(options._replace(strip_exponent=strip_exponent), len(operands))
     positions = positions_of(constants, "constants", len(operands))
     if has_indices(subscripts, indices):

@@ -24,7 +24,7 @@ from ..core import notation
 from ..core.errors import SubscriptError, TensorOpsError
 from ..planner import paths
 
-_SERVED_BY_US = ("torch", "cupy", "jax", "jaxlib")
+_SERVED_BY_US = ("torch", "cupy", "jax", "jaxlib", "tensorops")
 _REASON = "Python objects, or arrays whose own library NumPy asks"
 
 

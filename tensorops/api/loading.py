@@ -13,6 +13,7 @@ from ..builder.options import checked, engine_fits, wanted_device
 from ..builder.placement import described
 from ..calls.binding import planned_binding
 from ..core.errors import OptionError, PlanFileError, ShapeError
+from ..core.options import Options
 from ..cuda.device import device_count, gpu_index
 from . import blocks, views
 from .constants import PlanWithConstants
@@ -34,6 +35,10 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         if len(constants):
             raise OptionError(f"{path} has no constants")
         return plans.restored(document, path, device)
+    if document["kind"] == "function":
+        from .functions.files import load_function
+
+        return load_function(document, path, device, constants)
     stored = saved.of_document(document, path)
     positions = stored.constants
     arrays = list(constants) if isinstance(constants, list | tuple) else [constants]
@@ -45,6 +50,18 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, consta
         inputs = saved_grouping(stored).inputs
         arrays = [views.split(array, inputs[n], f"operand {n}") for n, array in zip(positions, arrays)]
     return with_saved_groups(restored(stored, path, device, arrays, [read_one(array)[2] for array in arrays]), stored)
+
+
+def placed_options(options: Options, device: str | None) -> tuple[Options, list[str]]:
+    """Give a saved plan's options for this machine, and a note if its GPU is missing."""
+    if device is not None:
+        keeps_engine = engine_fits(options.engine, str(device))
+        return checked(options._replace(device=device, engine=options.engine if keeps_engine else None), 0), []
+    wanted = wanted_device(options)
+    if wanted.startswith("cuda") and (gpu_index(wanted) if ":" in wanted else 0) >= device_count():
+        engine = options.engine if device_count() else None
+        return options._replace(device="auto", engine=engine), ["asks for a GPU that is not here"]
+    return options, []
 
 
 def restored(
@@ -63,15 +80,7 @@ def restored(
         stored.constants,
     )
     was_tuned = definition.options.tune
-    options, notes = definition.options._replace(tune=False), []
-    if device is not None:
-        keeps_engine = engine_fits(options.engine, str(device))
-        options = checked(options._replace(device=device, engine=options.engine if keeps_engine else None), 0)
-    wanted = wanted_device(options)
-    if device is None and wanted.startswith("cuda") and (gpu_index(wanted) if ":" in wanted else 0) >= device_count():
-        options = options._replace(device="auto", engine=options.engine if device_count() else None)
-        notes.append("asks for a GPU that is not here")
-
+    options, notes = placed_options(definition.options._replace(tune=False), device)
     tensors: list[Any] = [*definition.specification.inputs, definition.specification.output]
     for position, place in zip(positions, places):
         tensors[position] = place

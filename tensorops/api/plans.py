@@ -30,7 +30,7 @@ from ..planner.request import Aliases
 from ..program.steps import Program
 from . import drawing, explanation
 from .profile.observing import is_wanted, observe, observe_batch
-from .tracing import form_of, is_zero, through_torch
+from .tracing import TRACES, form_of, is_zero, through_torch, trace_of
 
 _NEUTRAL_OPTIONS = {"stream": (None,), "workspace": (None,)}
 
@@ -83,6 +83,8 @@ class Plan(Front):
                 options = {"out": out, "alpha": alpha, "beta": beta, "stream": stream, "workspace": workspace}
                 again = partial(Plan.__call__, self, *operands, **options)
                 return observe(self.subscripts, operands, again, stream, self.flops)
+        if TRACES and (trace := trace_of(operands, out, alpha, beta)):
+            return trace.own_call("Plan", out, self._form, operands, out, alpha, beta, stream)
         if not is_watched():
             try:
                 return self._run(operands, out, alpha, beta, stream, workspace)

@@ -1,6 +1,7 @@
 """Handing a call to PyTorch or JAX when it must see it. torch.compile traces this code, so it stays plain."""
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 from ..arrays.torch_private import is_dynamo_reading, loaded_torch, refuse_recording
 from ..builder.definition import PlanDefinition
 from ..program.steps import Path
+
+# For each thread that is planning a function: the trace that takes the calls on its stand-ins.
+TRACES: dict[int, Any] = {}
 
 
 def through_torch(
@@ -38,6 +42,12 @@ def through_torch(
     if has_tensors:
         refuse_recording()
     return plainly(*arguments)
+
+
+def trace_of(*values: Any) -> Any:
+    """The trace of the function that is being planned, if it must see a call on these values."""
+    trace = TRACES.get(threading.get_ident())
+    return trace if trace is not None and trace.must_see(values) else None
 
 
 def _has_jax_tracer(values: Sequence[Any]) -> bool:

@@ -156,7 +156,14 @@ class _Reference:
 
 @np.errstate(all="ignore")
 def verify(subscripts: Any, /, *operands: Any, **options: Any) -> Verification:
-    """Run `contract` with these arguments, and compare with numpy.einsum in double precision."""
+    """Run `contract` with these arguments, and compare with numpy.einsum in double precision.
+
+    With a function in place of the subscripts, compare its plan with its own run.
+    """
+    if callable(subscripts):
+        from .functions.verification import verify_function
+
+        return verify_function(subscripts, operands, options)
     if options.get("semiring", ORDINARY) != ORDINARY:
         raise OptionError("verify compares with numpy.einsum, which has no other semiring")
     if options.get("strip_exponent"):

@@ -19,7 +19,7 @@ def _is_tensor(array: Any) -> bool:
 
 
 def _reshapes_itself(array: Any) -> bool:
-    if _is_tensor(array) or type(array) is np.ndarray:
+    if _is_tensor(array) or type(array) is np.ndarray or hasattr(type(array), "_is_stand_in"):
         return True
     return isinstance(
         array, (getattr(sys.modules.get("cupy"), "ndarray", ()), getattr(sys.modules.get("jax"), "Array", ()))

@@ -14,7 +14,7 @@ from ..core.options import check_choice
 from ..core.units import format_bytes
 
 FORMAT, VERSION = "tensorops plan", 5
-KINDS = ("contraction", "blocks", "indexed")
+KINDS = ("contraction", "blocks", "indexed", "function")
 MAX_FILE_BYTES = 8 * 2**20
 # The keys that each version added, with what their absence means.
 _ADDED: dict[int, dict[str, Any]] = {

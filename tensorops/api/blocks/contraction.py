@@ -23,7 +23,7 @@ from ...core.units import format_bytes
 from ...planner.blocks.planning import BlockContraction, Form
 from ...planner.paths.given_trees import SlicedPath
 from ..contraction import contract_behind
-from ..tracing import _has_jax_tracer, is_zero
+from ..tracing import TRACES, _has_jax_tracer, is_zero, trace_of
 from .tensor import BlockTensor, packed_data, tensor_of
 
 TYPES = ("float32", "float64", "complex64", "complex128")
@@ -124,6 +124,8 @@ class Caller:
         stream: Any,
         workspace: BorrowedArray | None = None,
     ) -> Any:
+        if TRACES and (trace := trace_of(operands, out, alpha, beta)):
+            return trace.own_call("contract with blocks", None, self, operands, out, alpha, beta, stream)
         arrays, target, dispatcher = tuple(map(array_of, operands)), array_of(out), self.dispatcher
         result = None
         # The compiled path sees only flat arrays. It cannot check a list, or count its copy against a limit.

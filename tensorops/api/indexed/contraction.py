@@ -21,7 +21,7 @@ from ...core.semirings import ORDINARY
 from ...cuda import streams
 from ...cuda.device import get_device
 from ..blocks import has_blocks
-from ..tracing import is_zero
+from ..tracing import TRACES, is_zero, trace_of
 from .index import Index, has_no_values
 
 
@@ -127,6 +127,11 @@ def contract_indexed(
         from .for_dynamo import contract
 
         return contract(subscripts, operands, indices, sizes, options, out, alpha, beta, stream)
+    if TRACES and (
+        trace := trace_of(operands, out, alpha, beta, list(indices.values()) if type(indices) is dict else ())
+    ):
+        given = subscripts, operands, indices, sizes, checked_once(options, len(operands)), out, alpha, beta, stream
+        return trace.own_call("contract with indices", out, *given)
     reading = read(subscripts, operands, indices, sizes, options, out)
     if not is_watched() and not wants_gradient(operands):
         try:
