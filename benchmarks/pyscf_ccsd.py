@@ -8,6 +8,7 @@ Only `pyscf.lib.einsum` is swapped. The time is that of all iterations, with our
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import harness
 
@@ -15,9 +16,17 @@ _WATER = ("O", 0.0, 0.0), ("H", 0.757, 0.587), ("H", -0.757, 0.587)
 _SPACING_ANGSTROM = 3.0
 
 
+def water_chain(waters: int) -> Any:
+    """The converged mean field."""
+    from pyscf import gto, scf
+
+    atoms = [(name, (_SPACING_ANGSTROM * n, y, z)) for n in range(waters) for name, y, z in _WATER]
+    return scf.RHF(gto.M(atom=atoms, basis="cc-pvdz", verbose=0)).run()
+
+
 def solve(who: str, method: str, waters: int) -> tuple[float, float]:
     """Gives the seconds and the correlation energy."""
-    from pyscf import gto, lib, scf
+    from pyscf import lib
 
     if who == "tensorops":
         import tensorops
@@ -25,8 +34,7 @@ def solve(who: str, method: str, waters: int) -> tuple[float, float]:
         lib.einsum = tensorops.einsum
     from pyscf.cc import ccsd, rccsd, uccsd  # Only now, since some modules bind einsum as they load.
 
-    atoms = [(name, (_SPACING_ANGSTROM * n, y, z)) for n in range(waters) for name, y, z in _WATER]
-    field = scf.RHF(gto.M(atom=atoms, basis="cc-pvdz", verbose=0)).run()
+    field = water_chain(waters)
     if method == "UCCSD":
         solver = uccsd.UCCSD(field.to_uhf())
     else:

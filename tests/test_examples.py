@@ -10,7 +10,7 @@ from support.problems import ROOT
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_example(example, tmp_path):
-    for library in ("dask", "torch", "tenpy"):
+    for library in ("dask", "torch", "tenpy", "pyscf"):
         if re.search(rf"(import|from) {library}\b", (ROOT / "examples" / example).read_text()):
             pytest.importorskip(library)
     run = subprocess.run([sys.executable, ROOT / "examples" / example], capture_output=True, text=True)

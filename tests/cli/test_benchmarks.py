@@ -129,3 +129,15 @@ def test_public_models_agree_under_patch(rows_of):
     pytest.importorskip("e3nn")
     rows = rows_of("public_models.py")
     assert len(rows) == 5 and all(max(row["errors"]) < 1e-4 and row["calls"] for row in rows)
+
+
+def test_whole_functions_agree_with_their_eager_runs(rows_of):
+    pytest.importorskip("opt_einsum")
+    rows = rows_of("functions.py", "--who", "numpy,tensorops", "--only", "kalman")
+    assert [row["right"] for row in rows] == [True, True]
+
+
+def test_the_equations_of_ebcc_run_as_a_plan(run):
+    pytest.importorskip("ebcc")
+    printed = run("coupled_cluster.py", "--waters", "1", "--methods", "ebcc.RCCSD", "--seconds", "0")
+    assert "as a plan" in printed
