@@ -134,3 +134,15 @@ def test_public_models_agree_under_patch(rows_of):
 def test_indices(rows_of):
     rows = rows_of("indexed.py", "--only", "bags")
     assert [(row["name"], len(row["seconds"])) for row in rows] == [("bags", 4), ("bags+grad", 4)]
+
+
+def test_whole_functions_agree_with_their_eager_runs(rows_of):
+    pytest.importorskip("opt_einsum")
+    rows = rows_of("functions.py", "--who", "numpy,tensorops", "--only", "kalman")
+    assert [row["right"] for row in rows] == [True, True]
+
+
+def test_the_equations_of_ebcc_run_as_a_plan(run):
+    pytest.importorskip("ebcc")
+    printed = run("coupled_cluster.py", "--waters", "1", "--methods", "ebcc.RCCSD", "--seconds", "0")
+    assert "as a plan" in printed
