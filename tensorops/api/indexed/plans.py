@@ -13,28 +13,26 @@ from ... import caches
 from ...arrays import HOST, NUMPY, ArrayInfo, outline, read_one, shape_of
 from ...arrays.torch_private import is_dynamo_reading, loaded_torch
 from ...builder.options import checked, engine_fits, wanted_device
-from ...builder.placement import described, home_of, leading_adapter
+from ...builder.placement import described
 from ...builder.plan_files import Document, Source, blaming
 from ...builder.specification import arithmetic_type, check_operands
 from ...calls.batches import iterable
-from ...calls.indexed.steps import Call, Step
+from ...calls.indexed.outline import compiled_outline
+from ...calls.indexed.steps import Call
 from ...core import dtypes
 from ...core.descriptor import TensorDescriptor
 from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
-from ...core.layout import Layout, axis_order
+from ...core.layout import axis_order
 from ...core.options import Options
 from ...cuda.device import device_count, gpu_index
-from ...planner.indexed.description import task_of
-from ...planner.indexed.nodes import Setting, recounted
-from ...program.steps import Buffer, Choices, Program, Task
-from ...runtime.linking import Executable
+from ...program.steps import Program
 from .. import drawing, explanation, indexed
 from ..contraction import contract
 from ..pickling import reduced
 from ..plans import Plan
 from ..profile.observing import is_wanted, observe
 from . import saved
-from .contraction import prepared, read
+from .contraction import Reading, prepared, read
 from .index import Index, checked_index
 
 
@@ -51,61 +49,30 @@ class IndexedPlan(Plan):
         sizes: Any,
         is_on_host: bool = False,
     ) -> None:
-        reading = read(subscripts, operands, indices, sizes, tuple(options), out)
-        contraction, self._sizes = reading.contraction, dict[str, int]()
-        for name, extent in zip(map(str, contraction.names[: len(reading.indices)]), reading.extents):
-            if self._sizes.setdefault(name, extent) != extent:
-                raise ShapeError(f"index {name!r} has axes of two extents, so a plan needs it under two names")
+        self._written, self._sizes = subscripts, _sizes_of(read(subscripts, operands, indices, sizes, options, out))
         self._index_shapes = {name: shape_of(index) for name, index in indices.items()}
         examples = {name: _example(index, self._sizes[name], name) for name, index in indices.items()}
         self._indices = {name: examples[name] for name in indices if not isinstance(indices[name], TensorDescriptor)}
 
-        given = [x if isinstance(x, TensorDescriptor) else outline(x)[1] for x in (*operands, out) if x is not None]
-        conjugated = {n for n, x in enumerate(operands) if isinstance(x, TensorDescriptor) and x.conjugated}
-        options = options._replace(conj=tuple(sorted(conjugated.symmetric_difference(options.conj))))
-        arrays = described(given, options)
-        if is_on_host:
-            arrays = [ArrayInfo(NUMPY, array.layout, HOST) for array in arrays]
-        self._inputs, types = arrays[: len(operands)], [array.layout.dtype for array in arrays]
-        out_type = None if out is None else types.pop()
-        self._type = self._arithmetic = arithmetic_type(types, out_type, options.dtype, options.casting)
-        if out_type is not None:
-            is_fortran = arrays[-1].layout.fastest_first == list(axis_order(len(shape_of(out)), "F"))
-            options, self._type = options._replace(dtype=self._arithmetic, order="F" if is_fortran else "C"), out_type
-        self._written, self._options, self._note = subscripts, options, ""
+        given = [*operands] if out is None else [*operands, out]
+        arrays = described([x if isinstance(x, TensorDescriptor) else outline(x)[1] for x in given], options)
+        arrays = [ArrayInfo(NUMPY, array.layout, HOST) for array in arrays] if is_on_host else arrays
+        self._inputs = arrays[: len(operands)]
         self._planned = [(array.layout.shape, array.layout.dtype) for array in self._inputs]
+        out_type = None if out is None else arrays[-1].layout.dtype
+        self._arithmetic = arithmetic_type([own for _, own in self._planned], out_type, options.dtype, options.casting)
+        self._type = out_type or self._arithmetic
 
-        reading = read(subscripts, operands, examples, self._sizes, tuple(options))
+        conjugated = {n for n, x in enumerate(operands) if isinstance(x, TensorDescriptor) and x.conjugated}
+        self._options = options._replace(conj=tuple(sorted(conjugated.symmetric_difference(options.conj))))
+        if out is not None:
+            is_fortran = arrays[-1].layout.fastest_first == list(axis_order(len(shape_of(out)), "F"))
+            self._options = self._options._replace(dtype=self._arithmetic, order="F" if is_fortran else "C")
+
+        reading = read(subscripts, operands, examples, self._sizes, self._options)
         self._contraction, last = reading.contraction, reading.contraction.steps_for(self._inputs, reading.extents)
-        self._device, self._tasks = last.context.device, list[Task]()
-        call, result = Call(self._inputs, prepared(reading), reading.extents), Buffer(len(operands), is_result=True)
-        array, workspace_bytes = self._compile(last, call, result)
-        results = (Layout.dense(array.layout.shape, self._type),)
-        program = Program(tuple(self._tasks), {}, (None,) * len(self._tasks), workspace_bytes, results, Choices(()))
-        self._outline = Executable(program, (), (), workspace_bytes)
-
-    def _compile(self, step: Step, call: Call, result: Buffer) -> tuple[ArrayInfo, int]:
-        """Compile a step and those before it. Give its result, and the most memory that they hold besides that."""
-        arrays, buffers, held, peak = [], [], 0, 0
-        for source in step.inputs:
-            buffers.append(Buffer() if isinstance(source, Step) else Buffer(source))
-            if not isinstance(source, Step):
-                arrays.append(call.operands[source])
-                continue
-            array, own = self._compile(source, call, buffers[-1])
-            held += array.layout.nbytes
-            arrays.append(array)
-            peak = max(peak, held + own)
-        executable = step.compiled_for(arrays, call)
-        offers = [task.candidate for task in executable.describe()]
-        engine = max(offers, key=lambda offer: offer.seconds).engine if offers else "cpu"
-        method = ", ".join(dict.fromkeys(offer.name for offer in offers))
-        types = [array.layout.dtype for array in arrays]
-        node = recounted(step.node, Setting(call.extents, types, step.node.dtype, "full", self._device != HOST))
-        self._tasks.append(task_of(node, step.context.names, engine, method, [*buffers, result]))
-        home = home_of(arrays)
-        made = ArrayInfo(leading_adapter(arrays, home), executable.program.results[0], home)
-        return made, max(peak, held + executable.workspace_bytes)
+        self._device = last.context.device
+        self._outline = compiled_outline(last, Call(self._inputs, prepared(reading), reading.extents), self._type)
 
     def __call__(
         self,
@@ -194,7 +161,7 @@ class IndexedPlan(Plan):
     def path(self) -> list[tuple[int, ...]]:
         """A step may have any number of operands. A gather or a scatter of its own has one."""
         left, path = list[Any](range(len(self._inputs))), []
-        for task in self._tasks:
+        for task in self._program.tasks:
             read_now = [buffer if buffer.position is None else buffer.position for buffer in task.inputs]
             path.append(tuple(sorted(map(left.index, read_now))))
             left = [value for value in left if value not in read_now] + [task.output]
@@ -223,6 +190,14 @@ class IndexedPlan(Plan):
         on_host = all(array.device == HOST for array in self._inputs)
         layouts = [array.layout for array in self._inputs]
         return saved.to_json(saved.Saved(self._written, layouts, self._type, self._options, on_host, indices))
+
+
+def _sizes_of(reading: Reading) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for name, extent in zip(map(str, reading.contraction.names[: len(reading.indices)]), reading.extents):
+        if sizes.setdefault(name, extent) != extent:
+            raise ShapeError(f"index {name!r} has axes of two extents, so a plan needs it under two names")
+    return sizes
 
 
 def _example(index: Any, size: int, name: str) -> Index:
@@ -269,7 +244,7 @@ def restored(document: Document, source: Source, device: str | None = None) -> I
     }
     sizes = {name: own.size for name, own in stored.indices.items()}
     with blaming(source):
-        reading = read(stored.subscripts, operands, indices, sizes, tuple(options))
+        reading = read(stored.subscripts, operands, indices, sizes, options)
         shape = [reading.extents[mode] for mode in reading.contraction.expression.output]
         out = TensorDescriptor(range(len(shape)), shape, stored.dtype, order="F" if options.order == "F" else "C")
         out_if_typed = None if options.dtype is None else out

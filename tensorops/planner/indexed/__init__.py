@@ -83,7 +83,7 @@ class _Search:
         limit = self._setting.memory_limit
         return 0 if limit is None else max(node.peak_bytes - limit, 0), node.total_seconds
 
-    def _only(self, expression: Expression, inputs: Sequence[Source], dtype: str) -> Node:
+    def only(self, expression: Expression, inputs: Sequence[Source], dtype: str) -> Node:
         """Give the one step of a dense expression, or of one with one operand."""
         return min(offers(expression, inputs, dtype, self._setting), key=self._rank)
 
@@ -91,17 +91,17 @@ class _Search:
         if not expression.lookups_in(term):
             return term, source
         gather = _within(expression, [term], expression.spanned(term))
-        return gather.output, self._only(gather, [source], self._setting.type_of(source))
+        return gather.output, self.only(gather, [source], self._setting.type_of(source))
 
     def in_passes(self, expression: Expression, inputs: Sequence[Source]) -> Node:
         """Gather each operand, contract densely, and scatter. Any expression can run so."""
         terms, gathered = zip(*map(partial(self._gathered, expression), expression.terms, inputs))
         held = self._setting.held
         if not expression.lookups_in(expression.output):
-            return self._only(Expression(terms, expression.output), gathered, held)
+            return self.only(Expression(terms, expression.output), gathered, held)
         result = tuple([mode for mode in expression.spanned(expression.output) if any(mode in term for term in terms)])
-        product = self._only(Expression(terms, result), gathered, held)
-        return self._only(_within(expression, [result], expression.output), [product], held)
+        product = self.only(Expression(terms, result), gathered, held)
+        return self.only(_within(expression, [result], expression.output), [product], held)
 
     def uncut(self, expression: Expression, inputs: Sequence[Source]) -> Node:
         found = offers(expression, inputs, self._setting.held, self._setting)
@@ -125,7 +125,7 @@ class _Search:
         return (winner and winner(self.best)) or whole
 
     def cast(self, source: Source, term: Term, dtype: str) -> Node:
-        return self._only(Expression((term,), distinct(term)), [source], dtype)
+        return self.only(Expression((term,), distinct(term)), [source], dtype)
 
     def converted(self, expression: Expression) -> tuple[Expression, list[Source]]:
         """Cast the operands that a step could not read as they are. Of a large table, only the rows that are read."""
@@ -143,6 +143,9 @@ class _Search:
 def tree_of(expression: Expression, setting: Setting, is_in_passes: bool = False) -> Node:
     """`is_in_passes` leaves the whole order of contraction to the dense step, for a user who has given one."""
     search = _Search(setting)
+    only_gathers = set(expression.looped) == set(expression.output) and list(setting.types) == [setting.dtype]
+    if only_gathers:  # Its elements need no wider type.
+        return search.only(expression, [0], setting.dtype)
     root = (search.in_passes if is_in_passes else search.best)(*search.converted(expression))
     if root.dtype != setting.dtype:
         reads_wider = any(not dtypes.can_cast(setting.type_of(source), setting.dtype) for source in root.inputs)

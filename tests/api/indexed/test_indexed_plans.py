@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 from support.indexed import make_indexed
+from support.problems import ROOT
 
 import tensorops as to
 from tensorops.arrays import to_host
@@ -86,3 +87,9 @@ def test_a_damaged_index_is_refused(case, change, tmp_path):
     path.write_text(json.dumps(document | {"checksum": checksum(document)}))
     with pytest.raises(ValueError, match="is damaged"):
         to.load_plan(path)
+
+
+def test_the_stored_plan_opens():
+    values, x = np.arange(1.0, 6), np.arange(8.0).reshape(4, 2)
+    matrix = np.array([[4, 0, 0, 1], [0, 0, 0, 0], [3, 7, 0, 0]])
+    np.testing.assert_array_equal(to.load_plan(ROOT / "plans/indexed.json")(values, x), matrix @ x)

@@ -21,6 +21,7 @@ _WARP = 32
 # These were set on an H200, on benchmarks/programs/indexed.py.
 # A thread takes up to four vectors or entries at a time, as far as their loads and sums fit so many registers.
 _LIGHT_WORDS, _OTHER_REGISTERS, _BATCH_REGISTERS = 32, 22, 3
+_MOST_TERMS_IN_128_REGISTERS = 256
 # A team's share of a run has from 2**7 to 2**10 entries. Only where the results are few may it have a
 # quarter of that, since there would be too many parts to add.
 _LEAST_RUN_BITS, _MOST_RUN_BITS = 7, 10
@@ -88,7 +89,7 @@ def _share(problem: IndexedProblem, nest: Nest) -> Share:
         batch //= 2
     registers = pieces * held + _OTHER_REGISTERS + _BATCH_REGISTERS * batch * len(problem.gathers)
     # A multiprocessor has 512 registers for each thread of a block. Many terms need more than their values take.
-    choices = (8, 6, 4) if terms <= _LIGHT_WORDS // 4 else (4,)
+    choices = (8, 6, 4) if terms <= _LIGHT_WORDS // 4 else (4,) if terms <= _MOST_TERMS_IN_128_REGISTERS else ()
     return Share(lanes, width, repeats, max(batch, 1), next((n for n in choices if registers <= 512 // n), 3))
 
 
