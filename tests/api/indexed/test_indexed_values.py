@@ -12,6 +12,7 @@ import tensorops as to
 from tensorops import native
 from tensorops.arrays import to_host
 from tensorops.calls.indexed import fused
+from tensorops.engines.cpu.compiled import types
 
 COUPLING = "p,S[e]I[p]u,eJ[p],eW[p]u->T[e]K[p]u"
 COUPLED = {"p": 20, "e": 50, "u": 12, "S": 6, "T": 6, "I": 4, "J": 9, "W": 3, "K": 11}
@@ -48,6 +49,19 @@ def test_the_contractions_of_several_fields(subscripts, device, rng):
         case = make_indexed(rng, subscripts, FIELDS[subscripts], dtype, strided, strided)
         expected = case.expected()
         case.check(to.contract(subscripts, *case.operands, out=case.out, device=device, **case.options), expected)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_rows_of_any_length_in_each_instruction_set(vector_bytes, monkeypatch, rng):
+    if not native.cpu_loops or vector_bytes > types.widest_vector_bytes():
+        pytest.skip("needs the loops, and a processor with such vectors")
+    monkeypatch.setattr(types, "widest_vector_bytes", lambda: vector_bytes)
+    to.cache_clear()
+    for length, dtype in ((3, "float32"), (255, "float32"), (127, "float64")):
+        for subscripts in ("p,pn,C[p]n->R[p]n", "pn,R[p]n,C[p]n->p"):
+            case = make_indexed(rng, subscripts, {"p": 300, "n": length, "C": 9, "R": 4}, dtype)
+            case.check(to.contract(subscripts, *case.operands, **case.options), case.expected())
+    to.cache_clear()
 
 
 def test_indices_may_be_of_another_kind_than_the_operands(backend, rng):
