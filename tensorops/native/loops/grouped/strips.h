@@ -143,7 +143,7 @@ static void OWN(put_strip)(const Outlet *outlet, const Vector *values, Word firs
     const Vector none = {0};
     if (outlet->is_whole && !finish->has_alpha && !finish->reads_out) {
         for (Word c = 0; c < count; c++) store(target + columns[c], (Bytes)values[c]);
-    } else if (outlet->is_run) {
+    } else if (VECTOR_BYTES == 64 ? outlet->is_run : outlet->is_whole) {  // Narrower masked stores are slow on AMD.
         const Part part = part_of(lines * ITEM_BYTES);
         for (Word c = 0; c < count; c++) {
             const Vector old = finish->reads_out ? LOAD_PART(target + columns[c], part) : none;
