@@ -5,7 +5,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .. import caches
 from ..arrays import HOST, ArrayInfo, Key, describe
@@ -199,9 +199,6 @@ def _linked(program: Program, device: Device | None, operand_count: int) -> Exec
         if reason := libraries.unmet("kernels", device.target) or libraries.unmet("own memory", device.target):
             raise UnsupportedError(f"block-sparse tensors on a GPU need our own kernels: {reason}")
         grouped.load_all(program.results[0].dtype, device)
-    compiled = compile_offers(offers := offers_of(program), device, None)
-    executable = link(
-        program, [own for offer in offers if isinstance(own := compiled[offer], Compiled)], operand_count, device
-    )
-    # A structure serves too few calls to repay a graph.
-    return replace(executable, schedule=executable.records)
+    answers = compile_offers(offers := offers_of(program), device, None)
+    # It is linked with no device, and so with no graph, which the few calls on one structure would not repay.
+    return link(program, [cast(Compiled, answers[offer]) for offer in offers], operand_count)

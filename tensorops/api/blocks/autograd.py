@@ -9,13 +9,15 @@ import torch
 
 from ...arrays import HOST, outline
 from ...builder.placement import home_of
-from ...core import notation
+from ...calls.scalars import fetched, scaling_of
+from ...core import dtypes, notation
 from ...core.blocks import Sections, Structure
+from ...core.errors import DTypeError
 from ...core.options import Options
 from ...core.target import CPU
 from ...planner.blocks.planning import Form
 from ...planner.paths.step_tree import StepTree
-from .contraction import Caller, caller_for
+from .contraction import Caller, array_of, caller_for
 from .tensor import BlockTensor, packed_data, tensor_of
 
 Modes = tuple[int, ...]
@@ -141,15 +143,17 @@ def differentiably(caller: Caller, operands: Sequence[Any], alpha: Any) -> Any:
     """PyTorch's own operations pack, cast and broadcast the operands, and scale the result."""
     contraction = caller.contraction
     terms, output, _ = notation.numbered(contraction.terms, contraction.output)
-    arrays = [packed_data(own) if isinstance(own, BlockTensor) else own for own in operands]
-    infos = [
-        outline(own.data if isinstance(own, BlockTensor) and type(own.data) is not list else array)[1]
-        for own, array in zip(operands, arrays)
-    ]
-    dtype, home = getattr(torch, caller.checked_type(infos, None)), home_of(infos)
+    arrays = list(map(array_of, operands))
+    infos = [outline(array)[1] for array in arrays]
+    name, home = caller.checked_type(infos, None), home_of(infos)
+    if not isinstance(alpha, torch.Tensor):
+        alpha = dtypes.scalar_for(fetched(scaling_of(alpha, 0, False)[1]), name, "alpha")
+    elif alpha.ndim or not dtypes.can_cast(dtypes.name_of(alpha.dtype), name, "same_kind"):
+        raise DTypeError(f"alpha must be a number or a 0-d array that fits a result of type {name}, not {alpha!r:.80}")
     forms: list[Form] = []
     for position, (term, form) in enumerate(zip(terms, contraction.forms)):
-        array = torch.as_tensor(arrays[position], device="cpu" if home == HOST else f"cuda:{home}").to(dtype)
+        array = packed_data(tensor_of(form, arrays[position])) if isinstance(form, Structure) else arrays[position]
+        array = torch.as_tensor(array, device="cpu" if home == HOST else f"cuda:{home}").to(getattr(torch, name))
         shape = tuple(sum(contraction.sections[mode]) for mode in term)
         forms.append(form.packed if isinstance(form, Structure) else shape)
         arrays[position] = array if isinstance(form, Structure) else array.expand(shape)
@@ -157,5 +161,5 @@ def differentiably(caller: Caller, operands: Sequence[Any], alpha: Any) -> Any:
     step = _Step(tuple(terms), output, tuple(forms), contraction.sections, caller.options, onto)
     shares = len(arrays) > 2 and sum(array.requires_grad for array in arrays) > 1
     data, form = _in_pairs(step, arrays) if shares else _run(step, arrays)
-    data = data if isinstance(alpha, int) and alpha == 1 else alpha * data
+    data = data if not isinstance(alpha, torch.Tensor) and alpha == 1 else alpha * data
     return tensor_of(form, data) if isinstance(form, Structure) else data

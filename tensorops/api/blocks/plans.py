@@ -28,7 +28,7 @@ from ..pickling import reduced
 from ..plans import Plan
 from ..profile.observing import is_wanted, observe
 from .contraction import Caller, array_of, caller_for, form_of, is_plain
-from .tensor import BlockTensor, tensor_of, untraced
+from .tensor import BlockTensor, untraced
 
 KIND = "blocks"
 
@@ -98,11 +98,6 @@ class BlockPlan(Plan):
     @property
     def dtype(self) -> np.dtype:
         return dtypes.to_numpy(self._options.dtype)
-
-    def _result_of(self, data: Any) -> Any:
-        """What a call returns, given the flat data of its result."""
-        form = self._caller.dispatcher.result
-        return tensor_of(form, data) if isinstance(form, Structure) else data
 
     def explain(self) -> str:
         form = self._caller.dispatcher.result

@@ -4,12 +4,14 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from itertools import zip_longest
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ...arrays import DeviceArray, to_device, to_host
+from ...arrays.host import unwrapped
 from ...core.blocks import Sections, Structure, check, checked_sections, whole_numbers
 from ...core.errors import ArrayError, ShapeError
 
@@ -200,9 +202,7 @@ def _refuse_list(data: Sequence[Any], shapes: Sequence[tuple[int, ...]], structu
         if not hasattr(array, "shape"):
             raise ArrayError(f"entry {number} of data must be an array, not {array!r:.80}")
         if (own := tuple(array.shape)) != shape:
-            axis = next(
-                (axis for axis, pair in enumerate(zip(own, shape)) if len(set(pair)) > 1), min(len(own), len(shape))
-            )
+            axis = next(axis for axis, (extent, wanted) in enumerate(zip_longest(own, shape)) if extent != wanted)
             raise ShapeError(f"{structure.show(number)} has shape {own} but its sections give {shape}; see axis {axis}")
 
 
@@ -231,8 +231,9 @@ def packed_data(tensor: BlockTensor) -> Any:
         raise ArrayError(
             f"the list of blocks mixes arrays of {' and '.join(sorted(own.__name__ for own in libraries))}"
         )
-    [library] = libraries
-    return np.concatenate(data, axis=None) if library is np else library.concatenate([own.reshape(-1) for own in data])
+    if (library := libraries.pop()) is np:
+        return np.concatenate([own if type(own) is np.ndarray else unwrapped(own) for own in data], axis=None)
+    return library.concatenate([own.reshape(-1) for own in data])
 
 
 def _dense_places(structure: Structure) -> np.ndarray:

@@ -9,7 +9,7 @@ from ...core.blocks import volumes_of
 from ...core.lazy import cached_property
 from ...core.problem import Access, Problem, Scaling
 
-BATCH, ROWS, COLUMNS, TERMS = KINDS = range(4)
+BATCH, ROWS, COLUMNS, TERMS = range(4)
 # For each of a, b and c: the kinds of the two groups that pick one of a product's blocks.
 A_SIDES, B_SIDES, C_SIDES = (ROWS, TERMS), (COLUMNS, TERMS), (ROWS, COLUMNS)
 # The methods. THIN is TILES for few columns and terms. ELEMENTS has every kept digit in the batch.

@@ -16,7 +16,7 @@ from ...core.notation import Mode, Subscripts, Term
 from ...core.problem import Scaling
 from ...core.target import Target
 from ...engines.cpu import grouped as on_cpu
-from ...engines.grouped.problem import starts_of
+from ...engines.grouped.problem import Grouped, starts_of
 from ...engines.kernels import grouped as on_gpu
 from ...program.arena import assemble, repacked
 from ...program.steps import Buffer, Choices, Path, Program, Reference, Task
@@ -61,20 +61,14 @@ class BlockContraction:
             raise ShapeError(
                 f"out has shape {shape_of(out)} but the result {notation.show(self.output)!r} has {self.shape}"
             )
-        self.forms, self.out, self._drops, self._names = (
-            forms,
-            () if out is None and not self.output else out,
-            drops,
-            list(extents),
-        )
+        self.forms, self.drops, self.names = forms, drops, list(extents)
+        self.out = () if out is None and not self.output else out  # A scalar is a dense array.
         self.sections = _sections_of((*self.terms, self.output), (*forms, out or ()), extents, len(forms))
         self._terms, self._output, _ = notation.numbered(self.terms, self.output)
 
     def tree(self, target: Target, optimize: Any, room: float = math.inf) -> "Tree":
-        network = Network(
-            self.sections, self._terms, self._output, _MOVE_COST_ON_GPU if target.is_gpu else _MOVE_COST_ON_CPU
-        )
-        return Tree(self, network, optimize, room)
+        move_cost = _MOVE_COST_ON_GPU if target.is_gpu else _MOVE_COST_ON_CPU
+        return Tree(self, Network(self.sections, self._terms, self._output, move_cost), optimize, room)
 
 
 class _Stored:
@@ -104,13 +98,11 @@ class _Stored:
         else:
             own = [stride * (extent > 1) for extent, stride in zip(layout.shape, layout.strides)]
             order = tuple(sorted(layout.fastest_first, key=lambda axis: not own[axis]))
-            offsets, strides = (
-                np.zeros(len(value.blocks), np.int64),
-                np.tile(np.array(own, np.int64), (len(value.blocks), 1)),
-            )
+            offsets = np.zeros(len(value.blocks), np.int64)
+            strides = np.tile(np.array(own, np.int64), (len(offsets), 1))
             for cuts, axis, stride in zip(self._sections, value.axes(term), own):
                 offsets += stride * starts_of(np.array(cuts, np.int64))[value.blocks[:, axis]]
-        if len(term) > len(value.modes):
+        if len(term) > len(value.modes):  # A diagonal's stride is the sum of its axes'.
             strides = strides @ (np.array(term)[:, None] == value.modes)
         return Placed(value, offsets, strides, tuple(dict.fromkeys(term[axis] for axis in order)), buffer, conj)
 
@@ -130,10 +122,8 @@ class Tree:
         if self._contraction.out is not None:
             return self._contraction.out
         output = self._network.output
-        sections, blocks = (
-            tuple(self._network.sections[mode] for mode in output),
-            self._root.blocks[:, self._root.axes(output)],
-        )
+        sections = tuple(self._network.sections[mode] for mode in output)
+        blocks = self._root.blocks[:, self._root.axes(output)]
         return Structure(sections, blocks[numbers_of(blocks, list(map(len, sections))).argsort()])
 
     def _places(self, root: Value, result: Value) -> np.ndarray:
@@ -143,7 +133,7 @@ class Tree:
         order = present.argsort()
         found = present[order].searchsorted(wanted)
         places = np.where(np.append(present[order], -1)[found] == wanted, np.append(order, -1)[found], -1)
-        if not self._contraction._drops and (places < 0).any():
+        if not self._contraction.drops and (places < 0).any():
             missing = root.blocks[places < 0][:, root.axes(result.modes)].tolist()
             raise ShapeError(f"out lacks {len(missing)} of the result's blocks, such as that at {tuple(min(missing))}")
         return places
@@ -161,9 +151,8 @@ class Tree:
         network, dtype, itemsize = self._network, layouts[0].dtype, layouts[0].itemsize
         if out is None:
             out = Layout.dense((self.result.length,) if isinstance(self.result, Structure) else self.result, dtype)
-        result = _Stored(network, network.output, self.result).placed(
-            out, Buffer(len(layouts), is_result=True, may_overlap=overlaps)
-        )
+        buffer = Buffer(len(layouts), is_result=True, may_overlap=overlaps)
+        result = _Stored(network, network.output, self.result).placed(out, buffer)
         root = network.alone(self._root) if overlaps else self._root
         placed = {
             own.value: own.placed(layout, Buffer(position), layout.conj)
@@ -184,9 +173,9 @@ class Tree:
                 tasks += self._tasks(problem, (*inputs, written), target, is_frugal)
         return repacked(assemble(tasks, [out], Choices(self.path)))
 
-    def _tasks(self, problem: Any, tensors: Sequence[Placed], target: Target, is_frugal: bool) -> list[Task]:
+    def _tasks(self, problem: Grouped, tensors: Sequence[Placed], target: Target, is_frugal: bool) -> list[Task]:
         """A step is one task, or two if its sums are cut into parts."""
-        engine, names = on_gpu if target.is_gpu else on_cpu, self._contraction._names
+        engine, names = on_gpu if target.is_gpu else on_cpu, self._contraction.names
         *terms, output = ([names[mode] for mode in own.order[::-1]] for own in tensors)
         # An intermediate with no blocks has no place, and is never read.
         *inputs, result = (Reference(own.buffer if own.value.size else Buffer(0)) for own in tensors)

@@ -68,6 +68,15 @@ def test_function_transforms_and_compiled_functions(rng):
     assert torch.compile(energy, backend="eager")(data) == expected("ij,ji->", (a, a))
 
 
+def test_alpha_has_a_gradient_and_must_be_a_scalar_that_fits(rng):
+    a, alpha = learned(draw(rng, [[2, 3]] * 2, fill=1), "cpu"), torch.tensor(3.0, requires_grad=True)
+    to.contract("ij->", a, alpha=alpha).backward()
+    assert alpha.grad == a.data.sum() and (a.data.grad == 3).all()
+    for wrong in (1j, torch.ones(25), "2"):
+        with pytest.raises(TypeError, match="alpha"):
+            to.contract("ij->ji", a, alpha=wrong)
+
+
 def test_a_gradient_cannot_pass_through_out(rng):
     a = learned(draw(rng, [[2, 3]] * 2, fill=1), "cpu")
     with pytest.raises(to.TensorOpsError, match="requires a gradient"):

@@ -66,6 +66,8 @@ def test_a_list_that_could_not_hold_the_result_is_refused():
         with pytest.raises(to.TensorOpsError, match=message):
             to.contract("ij->ji", a, out=a.with_data(blocks))
     assert not square.any()
+    with pytest.raises(to.TensorOpsError, match="lose its mask"):
+        to.contract("ij->ji", a.with_data([square, np.ma.array(square, mask=True)]))
 
 
 def test_work_past_the_limits_is_refused():
