@@ -151,7 +151,8 @@ print(threads(x), threads())
 def test_blas_obeys_pytorchs_setting_in_our_products(monkeypatch, without_cpu_loops):
     torch, seen, matmul = pytest.importorskip("torch"), [], np.matmul
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(np, "matmul", lambda *a: seen.append(thread_limits._blas_threads()) or matmul(*a))
+    for owner in np, arithmetic:
+        monkeypatch.setattr(owner, "matmul", lambda *a: seen.append(thread_limits._blas_threads()) or matmul(*a))
     x, before = torch.ones(300, 300), thread_limits._blas_threads()
     assert to.contract("ij,jk->ik", x, x).eq(300).all() and to.plan("ij,jk->ik", x, x)(x, x).eq(300).all()
     assert seen == [1, 1] and thread_limits._blas_threads() == before

@@ -29,6 +29,11 @@ def _imported_torch() -> Any:
 loaded_torch._torchdynamo_inline = _imported_torch  # type: ignore[attr-defined]
 
 
+def is_compiler_loaded() -> bool:
+    """Until it is, nothing can be compiling. Loading it takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
 def is_dynamo_reading() -> bool:
     torch = loaded_torch()
     return torch is not None and torch.compiler.is_dynamo_compiling()

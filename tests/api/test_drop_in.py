@@ -62,7 +62,8 @@ def test_named_modes(named, letters, shapes, rng):
     [
         ("row col -> row depth", "mode 'depth' of the output"),
         ("row col", "need '->'"),
-        ("row [col x] -> row", r"'\[col' in .* cannot name a mode"),
+        ("row [col x] -> row", "needs the name of an index"),
+        ("row {col x} -> row", r"'\{col' in .* cannot name a mode"),
         ("row col depth -> row", r"names 3 mode\(s\)"),
         ("row row -> row", "mode 'row' has both extent 2 and 3"),
         ("ijk -> ij", r"'ijk' names 3 mode\(s\)"),

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...arrays import DeviceArray, to_device, to_host
 from ...arrays.host import unwrapped
+from ...arrays.torch_private import is_compiler_loaded
 from ...core.blocks import Sections, Structure, check, checked_sections, whole_numbers
 from ...core.errors import ArrayError, ShapeError
 
@@ -25,7 +26,7 @@ def untraced(function: _Function) -> _Function:
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        if "torch._dynamo" in sys.modules:
+        if is_compiler_loaded():
             from ..autograd.for_dynamo import outside_the_graph
 
             return outside_the_graph(partial(function, **options), *arguments)
