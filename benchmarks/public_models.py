@@ -21,7 +21,7 @@ import tensorops as to
 from tensorops.cli.timing import by_turns, seconds
 from tensorops.torch import patch
 
-SETTLING_SECONDS, ROUNDS, MOST_ERROR = 2.5, 9, 1e-3
+ROUNDS, MOST_ERROR = 9, 1e-3
 
 
 class Model(NamedTuple):
@@ -76,7 +76,7 @@ def passes(model: Model, is_patched: bool, count: int = 1) -> list[torch.Tensor]
 
 
 def measure(model: Model, given: Any) -> bool:
-    end = time.perf_counter() + SETTLING_SECONDS * (not given.small)
+    end = time.perf_counter() + given.settle * (not given.small)
     while time.perf_counter() < end:
         passes(model, True)
     errors = [float((x - y).norm() / y.norm()) for x, y in zip(passes(model, True), passes(model, False))]
@@ -100,6 +100,7 @@ def measure(model: Model, given: Any) -> bool:
 def main() -> int:
     parser = harness.new_parser(__doc__)
     harness.add_run_options(parser)
+    parser.add_argument("--settle", type=float, default=2.5, help="the seconds that a model runs before it is timed")
     given = parser.parse_args()
     torch.manual_seed(0)
     print(harness.device_name(given.device))

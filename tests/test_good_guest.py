@@ -13,6 +13,7 @@ from support.processes import printed
 import tensorops as to
 from tensorops import native, store, thread_limits
 from tensorops.core.process_limits import usable_cores
+from tensorops.engines.cpu import arithmetic
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 with_helpers = pytest.mark.skipif(

@@ -195,6 +195,28 @@ def test_derivatives_where_intermediates_fill_the_range(dtype, limit, device):
         torch.testing.assert_close(transform(ours), transform(plain), rtol=1e-5, atol=0)
 
 
+def test_the_exponents_of_derivatives_lie_on_the_operands_device():
+    """Some of a GPU's operators refuse a number that lies on the host. The meta device stands for any other."""
+    torch = pytest.importorskip("torch")
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    devices = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            devices.update(x.device.type for x in arguments if isinstance(x, torch.Tensor))
+            return function(*arguments, **options or {})
+
+    def value(last):
+        mantissa, exponent = to.contract("ij,jk,ki->", x, x, last, strip_exponent=True)
+        return mantissa * 10**exponent
+
+    x = torch.ones(3, 3, device="meta")
+    with Watching():
+        torch.func.grad(value)(x), torch.func.jvp(value, (x,), (x,))
+    assert devices == {"meta"}
+
+
 @pytest.mark.parametrize("output", ["", "ad"])
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_slices_of_very_different_sizes(output, dtype, device, rng):
