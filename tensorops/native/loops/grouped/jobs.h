@@ -112,8 +112,12 @@ static void OWN(copy_block)(const Errand *errand, Desk *desk, OWN(Finish) finish
         }
         OWN(find_outlets)(errand, desk, columns);
         for (Word first = 0; first < columns.count; first += BAND)
-            for (Word s = 0; s < strip_count; s++)
-                OWN(put_strip)(desk->outlets + s, strips + s * columns.count + first, first, least(BAND, columns.count - first), &finish);
+            for (Word s = 0; s < strip_count; s++) {
+                const Outlet *const outlet = desk->outlets + s;
+                // The next band's lines are asked for, since the processor cannot foresee so many short runs.
+                for (Word c = first + BAND; c < least(first + 2 * BAND, columns.count); c++) ask_for(outlet->last + outlet->columns[c]);
+                OWN(put_strip)(outlet, strips + s * columns.count + first, first, least(BAND, columns.count - first), &finish);
+            }
     }
 }
 

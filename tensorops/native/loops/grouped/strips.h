@@ -31,14 +31,15 @@ INLINE bool OWN(is_strip_a_run)(const Word *lines, Word count) {
 }
 
 // Packs some terms of a strip whose lines lie apart. Lines past `count` repeat the last one.
+// It asks for the same terms of a later strip, which lies `lead` bytes further.
 INLINE void OWN(gather_strip)(Vector *strip, const char *start, const Word *lines, Word count, const Word *terms, Word depth,
-                              bool are_terms_a_run, bool conjugates) {
+                              bool are_terms_a_run, bool conjugates, Word lead) {
     const char *sources[STRIP_LINES];
     UNROLLED for (int n = 0; n < STRIP_LINES; n++) sources[n] = start + lines[least(n, count - 1)];
     for (Word t = 0; t < depth;) {
         if (t + STRIP_LINES <= depth && (are_terms_a_run || is_run(terms + t, STRIP_LINES, ITEM_BYTES))) {
             Vector rows[STRIP_LINES];
-            UNROLLED for (int n = 0; n < STRIP_LINES; n++) rows[n] = (Vector)load(sources[n] + terms[t]);
+            UNROLLED for (int n = 0; n < STRIP_LINES; n++) ask_for(sources[n] + terms[t] + lead), rows[n] = (Vector)load(sources[n] + terms[t]);
             OWN(transpose)(rows);
             UNROLLED for (int n = 0; n < STRIP_LINES; n++) strip[t++] = OWN(conjugated)(rows[n], conjugates);
         } else {
@@ -63,8 +64,9 @@ static void OWN(pack_block)(Vector *strips, Word pitch, Desk *desk, const char *
             Vector *const strip = strips + s * pitch + first;
             const Word own = least(STRIP_LINES, count - s * STRIP_LINES);
             const char *const source = start + lines[s * STRIP_LINES];
+            const Word lead = lines[least(s + STRIPS_AHEAD, strip_count - 1) * STRIP_LINES] - lines[s * STRIP_LINES];
             if (!desk->are_runs[s] || (along_terms && own == 1))
-                OWN(gather_strip)(strip, start, lines + s * STRIP_LINES, own, terms, own_depth, are_terms_a_run, conjugates);
+                OWN(gather_strip)(strip, start, lines + s * STRIP_LINES, own, terms, own_depth, are_terms_a_run, conjugates, lead);
             else if (own == STRIP_LINES)
                 for (Word t = 0; t < own_depth; t++) strip[t] = OWN(conjugated)((Vector)load(source + terms[t]), conjugates);
             else

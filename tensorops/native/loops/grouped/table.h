@@ -6,7 +6,7 @@ enum { BATCH, ROW_KIND, COLUMN_KIND, TERM_KIND, KINDS };
 enum { MULTIPLY_TILES, SUM_ELEMENTS, COPY_BLOCKS };  // Grouped.method
 // The limits of a job and of its buffers. engines/cpu/grouped.py has the first and the last of them too.
 enum { MOST_COLUMNS_IN_JOB = 512, MOST_ROWS_AT_ONCE = 1536, MOST_ROW_PIECES = 24, MOST_DEPTH = 512, STAGE = 16 };
-enum { DEPTH_BYTES = 2048, A_BYTES = 192 << 10, GROUPED_SCRATCH_BYTES = 3 << 19 };
+enum { STRIPS_AHEAD = 2, DEPTH_BYTES = 2048, A_BYTES = 192 << 10, GROUPED_SCRATCH_BYTES = 3 << 19 };
 
 typedef struct { int32_t group, first, count; } Span;
 typedef struct { int32_t product, part; Span spans[KINDS]; } Job;
