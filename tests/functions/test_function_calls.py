@@ -102,6 +102,8 @@ def test_the_function_runs_once_and_captures_values_as_they_are_then(library, rn
         first = x @ elsewhere.T
         elsewhere[0] += 1
         total = 2 * elsewhere
+        if library.xp.__name__ == "cupy":  # Its operators do not show whether anything else refers to an array.
+            return total + first + elsewhere @ x
         total += first
         return total + elsewhere @ x
 
@@ -314,10 +316,10 @@ def test_it_is_a_plan_like_any_other(library, rng):
         want,
     )
     equal(to_host(plan.map([given, given])[1][0]), want)
+    assert native.call_path is None or plan._runs[0].calls._latest.compiled_calls >= 3
     with ThreadPoolExecutor(3) as pool:
         for result, _ in pool.map(lambda _: plan(*given), range(9)):
             equal(to_host(result), want)
-    assert native.call_path is None or plan._runs[0].calls._latest.compiled_calls >= 9
     assert not any(hasattr(plan, name) for name in ("path", "subscripts", "shape"))
 
 

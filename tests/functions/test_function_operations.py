@@ -21,6 +21,8 @@ def products(xp, a, b, z, n):
         *(
             xp.vdot(z[0], z[1]),
             xp.inner(a, a),
+            xp.kron(a, z),
+            xp.kron(b[0], a),
             a[None] @ xp.stack([b, -b]),
             xp.trace(a @ b),
             a[:0] @ b,
@@ -157,6 +159,23 @@ def test_two_arguments_can_change_places(library, rng):
         b[...] = old
 
     agrees(library, swap, whole(rng, 5, 5), whole(rng, 5, 5))
+
+
+def test_the_outer_forms_of_ufuncs(rng):
+    def function(xp, a, b, z, n):
+        return xp.add.outer(a, z[0]), xp.subtract.outer(2, n), xp.multiply.outer(a[0, 0], b), xp.divide.outer(n, [2, 4])
+
+    with make_library("numpy-cpu") as library:
+        agrees(library, function, *examples(rng))
+
+
+def test_a_function_may_have_no_arrays_among_its_arguments(rng):
+    a = whole(rng, 3, 4)
+    assert to.plan(lambda t: 2 * t, 1.5)(2.0) == 4
+    np.testing.assert_array_equal(to.plan(lambda t: t * a, 1.5)(2.0), 2 * a)
+    tensor = pytest.importorskip("torch").ones(3)
+    with pytest.raises(to.TensorOpsError, match="capturing a Tensor when no argument is one"):
+        to.plan(lambda t: to.contract("i,->i", tensor, t), 1.5)
 
 
 def test_numpys_scalars_are_values(rng):

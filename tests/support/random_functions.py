@@ -7,6 +7,7 @@ import math
 import random
 import string
 import sys
+import traceback
 import warnings
 
 import numpy as np
@@ -281,12 +282,9 @@ def check(function, put, **options):
                 assert (got.shape, got.dtype) == (want.shape, want.dtype), (function.seed, function.log)
                 # Whether a sum with an infinite term is infinite or NaN depends on its order, and exp(-inf) is 0.
                 counted = np.isfinite(want) & (np.isfinite(got) | is_finite)
-                assert (
-                    is_finite
-                    or "step_unary" in str(function.log)
-                    or "step_binary" in str(function.log)
-                    or (np.isfinite(want) == np.isfinite(got)).all()
-                ), (function.seed, function.log)
+                is_linear = not any(step in str(function.log) for step in ("step_unary", "step_binary"))
+                if is_linear and not is_finite:
+                    assert (np.isfinite(want) == np.isfinite(got)).all(), (function.seed, function.log)
                 np.testing.assert_allclose(
                     got[counted], want[counted], 0, 256 * float(rounding) * largest, err_msg=str(function.seed)
                 )
@@ -302,21 +300,9 @@ if __name__ == "__main__":
     with make_library(name) as library:
         for seed in range(int(first), int(end)):
             try:
-                refused += (
-                    check(
-                        RandomFunction(seed, library.xp, length=6 + seed % 20, **shapes), library.put, **library.options
-                    )
-                    is None
-                )
+                function = RandomFunction(seed, library.xp, length=6 + seed % 20, **shapes)
+                refused += check(function, library.put, **library.options) is None
             except Exception as error:
                 failed.append(seed)
-                last = __import__("traceback").extract_tb(error.__traceback__)[-1]
-                print(
-                    seed,
-                    type(error).__name__,
-                    str(error)[:200],
-                    last.filename.rpartition("/")[2],
-                    last.lineno,
-                    flush=True,
-                )
+                print(seed, repr(error)[:200], traceback.extract_tb(error.__traceback__)[-1], flush=True)
     print(name, "failed:", failed, "refused:", refused)

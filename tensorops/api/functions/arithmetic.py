@@ -226,6 +226,17 @@ def outer(call: Call, a: Any, b: Any) -> StandIn:
     return _product(call, "i,i->", a, b, conj=[0]) if call.name == "vdot" else _product(call, "i,j->ij", a, b)
 
 
+def kron(call: Call, a: Any, b: Any) -> StandIn:
+    trace, a, b = call.trace, call.trace.array(a), call.trace.array(b)
+    rank = max(a.ndim, b.ndim)
+    first, second = ((1,) * (rank - x.ndim) + x._window.shape for x in (a, b))
+    axes = tuple(range(2 * rank))
+    terms = axes[2 * (rank - a.ndim) :: 2], axes[2 * (rank - b.ndim) + 1 :: 2]
+    output = tuple(sorted(terms[0] + terms[1]))
+    view = contraction(trace, (terms, output), [a, b], call.dtype())
+    return trace.fresh(trace.graph.seen(Window.dense([m * n for m, n in zip(first, second)]), view), False)
+
+
 def summed(trace: Trace, x: StandIn, axis: Any, keepdims: bool, dtype: str) -> StandIn:
     shape = x._window.shape
     axes = range(x.ndim) if axis is None or not shape else normalize_axis_tuple(axis, x.ndim)

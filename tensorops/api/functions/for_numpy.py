@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ...arrays import to_host
+from ...arrays import HOST, to_host
 from ...arrays.host import unwrapped
 from ...builder.specification import arithmetic_type
 from ...core import dtypes, notation
@@ -153,6 +153,12 @@ def _about_shape(call: Call, x: Any, *arguments: Any) -> Any:
     return call.function(call.trace.library.hollow(call.trace.array(x)._window), *arguments)
 
 
+def _outer(call: Call, a: Any, b: Any) -> StandIn:
+    """The `outer` of a ufunc."""
+    a, b = call.trace.array(a), call.trace.array(b)
+    return arithmetic.elementwise(call._replace(name=call.name.removesuffix(".outer")), a[(..., *[None] * b.ndim)], b)
+
+
 def _einsum_path(call: Call, *arguments: Any, **options: Any) -> Any:
     real = [np.broadcast_to(0.0, x._window.shape) if is_traced(x) else x for x in arguments]
     return call.function(*real, **options)
@@ -181,6 +187,7 @@ class NumPy(Library):
         **named(_conjugate, ".conj .conjugate"),
         **named(_about_types, "result_type iscomplexobj isrealobj"),
         **named(_about_shape, "shape ndim size"),
+        **named(_outer, "add.outer subtract.outer multiply.outer divide.outer"),
         "einsum": _einsum,
         "einsum_path": _einsum_path,
         "linalg.vector_norm": _vector_norm,
@@ -237,7 +244,11 @@ class NumPy(Library):
         return Window.of(hollow.shape, hollow.strides, offset), hollow.flags.writeable
 
     def checked(self, value: Any) -> Any:
-        if hasattr(type(value), "__cuda_array_interface__") and not isinstance(value, self.module.ndarray):
+        is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+        is_foreign = hasattr(type(value), "__cuda_array_interface__") and not isinstance(value, self.module.ndarray)
+        if is_tensor or (is_foreign and self.device == HOST):
+            self.trace.refuse(f"capturing a {type(value).__name__} when no argument is one", "pass it as an argument")
+        if is_foreign:
             return to_host(value)
         is_on_gpu = self.module is not np and isinstance(value, self.module.ndarray)
         return value if is_on_gpu else np.asarray(unwrapped(value))
@@ -279,6 +290,7 @@ class CuPy(NumPy):
 
     def _replaced_names(self) -> list[str]:
         names = {*_MAKERS, *(name for name in self.handlers if not name.startswith((".", "_", "tensorops")))}
+        names = {name for name in names if not name.endswith(".outer")}  # A ufunc's methods cannot be replaced.
         found = {name: getattr(*_owner(self.module, name), None) for name in names if hasattr(*_owner(np, name))}
         return [name for name, own in found.items() if callable(own) and not isinstance(own, self.module.ufunc)]
 

@@ -33,6 +33,7 @@ HANDLERS: dict[str, Handler] = {
     "tensorops.contract with indices": own_plans.with_indices,
     "tensorops.contract with blocks": own_plans.with_blocks,
     "tensorops.Plan": arithmetic.own_plan,
+    "kron": arithmetic.kron,
     "matmul": arithmetic.matmul,
     "tensordot": arithmetic.tensordot,
     "trace": arithmetic.trace_of,

@@ -11,9 +11,8 @@ from ..errors import UnsupportedError
 from .windows import Window
 
 # The elementwise operations, with how many views each reads.
-ELEMENTWISE = dict.fromkeys(("cast", "conj", "real", "imag", "abs", "sqrt", "exp"), 1) | dict.fromkeys(
-    ("divide", "power", "complex"), 2
-)
+ELEMENTWISE = dict.fromkeys(("cast", "conj", "real", "imag", "abs", "sqrt", "exp"), 1)
+ELEMENTWISE |= dict.fromkeys(("divide", "power", "complex"), 2)
 # The operations that read nothing.
 LEAVES = "input", "constant", "scalar", "number"
 

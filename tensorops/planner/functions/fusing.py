@@ -118,17 +118,12 @@ class Fuser:
         """Add the short axes along which something large is read again and again."""
         root, loops, unrolled = fused[:3]
         grid = [axis for axis in range(len(loops.shape)) if axis not in unrolled]
-        points, held_bytes = (
-            math.prod(loops.shape[axis] for axis in grid),
-            len(fused.inside[root]) * root.nbytes // root.size,
-        )
+        points, fewest = math.prod(loops.shape[axis] for axis in grid), _FEWEST_POINTS[self._prices.target.is_gpu]
+        held_bytes = len(fused.inside[root]) * root.nbytes // root.size
         for statement, places in (*fused.inside.items(), *fused.loaded.items()):
             for place in places if statement.size * LONGEST_UNROLLED_SUM**2 >= root.size else ():
                 for axis, extent, stride in zip(grid, place.shape, place.strides):
-                    fits = (
-                        held_bytes * extent <= _MOST_HELD_BYTES
-                        and points >= extent * _FEWEST_POINTS[self._prices.target.is_gpu]
-                    )
+                    fits = held_bytes * extent <= _MOST_HELD_BYTES and points >= extent * fewest
                     if not stride and axis not in unrolled and 1 < extent <= LONGEST_UNROLLED_SUM and fits:
                         unrolled, points, held_bytes = (*unrolled, axis), points // extent, held_bytes * extent
         return tuple(sorted(unrolled))
@@ -144,9 +139,8 @@ class Fuser:
             statement = heapq.heappop(waiting)[1]
             places = wanted[statement]
             count = len(places) * sum(window.size // statement.size for _, window in statement.views)
-            is_full = reads + count > _MOST_READS or (
-                self._depths[statement] > _DEPTH_OF_A_TERM and self._has_many_strides(wanted)
-            )
+            is_deep = self._depths[statement] > _DEPTH_OF_A_TERM
+            is_full = reads + count > _MOST_READS or (is_deep and self._has_many_strides(wanted))
             if statement is not root and (is_full or not self._takes_in(statement, inside, wanted)):
                 continue
             found = [reads_at(statement, place) for place in places]
@@ -177,9 +171,8 @@ class Fuser:
         for view in statement.views:
             if view.source.op != "number":
                 loads = evaluations * (view.window.size // statement.size)
-                seconds += loads * dtypes.ITEMSIZE[view.dtype] * prices.load_byte + walks * prices.traffic(
-                    footprint_bytes(view)
-                )
+                passes = walks * prices.traffic(footprint_bytes(view))
+                seconds += loads * dtypes.ITEMSIZE[view.dtype] * prices.load_byte + passes
         return seconds
 
     def _load_seconds(self, statement: Statement, places: Places) -> float:
@@ -197,9 +190,8 @@ class Fuser:
         read_bytes = sum(map(footprint_bytes, statement.views))
         if statement.is_constant and not root.is_constant and statement.nbytes <= read_bytes:
             return False  # It is computed once for all calls.
-        if len(places) * dtypes.ITEMSIZE[statement.dtype] > 2 * _MOST_HELD_BYTES or not self._has_room(
-            statement, root, wanted
-        ):
+        held_bytes = len(places) * dtypes.ITEMSIZE[statement.dtype]
+        if held_bytes > 2 * _MOST_HELD_BYTES or not self._has_room(statement, root, wanted):
             return False
         evaluations = sum(place.size for place in places)
         again = max(0, evaluations - statement.size) * prices.evaluation(statement)
@@ -212,9 +204,8 @@ class Fuser:
         # Other steps would compute it again, so it must be cheap all the way down.
         is_shallow = all(not self._needs_memory[s] or s in self._stored for s, _ in statement.views)
         computed = taken_in + statement.size * prices.evaluation(statement)
-        return (is_shallow or len(statement.views) == 1) and computed <= loaded + alone / len(
-            self._readers[statement]
-        ) / 2
+        share = alone / len(self._readers[statement]) / 2
+        return (is_shallow or len(statement.views) == 1) and computed <= loaded + share
 
     def _has_room(self, statement: Statement, root: Statement, wanted: Collection[Statement]) -> bool:
         def temporaries(statements: Collection[Statement]) -> Iterator[Statement]:
