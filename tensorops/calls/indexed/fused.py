@@ -110,7 +110,8 @@ class FusedStep(Step):
         if call.stream is not None and library.device != HOST:
             stream = streams.handle_of(call.stream)
         with library.working(), reading(tables, stream):
-            if not is_plain and call.stream is None and (result := run_known(*arguments)) is not None:
+            # The GPU is now current, as it may not have been on the thread of a backward pass.
+            if stream is not None and call.stream is None and (result := run_known(*arguments)) is not None:
                 return result
             return self._run_in_python(arguments, call)
 

@@ -1,6 +1,5 @@
 """PyTorch differentiates, transforms and compiles contractions with indices."""
 
-import numpy as np
 import pytest
 from support.backends import needs_gpu
 from support.indexed import make_indexed, random_indexed
@@ -34,7 +33,8 @@ def test_derivatives_of_random_expressions(device, rng):
     cases = [make_indexed(rng, "p,S[e]I[p]u,eJ[p]->T[e]K[p]u", dict.fromkeys("peuSTIJK", 3), "float64")]
     cases += [random_indexed(rng, dtype, (0, 1, 2, 2, 3), 200) for dtype in ["float64", "complex128"] * scaled(4, 60)]
     for case in cases:
-        operands = [torch.tensor(np.array(x), device=device, requires_grad=True) for x in case.operands]
+        # NumPy gives an empty array strides of 0, which gradcheck refuses.
+        operands = [torch.tensor(x.flatten(), device=device).view(x.shape).requires_grad_() for x in case.operands]
         case.options.pop("beta", None)
 
         def function(*given, case=case):
