@@ -226,7 +226,7 @@ class PyTorch(Library):
         self._adopted: dict[int, tuple[Any, StandIn]] = {}
 
     def blank(self) -> StandIn:
-        return torch.Tensor._make_subclass(TensorStandIn, self._nothing)
+        return self._nothing.as_subclass(TensorStandIn)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
