@@ -5,6 +5,8 @@ import itertools
 import math
 import mmap
 import os
+import re
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -14,7 +16,7 @@ from support.problems import whole_numbers
 
 from tensorops import native
 from tensorops.core import dtypes
-from tensorops.core.problem import Access, Scaling, normalised
+from tensorops.core.problem import Access, Problem, Scaling, normalised
 from tensorops.core.semirings import SEMIRINGS, UFUNCS
 from tensorops.core.target import CPU
 from tensorops.engines.base import Declined
@@ -34,8 +36,8 @@ _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 @pytest.fixture(params=SIZES)
 def vector_bytes(request, monkeypatch):
-    """Even a small step is shared among three threads, asks for lines ahead, and has many slabs and pages."""
-    monkeypatch.setattr(launch, "_PAGE_BYTES", 24)
+    """Even a small step is shared among three threads, asks for lines ahead, has many slabs, and maps its pages."""
+    monkeypatch.setattr(launch, "_LEAST_MAPPED_BYTES", 24)
     monkeypatch.setattr(sides, "CACHED_BYTES", 2000)
     monkeypatch.setattr(fusing, "CACHED_BYTES", 2000)
     monkeypatch.setattr(records, "_SLAB_VECTORS", 60)
@@ -268,3 +270,20 @@ def test_a_complex_sum_keeps_an_infinite_part_to_itself(dtype, vector_bytes, rng
         problem = normalised(values.shape, [access(source, [0, 1], 2)], access(out, [kept], 2), dtype)
         for config in every_config(rng, problem, vector_bytes):
             check(rng, problem, config, [source], out, backing, values.sum(1 - kept))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("margin", [0, 1, mmap.PAGESIZE, 2**21 - 8])
+def test_a_new_results_pages_are_mapped_and_its_neighbours_are_left_alone(margin, vector_bytes):
+    nbytes, page = 5 * 2**20 + 7, mmap.PAGESIZE
+    memory = mmap.mmap(-1, nbytes + 2 * margin, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    backing = np.frombuffer(memory, "uint8")
+    backing[:margin] = backing[margin + nbytes :] = 7
+    problem = Problem((nbytes,), (Access((0,), "uint8"),), Access((1,), "uint8"), "uint8")
+    (mapping,) = launch.mapping_launches(problem, vector_bytes, 1e6)
+    mapping.start([0, backing.ctypes.data + margin], 0, 0, 1, 0)
+    states = np.zeros(-(-len(backing) // page), "uint8")
+    assert not ctypes.CDLL(None).mincore(backing.ctypes, ctypes.c_size_t(len(backing)), states.ctypes)
+    can_populate = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
+    assert (states[margin // page + 1 : (margin + nbytes) // page] & 1).mean() >= (1 if can_populate else 1 / 1024)
+    assert (backing[:margin] == 7).all() and (backing[margin + nbytes :] == 7).all()

@@ -11,7 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Raise this with records.py's, so that a stale build is refused.
-enum { RECORD_VERSION = 6 };
+enum { RECORD_VERSION = 7 };
 
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
@@ -73,6 +73,12 @@ typedef struct {
 enum { INDEXED = -3 };
 // In place of `blocks`, for a pointwise step. Its count of jobs follows, and pointwise/jobs.h has the rest.
 enum { POINTWISE = -4 };
+// In place of `blocks`, to map a result's pages. Its count of jobs follows.
+enum { PAGES = -5, HUGE_PAGE_BYTES = 1 << 21 };
+typedef struct {
+    Program program;
+    Word address, bytes;
+} Pages;
 
 typedef struct {
     Word first, second;
@@ -183,6 +189,8 @@ struct Call {
 // tables.c
 bool lay_out_box(Shape *shape, const Step *step);
 void free_tables(Shape *shape);
+// pages.c
+void map_pages(const Call *call, Word job);
 // steps.c
 Word job_count(const Program *program);
 bool begin_call(Worker *worker, const Call *call);

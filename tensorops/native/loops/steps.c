@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { HUGE_PAGE_BYTES = 1 << 21 };
-
 static const Step *first_step(const Program *program) { return (const Step *)(program + 1); }
 static const Step *next_step(const Step *step) { return (const Step *)&step->modes[step->mode_count]; }
 
@@ -167,7 +165,7 @@ static bool run_step(const Call *call, const Step *step, Cursor *cursor, char *s
 }
 
 Word job_count(const Program *program) {
-    if (program->blocks == GROUPED || program->blocks == INDEXED || program->blocks == POINTWISE) return program->blocks_per_job;
+    if (program->blocks < 0) return program->blocks_per_job;
     if (program->blocks) return (program->blocks - 1) / program->blocks_per_job + 1;
     Walk kept;
     begin_walk(&kept, first_step(program), true);
@@ -202,6 +200,10 @@ bool run_jobs(Worker *worker, const Call *call, Word first, Word end) {
     }
     if (program->blocks == POINTWISE) {
         call->loops->run_pointwise((const Word *)(program + 1), call->addresses, worker->scratch, first, end);
+        return true;
+    }
+    if (program->blocks == PAGES) {
+        for (Word job = first; job < end; job++) map_pages(call, job);
         return true;
     }
     if (!program->blocks) return run_step(call, first_step(program), worker->cursors, worker->scratch, 0, first, end);

@@ -10,7 +10,7 @@ import numpy as np
 from .... import caches, native
 from ....arrays.host import out_of_host_memory
 from ....core import dtypes
-from ....core.problem import Access, Problem, packed
+from ....core.problem import Problem, packed
 from ....core.process_limits import own_cores
 from ....thread_limits import allowed_threads
 from ...base import Launch
@@ -20,12 +20,13 @@ from .boxes import shared_out
 from .fusing import Fusion, steps_of
 from .records import Place, StepRecord, program_bytes
 from .sides import Sides
-from .way import COPY, Way
+from .way import Way
 
 # With several jobs each, threads finish together even if some start late. Smaller jobs would pack more often.
 _JOBS_PER_THREAD = 4
-# The allocator keeps smaller blocks than this for the next call, with their pages.
-_PAGE_BYTES, _FEWEST_PAGES = 2**21, 16
+# Asking whether pages are new takes 2 µs, which a step with a smaller result would feel.
+_LEAST_MAPPED_BYTES = 2**20
+_PAGES, _HUGE_PAGE_BYTES = -5, 2**21
 _BRIEF_NANOSECONDS = 2000
 
 
@@ -88,24 +89,18 @@ class StepLauncher:
         return replace(self._like, program=program_bytes([words], self._record.end_bytes))
 
 
-def touching_launches(problem: Problem, vector_bytes: int) -> list[Launch]:
-    """For a large result, a launch that writes one byte of each huge page, each from one thread.
-
-    The system clears a new page for every thread that meets it at the same time, and then keeps only one.
-    """
-    output, count = problem.output, len(problem.inputs)
-    if (pages := problem.size(output) * output.itemsize // _PAGE_BYTES) < _FEWEST_PAGES:
+def mapping_launches(problem: Problem, vector_bytes: int, nanoseconds: float) -> list[Launch]:
+    """For a large result, a launch that has the system map its pages. native/loops/pages.c says why."""
+    output = problem.output
+    if (nbytes := problem.size(output) * output.itemsize) < _LEAST_MAPPED_BYTES:
         return []
     is_dense = all(output.strides[mode] == stride for mode, stride in packed(problem.extents, output.modes).items())
-    # An elementwise step may write over its first input.
+    # The launch writes to the result, and an elementwise step's first input may lie there.
     may_read_output = problem.scaling.reads_out or problem.inputs[0].strides == output.strides
     if not is_dense or may_read_output:
         return []
-    marks = Problem((int(pages),), (Access((0,), "uint8"),), Access((_PAGE_BYTES,), "uint8"), "uint8")
-    way, neutral = Way(COPY, False, (0,), (False, False, False), (1,), vector_bytes), Place(count + 2)
-    record = StepRecord(Sides(marks, vector_bytes, False), way)
-    program = program_bytes([record.words(marks, [neutral, Place(count)], neutral)], record.end_bytes)
-    return [_launch(marks, program, vector_bytes, int(pages), record.end_bytes)]
+    program = program_bytes([[len(problem.inputs), nbytes]], 0, _PAGES, nbytes // _HUGE_PAGE_BYTES + 2)
+    return [CompiledLaunch(program, vector_bytes, useful_threads(nanoseconds), 0, 0, None)]
 
 
 def fused_launch(problem: Problem, fusion: Fusion) -> Launch:
