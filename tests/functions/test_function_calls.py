@@ -237,6 +237,7 @@ def test_more_refusals(monkeypatch):
     for function, options, message in (
         (write_through_uncertain_reshape, {}, "may share its memory"),
         (lambda x: object(), {}, "a result of type object"),
+        (lambda x: x.flags["C_CONTIGUOUS"] and x.flags["OWNDATA"], {}, "the flag owndata"),
         (lambda x: x.fill(1), {"constants": [0]}, "among the constants"),
         (np.negative, {"dtype": "float32"}, "does not take dtype"),
         (np.negative, {"out": x}, "does not take out"),
@@ -251,6 +252,39 @@ def test_more_refusals(monkeypatch):
     monkeypatch.setattr("tensorops.api.functions.trace.MOST_STATEMENTS", 50)
     with pytest.raises(to.TensorOpsError, match="limit of 50 statements"):
         to.plan(lambda x: sum(x * n for n in range(10**9)), x)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("kind", ["matrix", "masked", "labelled", "sparse", "tensor"])
+def test_an_array_with_arithmetic_of_its_own_is_refused_wherever_it_comes(kind):
+    plain = np.ones((3, 3))
+    if kind == "tensor":
+        torch = pytest.importorskip("torch")
+
+        class Own(torch.Tensor):
+            __torch_function__ = classmethod(torch.Tensor.__torch_function__.__func__)
+
+        plain = torch.ones(3, 3)
+        special = plain.as_subclass(Own)
+        assert to.plan(lambda x: x * x, plain)(torch.nn.Parameter(plain, requires_grad=False)).sum() == 9
+    elif kind == "labelled":
+        special = pytest.importorskip("xarray").DataArray(plain)
+    elif kind == "sparse":
+        special = pytest.importorskip("scipy.sparse").csr_matrix(plain)
+    else:
+        special = np.matrix(plain) if kind == "matrix" else np.ma.array(plain)
+    for attempt in (
+        lambda: to.plan(lambda x: x * special, plain),
+        lambda: to.plan(lambda x, y: x * y, plain, special),
+        lambda: to.plan(lambda x: x * x, plain)(special),
+    ):
+        with pytest.raises(to.TensorOpsError, match="arithmetic of its own"):
+            attempt()
+
+
+def test_a_subclass_that_only_carries_tags_is_an_array(rng):
+    tagged = rng.random((3, 3)).view(type("Tagged", (np.ndarray,), {}))
+    assert to.verify(lambda x: np.array(x, copy=np._CopyMode.IF_NEEDED) * tagged, tagged)
 
 
 def test_pytorchs_refusals():

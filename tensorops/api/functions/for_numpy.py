@@ -32,6 +32,21 @@ _MAKERS = "zeros", "empty", "ones", "zeros_like", "empty_like", "ones_like"
 _CONVERTERS = "array", "asarray", "asanyarray", "ascontiguousarray"
 
 
+class _Flags:
+    """It calls an array contiguous only if that is certain."""
+
+    def __init__(self, trace: Trace, is_in_c_order: bool, is_in_fortran_order: bool, is_writable: bool) -> None:
+        self._trace, self.writeable = trace, is_writable
+        self.c_contiguous = self.contiguous = self.c = is_in_c_order
+        self.f_contiguous = self.fortran = self.f = is_in_fortran_order
+
+    def __getattr__(self, name: str) -> Any:
+        return self._trace.refuse(f"the flag {name}")
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name.lower())
+
+
 class ArrayStandIn(StandIn):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -57,9 +72,7 @@ class ArrayStandIn(StandIn):
     @property
     def flags(self) -> Any:
         is_dense = self._is_in_c_order and self._window.is_in_c_order()
-        return types.SimpleNamespace(
-            c_contiguous=is_dense, f_contiguous=is_dense and self.ndim < 2, writeable=self._is_writable
-        )
+        return _Flags(self._trace, is_dense, is_dense and self.ndim < 2, self._is_writable)
 
     @property
     def device(self) -> Any:
@@ -115,7 +128,9 @@ def _converted(
     trace, x = call.trace, call.trace.array(x)
     name = x._dtype if dtype is None else trace.checked_type(dtypes.name_of(dtype))
     order = "C" if call.name == "ascontiguousarray" else order
-    if name != x._dtype or call.options.get("copy", call.name == "array") or x._is_scalar:
+    copies = call.options.get("copy", call.name == "array")
+    # NumPy also has an enumeration for this, whose member for "if needed" is neither true nor false.
+    if name != x._dtype or getattr(copies, "value", copies) == 1 or x._is_scalar:
         x = views.copied(trace, x._changed(is_scalar=False), name, order)
     elif order in ("C", "F"):
         x = views.contiguous(trace, x) if order == "C" else views.contiguous(trace, x.T).T  # type: ignore[attr-defined]

@@ -79,6 +79,7 @@ class Library:
         """With an array of one element in the place of each array."""
         if type(value) in (list, tuple):
             return type(value)(map(self.tiny, value))
+        self.trace.check_plain(value)
         return type(value._example)(1) if type(value) is Number else self.tiny_array(value)
 
     def tiny_array(self, value: Any) -> Any:

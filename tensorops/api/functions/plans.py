@@ -33,6 +33,7 @@ from ..tracing import TRACES, trace_of
 from . import numbers, structure
 from .recording import Recording, record
 from .stages import Call, OwnPlan, Run, Stages
+from .subclasses import check_plain
 
 # The options that say what one contraction computes.
 _NOT_FOR_FUNCTIONS = "dtype", "casting", "conj", "semiring", "strip_exponent"
@@ -138,6 +139,8 @@ class FunctionPlan(Plan):
         arrays, values, scalars = leaves["array"], [], []
         if TRACES and (trace := trace_of(arrays, leaves["number"])):
             trace.refuse(f"a call of the plan of {recording.name}", "call the function itself")
+        for array in dict(zip(map(type, arrays), arrays)).values():
+            check_plain(array)
         if recording.number_steps:
             given = list(map(self._number, leaves["number"], recording.number_types))
             values = numbers.evaluated(recording.number_steps, given)

@@ -23,6 +23,7 @@ from .library import Library
 from .numbers import NumberStep
 from .stand_in import Number
 from .structure import Slot
+from .subclasses import check_plain
 from .trace import Trace, is_traced
 
 _PLAIN_RESULTS = type(None), bool, int, float, complex, str
@@ -66,10 +67,6 @@ def is_array(value: Any) -> bool:
 
 def _is_numpys(number: Any) -> bool:
     return isinstance(number, np.generic)
-
-
-def _has_own_arithmetic(array: np.ndarray) -> bool:
-    return isinstance(array, np.matrix) or type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__
 
 
 def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -125,10 +122,7 @@ class _Recorder:
             raise ArrayError(
                 "a function of JAX's arrays cannot be planned; use jax.jit, with tensorops.jax.einsum in it"
             )
-        if isinstance(value, np.ndarray) and _has_own_arithmetic(value):
-            raise ArrayError(
-                f"a {type(value).__name__} has arithmetic of its own, which cannot be planned; pass its plain values"
-            )
+        check_plain(value)
         self._arrays.append(value)
         return Slot("array", len(self._arrays) - 1)
 

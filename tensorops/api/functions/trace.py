@@ -21,6 +21,7 @@ from ..blocks.tensor import BlockTensor
 from .numbers import NumberStep, value_of
 from .stand_in import Number, StandIn, Traced
 from .storage import Meter, Side, Storage
+from .subclasses import has_own_arithmetic
 
 if TYPE_CHECKING:
     from .library import Library
@@ -158,6 +159,10 @@ class Trace:
             )
         self.needs_layouts |= side.is_behind
 
+    def check_plain(self, value: Any) -> None:
+        if not is_traced(value) and has_own_arithmetic(type(value)):
+            self.refuse(f"a {type(value).__name__}, which has arithmetic of its own,", "use its plain values")
+
     def checked_type(self, dtype: str) -> str:
         return self.refuse(f"the type {dtype}") if dtypes.part_size(dtype) > 8 else dtype
 
@@ -181,6 +186,7 @@ class Trace:
 
     def capture(self, array: Any) -> View:
         """An array from elsewhere, with the values that it has now. Permuted views of one array share a copy."""
+        self.check_plain(array)
         array = self.library.checked(array)
         _, pointer, (_, layout, _, _) = read_one(array)
         if not layout.shape or 0 in layout.shape:
