@@ -13,7 +13,7 @@ from ...arrays.torch_private import internals, is_recorded, is_watched, refuse_r
 from ...builder.options import checked_once
 from ...calls.indexed import Contraction, contraction_for
 from ...core import groups
-from ...core.errors import OptionError, UnsupportedError
+from ...core.errors import ArrayError, DTypeError, OptionError, UnsupportedError
 from ...core.indexed.expression import Expression
 from ...core.indexed.notation import Notation
 from ...core.notation import Mode
@@ -64,6 +64,13 @@ def _shapes_of(arrays: Sequence[Any]) -> list[Any]:
         return list(map(shape_of, arrays))
 
 
+def _shape_of_index(index: Any, name: Any) -> tuple[int, ...]:
+    try:
+        return shape_of(index)
+    except (ArrayError, DTypeError) as error:
+        raise DTypeError(f"index {name!r} must be an array of integers, not {index!r:.60}") from error
+
+
 def read(
     subscripts: Any, operands: Sequence[Any], indices: Any, sizes: Any, options: tuple[Any, ...], out: Any = None
 ) -> Reading:
@@ -78,7 +85,7 @@ def read(
     for name, index in indices.items():
         if type(index) is Index:
             stated.append((name, index._size, "its Index"))
-        index_shapes[name] = shape = index._shape if type(index) is Index else shape_of(index)
+        index_shapes[name] = shape = index._shape if type(index) is Index else _shape_of_index(index, name)
         ranks.append((name, len(shape)))
     notation = _notation(subscripts, tuple(map(len, shapes)), tuple(ranks))
     names, out_shape = notation.index_names, None if out is None else shape_of(out)

@@ -29,6 +29,8 @@ def test_a_position_out_of_range_leaves_out_alone(backend, bad, count):
     ("subscripts", "options", "kind", "message"),
     [
         ("s[e]u->eu", {"indices": {"s": GOOD * 1.0}}, TypeError, "index 's' is float64"),
+        ("s[e]u->eu", {"indices": {"s": None}}, TypeError, "index 's' must be an array of integers, not None"),
+        ("s[e]u->eu", {"indices": {"s": slice(3)}}, TypeError, "index 's' must be an array of integers"),
         ("s[e]u->eu", {"indices": {"s": GOOD > 0}}, TypeError, "index 's' is bool"),
         ("s[e]u->eu", {"indices": {"s": GOOD[None]}}, ValueError, r"index 's' has 2 axes, which does not fit 's\[e\]'"),
         ("s[u]u->u", {"indices": {"s": GOOD}}, ValueError, r"extent 2 in operand 0 .* but 3 in index 's'"),
