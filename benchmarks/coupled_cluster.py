@@ -30,8 +30,7 @@ def of_ebcc(method: str, field: Any) -> tuple[Callable[..., Any], dict[str, Any]
         field.to_uhf() if method[0] == "U" else field, ansatz=method[1:], log=ebcc.NullLogger()
     )
     amplitudes, equations = solver.init_amps(), import_module(f"ebcc.codegen.{method}")
-    constants = {"f": solver.fock, "v": solver.get_eris(), "nocc": solver.space.ncocc if method[0] == "R" else None}
-    constants["nvir"] = solver.space.ncvir if method[0] == "R" else None
+    constants = solver._pack_codegen_kwargs()
     return partial(equations.update_amps, **constants), dict(amplitudes), [equations]
 
 

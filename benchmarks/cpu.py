@@ -3,11 +3,13 @@
     python benchmarks/cpu.py benchmarks/cases/wild.json ... --also jax,pytblis
 
 Every library returns a new result in C order, and bfloat16 runs as float32. Each time is the best of its rounds.
+With --brief, a rival is left out where it takes over four times the other's time on a tenth of the elements, and the
+further libraries run on every fourth case.
 """
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import geometric_mean
 
@@ -20,6 +22,7 @@ from tensorops.cli.cases import Case, make_case
 from tensorops.cli.timing import Call, seconds
 
 _RIVALS = "opt_einsum", "torch"
+_FAR_BEHIND, _EVERY_BRIEF = 4, 4
 
 
 def scaled(case: Case, elements: float) -> Case:
@@ -86,12 +89,12 @@ def best_seconds(calls: Mapping[str, Call], rounds: int, round_seconds: float) -
     return best
 
 
-def measure(case: Case, others: list[str], rounds: int) -> dict[str, float]:
+def measure(case: Case, libraries: Sequence[str], rounds: int) -> dict[str, float]:
     job, known = job_of(case), peers.installed("cpu") | {"pytblis": _pytblis}
     calls: dict[str, Call] = {"tensorops": partial(to.contract, job.subscripts, *job.operands, device="cpu")}
     ours = _sample(calls["tensorops"]())
     tolerance = 50 * np.finfo(job.operands[0].dtype).eps ** 0.75 * np.linalg.norm(ours)
-    for name in (*(rival for rival in _RIVALS if rival in known), *others):
+    for name in libraries:
         try:
             call = known[name](job)
             theirs = _sample(call())
@@ -108,17 +111,27 @@ def measure(case: Case, others: list[str], rounds: int) -> dict[str, float]:
     return times
 
 
+def close_rivals(case: Case, rivals: Sequence[str]) -> list[str]:
+    times = measure(case, rivals, 1)
+    least = min(times.get(rival, math.inf) for rival in rivals)
+    return [rival for rival in rivals if times.get(rival, math.inf) <= _FAR_BEHIND * least]
+
+
 def main() -> None:
     parser = harness.suite_parser(__doc__)
     parser.add_argument("--elements", type=float, default=4e6, help="in each case's largest tensor")
     parser.add_argument("--also", default="", help="further libraries to time, from jax, pytblis and numpy")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--brief", action="store_true", help="spare the time of libraries that are far behind")
     given = parser.parse_args()
+    rivals = [rival for rival in _RIVALS if rival in peers.installed("cpu")]
     others = [name for name in given.also.split(",") if name]
     for suite, cases in harness.suites(given).items():
         rows = {}
-        for case in cases:
-            rows[case.name] = times = measure(scaled(case, given.elements), others, given.rounds)
+        for number, case in enumerate(cases):
+            libraries = close_rivals(scaled(case, given.elements / 10), rivals) if given.brief else rivals
+            further = [] if given.brief and number % _EVERY_BRIEF else others
+            rows[case.name] = times = measure(scaled(case, given.elements), [*libraries, *further], given.rounds)
             harness.append_row(given.out, {"suite": suite, "case": case.name, "seconds": times})
         ratios = {name: min(row.get(r, math.inf) for r in _RIVALS) / row["tensorops"] for name, row in rows.items()}
         slowest = ", ".join(f"{name} {ratios[name]:.2f}x" for name in sorted(ratios, key=ratios.__getitem__)[:3])

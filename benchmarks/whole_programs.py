@@ -8,17 +8,19 @@ stall     the longest of those passes
 steady    the median pass, after --settle more seconds
 
 Before a program is timed it runs one pass on torch.einsum. That loads the kernels of its other operations, and gives
-the values to check against. The contestants torch_compile and tensorops_compile run the model blocks only.
+the values to check against. The contestants torch_compile and tensorops_compile run the model blocks only. Each block
+then has a process: they start side by side, on a busy host, and their steady passes are timed one at a time.
 """
 
 import argparse
 import json
 import math
 import statistics
-import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from subprocess import PIPE, CalledProcessError, Popen
 from typing import Any
 
 import harness
@@ -70,6 +72,8 @@ def measure(name: str, count: int, einsum: Einsum, given: argparse.Namespace) ->
         return times
 
     start = advance(count, GIVE_UP_SECONDS)
+    print("started", flush=True)
+    sys.stdin.readline()
     advance(math.inf, given.settle * given.child.startswith("tensorops"))
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
@@ -83,37 +87,59 @@ def measure(name: str, count: int, einsum: Einsum, given: argparse.Namespace) ->
 
 
 def contest(given: argparse.Namespace) -> None:
-    """The work of a contestant's own process, which prints a JSON row for each program."""
+    """The work of a contestant's own process. After each program's start it waits for a line, and then prints a row."""
     einsum = start_up.einsum_of(given.child.removesuffix("_compile"))
     tiny = torch.ones(2, 2, device=given.device, requires_grad=True)
     einsum("ij,jk", tiny, tiny).sum().backward()  # The start-up has a row of its own.
-    for name, count in (MODELS if "compile" in given.child else SCIENCE | MODELS).items():
-        if not given.only or name in given.only.split(","):
-            print(json.dumps(measure(name, SMALL_PASSES if given.small else count, einsum, given)), flush=True)
+    for name in given.only.split(","):
+        count = SMALL_PASSES if given.small else (SCIENCE | MODELS)[name]
+        print(json.dumps(measure(name, count, einsum, given)), flush=True)
+    sys.stdin.read()  # An exit would disturb the process that is timed next.
+
+
+def rows_of(who: str, given: argparse.Namespace) -> Iterator[Row]:
+    known = MODELS if "compile" in who else SCIENCE | MODELS
+    names = [name for name in known if not given.only or name in given.only.split(",")]
+    # The programs of one turn start together.
+    shares, turns = ([[name] for name in names], 1) if "compile" in who else ([names], len(names))
+    with harness.empty_disk_caches(), ExitStack() as stack:
+        commands = [[sys.executable, *sys.argv, "--child", who, "--only", ",".join(share)] for share in shares]
+        processes = [stack.enter_context(Popen(own, stdin=PIPE, stdout=PIPE, text=True)) for own in commands]
+        for _ in range(turns):
+            for process in processes:
+                _next_line(process)
+            for process in processes:
+                print(file=process.stdin, flush=True)
+                yield json.loads(_next_line(process))
+
+
+def _next_line(process: Popen[str]) -> str:
+    if not (line := process.stdout.readline()):
+        raise CalledProcessError(process.wait(), process.args)
+    return line
 
 
 def report(who: str, baseline: dict[str, Row], given: argparse.Namespace) -> bool:
-    """Run one contestant and print its rows. Tells whether it finished with right results."""
+    """Run one contestant and print its rows. Tells whether its results are right."""
     with harness.empty_disk_caches():
         first = start_up.in_new_process(who.removesuffix("_compile"), given.device)
     harness.append_row(given.out, {"who": who, "name": "start-up", "start": first})
     print(f"{who:18}{'start-up':12}{first:8.2f} s", flush=True)
-    command, ratios, is_right = [sys.executable, *sys.argv, "--child", who], [], True
-    with harness.empty_disk_caches(), subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        for row in map(json.loads, process.stdout):
-            harness.append_row(given.out, {"who": who, **row})
-            base = baseline.setdefault(row["name"], row)
-            ratios.append((base["start"] / row["start"], base["steady"] / row["steady"]))
-            is_right &= row["right"]
-            print(
-                f"{who:18}{row['name']:12}{row['start']:8.2f} s {ratios[-1][0]:5.2f}x  stall {row['stall']:6.2f} s",
-                f" steady {1e3 * row['steady']:8.2f} ms {ratios[-1][1]:5.2f}x  peak {row['peak_mib']:5.0f} MiB",
-                " start extrapolated" * row["gave_up"] + " WRONG" * (not row["right"]),
-                flush=True,
-            )
+    ratios, is_right = [], True
+    for row in rows_of(who, given):
+        harness.append_row(given.out, {"who": who, **row})
+        base = baseline.setdefault(row["name"], row)
+        ratios.append((base["start"] / row["start"], base["steady"] / row["steady"]))
+        is_right &= row["right"]
+        print(
+            f"{who:18}{row['name']:12}{row['start']:8.2f} s {ratios[-1][0]:5.2f}x  stall {row['stall']:6.2f} s",
+            f" steady {1e3 * row['steady']:8.2f} ms {ratios[-1][1]:5.2f}x  peak {row['peak_mib']:5.0f} MiB",
+            " start extrapolated" * row["gave_up"] + " WRONG" * (not row["right"]),
+            flush=True,
+        )
     for label, column in zip(("start", "steady"), zip(*ratios)):
         print(f"{who:18}{label:12}{harness.summary(column)}", flush=True)
-    return is_right and process.returncode == 0
+    return is_right
 
 
 def main() -> int:

@@ -53,7 +53,7 @@ def without_cpu_fusion(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_first_calls(monkeypatch):
     """Most tests call an expression once, on tiny arrays, and it is our own loops that they should meet."""
-    monkeypatch.setattr(first_calls, "_MOST_CALLS", 0)
+    monkeypatch.setattr(first_calls, "_SET_UP_MICROSECONDS", 0)
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ import numpy as np
 from .. import caches
 from ..arrays import read_one, shape_of
 from ..arrays.torch_private import is_dynamo_reading
+from ..builder.options import checked_once
 from ..calls.compiled import run_known
+from ..calls.dispatcher import dispatcher_for
 from ..core import dtypes, notation
 from ..core.errors import DTypeError, OptionError, ShapeError, SubscriptError, TensorOpsError
 from ..core.options import Options
@@ -150,6 +152,11 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
             return result
         if is_wanted():
             return observe(_tensordot_subscripts(a, b, axes), (a, b), partial(tensordot, a, b, axes))
+        if call_key and type(a) is type(b) is np.ndarray:
+            # The usual road to a first call takes as long as NumPy's whole function.
+            subscripts = _usual_tensordot_modes(call_key[1], a.ndim, b.ndim)[2]
+            if (result := dispatcher_for(subscripts, checked_once(_DEFAULTS, 2)).first_call((a, b))) is not None:
+                return result
         if handing_over.is_for_numpy((a, b)):
             return handing_over.tensordot(a, b, axes)
     first, second = shape_of(a), shape_of(b)

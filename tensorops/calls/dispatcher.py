@@ -52,7 +52,7 @@ class Dispatcher:
         if is_plain and not has_tried and (result := run_known(*call, self.table)) is not None:
             return result
         scaling, alpha, beta = scaling_of(alpha, beta, has_out)
-        if is_plain and not has_out and not scaling and (result := self._first_call(operands)) is not None:
+        if is_plain and not has_out and not scaling and (result := self.first_call(operands)) is not None:
             return result
         owners, pointers, keys = read_all((*operands, out) if has_out else operands)
         aliases = self._aliases(pointers, keys[: len(operands)]) if len(operands) >= FEWEST_TO_SHARE else ()
@@ -69,7 +69,8 @@ class Dispatcher:
             binding.publish(self.table, call)
         return result
 
-    def _first_call(self, operands: Sequence[Any]) -> Any:
+    def first_call(self, operands: Sequence[Any]) -> Any:
+        """Give the result if NumPy takes the call, or else None."""
         return None
 
     def _call_on_new_extents(self, call: Arguments, form: CallForm) -> Any:
@@ -126,7 +127,7 @@ class EinsumDispatcher(Dispatcher):
         self.subscripts, self.options, self.calls, self.check = subscripts, options, calls, check
         self._book, self._first_calls = RecipeBook(subscripts, options), FirstCalls(subscripts, options)
 
-    def _first_call(self, operands: Sequence[Any]) -> Any:
+    def first_call(self, operands: Sequence[Any]) -> Any:
         if self.calls > 1 or not self._first_calls.takes(operands):
             return None
         if self.check:

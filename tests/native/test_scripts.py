@@ -133,7 +133,7 @@ def test_a_subclass_takes_the_compiled_path_only_if_it_just_carries_tags(spy):
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_first_calls_on_tiny_arrays_are_like_the_later_ones(dtype, rng, monkeypatch, spy):
-    monkeypatch.setattr(first_calls, "_MOST_CALLS", 2)
+    monkeypatch.setattr(first_calls, "_SET_UP_MICROSECONDS", 2 * first_calls._SAVED_ON_LOOP)
     to.cache_clear()
     first = spy(first_calls.FirstCalls, "run")
     for _ in range(40):
@@ -143,6 +143,38 @@ def test_first_calls_on_tiny_arrays_are_like_the_later_ones(dtype, rng, monkeypa
             assert type(result) is type(results[-1]) and result.flags.c_contiguous and result.base is None
             np.testing.assert_array_equal(result, np.einsum(case.subscripts, *case.operands), strict=True)
     assert len(first) > 40
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_first_products_and_copies_are_like_the_later_ones(dtype, rng, monkeypatch, spy):
+    monkeypatch.setattr(first_calls, "_SET_UP_MICROSECONDS", first_calls._SAVED_ON_CALL)
+    first = spy(first_calls.FirstCalls, "_by_matrices")
+    for _ in range(150):
+        case = make_case(rng, *random_expression(rng, int(rng.integers(1, 3)), (1, 2, 3), 4), dtype, strided=True)
+        a, b = case.operands[0], case.operands[-1]
+        modes = [rng.permutation(x.ndim + 1)[: x.ndim].tolist() for x in (a, b)]
+        kept = rng.permutation([*set(modes[0]) ^ set(modes[1])]).astype(int).tolist()
+        axes = [rng.permutation(x.ndim)[: min(a.ndim, b.ndim, 2)].tolist() for x in (a, b)]
+        for name, *arguments in (
+            ("tensordot", a, b, axes),
+            ("tensordot", a, b, 0),
+            ("transpose", a, rng.permutation(a.ndim).tolist()),
+            ("einsum", a, modes[0], b, modes[1], kept),
+        ):
+            to.cache_clear()
+            try:
+                want = getattr(np, name)(*arguments)
+            except ValueError:
+                with pytest.raises(to.TensorOpsError):
+                    getattr(to, name)(*arguments)
+                continue
+            early, late = (getattr(to, name)(*arguments) for _ in range(2))
+            assert type(early) is type(late) and early.base is None and early.strides == late.strides
+            np.testing.assert_array_equal(early, want, strict=True)
+    assert len(first) > 300
+    huge = np.full((2, 2), np.finfo(dtype).max, dtype)
+    assert np.isinf(to.tensordot(huge, huge, ((0,), (1,)))).all()
 
 
 @pytest.mark.parametrize("kind", KINDS)
