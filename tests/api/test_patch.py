@@ -3,6 +3,7 @@
 import threading
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import opt_einsum
 import pytest
@@ -271,3 +272,16 @@ def test_small_calls_with_gradients_go_back_to_pytorch(function, device, monkeyp
         with patch():
             torch.testing.assert_close(function("ij,jk->ki", *operands), dot(*operands))
         assert einsum("ij,jk->ki", *operands).is_contiguous()
+
+
+@pytest.mark.parametrize("function", [torch.einsum, einsum])
+def test_an_outer_product_runs_on_us_only_for_the_sake_of_its_derivatives(function):
+    for equation, shapes, is_ours in (
+        ("zi,zj->zji", [(5, 3), (5, 4)], True),
+        ("...i,...j", [(5, 3), (1, 4)], True),
+        ("zi,zj->zi", [(5, 3), (5, 4)], True),
+        ("zi,z->zi", [(5, 3), (5,)], False),
+    ):
+        operands, call = [whole(shape, "cpu") for shape in shapes], partial(function, equation)
+        assert (same_when_patched(call, operands) > 0) == is_ours
+        assert not same_when_patched(call, [x.detach() for x in operands])

@@ -32,16 +32,22 @@ _first_runs: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 _private = internals()
 
 
+def _needs_gradient(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and not _private.is_tracing()
+
+
 def is_small_with_gradients(a: torch.Tensor, b: torch.Tensor) -> bool:
-    has_gradient = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and not _private.is_tracing()
-    return has_gradient and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
+    return _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
 
 
 def why_pytorch_is_quicker(equation: str, operands: Sequence[Any]) -> str:
     """Empty if it is not. The answer takes a microsecond, and depends on no earlier call."""
-    if equations.is_one_operation(equation):
-        return equations.ONE_OPERATION
     is_pair = len(operands) == 2 and type(operands[0]) in PLAIN and type(operands[1]) in PLAIN
+    if equations.is_one_operation(equation):
+        # For each derivative of an outer product, PyTorch writes all the terms and then sums them.
+        has_derivatives = is_pair and _needs_gradient(*operands) and operands[0].is_cpu
+        if not (has_derivatives and equations.is_outer_product(equation)):
+            return equations.ONE_OPERATION
     return SMALL if is_pair and is_small_with_gradients(*operands) else ""
 
 

@@ -43,6 +43,7 @@ def lowered(equation: str, *operands: torch.Tensor) -> torch.Tensor:
     # An exported program gets PyTorch's own operator. Asked from traced code, PyTorch 2.11 always says that it exports.
     read = equations.read(equation, tuple(x.ndim for x in operands))
     is_left = torch.compiler.is_exporting() or internals().is_transforming() or len(operands) > MOST_OPERANDS
+    is_left = is_left or equations.is_one_operation(equation)
     if is_left or isinstance(read, str) or equations.unfit(operands, set(map(type, operands))):
         return einsum_for_any_extents(equation, operands)
     (terms, output), shapes = read, [tuple(map(hint, operand.shape)) for operand in operands]

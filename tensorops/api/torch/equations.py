@@ -61,6 +61,13 @@ def is_one_operation(equation: str) -> bool:
 
 
 @caches.bounded(4096)
+def is_outer_product(equation: str) -> bool:
+    """Whether it is one operation on two operands, and the text shows that each has a mode that the other lacks."""
+    terms = [set(term) - set(" .") for term in equation.partition("->")[0].split(",")]
+    return len(terms) == 2 and bool(terms[0] - terms[1] and terms[1] - terms[0]) and is_one_operation(equation)
+
+
+@caches.bounded(4096)
 def of_tensordot(ranks: tuple[int, int], first_axes: tuple[int, ...], second_axes: tuple[int, ...]) -> str | None:
     """None for a mistake, or for more modes than there are letters."""
     summed = []
@@ -92,7 +99,8 @@ def read(equation: str, ranks: tuple[int, ...]) -> Equation | str:
         return _UNREAD
     kept = kept[len(kept) - len(output) :] if sums_ellipsis else kept
     uses = Counter(mode for term in terms for mode in set(term))
-    if len(ranks) == 2 and all(count == 1 or mode in kept for mode, count in uses.items()):
+    has_no_shared_sum = all(count == 1 or mode in kept for mode, count in uses.items())
+    if len(ranks) == 2 and has_no_shared_sum and not is_outer_product(equation):
         return ONE_OPERATION
     numbered_terms, numbered_output, _ = notation.numbered(terms, kept)
     return tuple(numbered_terms), numbered_output
