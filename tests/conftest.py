@@ -11,6 +11,7 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.pop("TENSOROPS_DEVICE", None)
 
+from support import functions
 from support.backends import ON_CPU, ON_GPU, make_backend, needs_gpu
 from support.emulation import needs_compiler
 
@@ -75,7 +76,9 @@ def spy(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_disk_cache(tmp_path_factory):
-    os.environ.setdefault("TENSOROPS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    """What an earlier run has tuned would change this one. The workers of one run share their kernels."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["TENSOROPS_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +98,12 @@ def rng(request):
 @pytest.fixture(params=ON_CPU + ON_GPU)
 def backend(request):
     return make_backend(request.param)
+
+
+@pytest.fixture(params=functions.ON_CPU + functions.ON_GPU)
+def library(request):
+    with functions.make_library(request.param) as made:
+        yield made
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

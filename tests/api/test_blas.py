@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from conftest import needs_compiler
 from support.backends import HAS_GPU, needs_gpu, root_of
-from support.emulation import on_host
+from support.emulation import needs_compiler, on_host
 from support.problems import FLOATS, scattered, whole_numbers
 from support.programs import H100
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from conftest import needs_compiler
-from support.emulation import emulate
+from support.emulation import emulate, needs_compiler
 from support.problems import make_case, random_expression, random_network, whole_numbers
 from support.programs import TINY, request_of
 
