@@ -19,6 +19,8 @@ from .way import COPY, DOTS, LANES, TILE_HEIGHT, TILES, Way, vector_tensors
 _MOST_TERMS = 256
 # Rows that are read side by side, where each is used once. The processor's prefetcher follows about this many.
 _STREAMS = 16
+# On a Zen 3, whose vectors have 32 bytes, tiles that stream 16 rows take twice as long as with this many.
+_NARROW_STREAMS = 8
 _COPY_BYTES, _LANES_BYTES, _LEAST_TILES_BYTES, _MOST_TILES_BYTES = 2**20, 2**15, 2**17, 3 * 2**20
 _BUFFERED_BYTES, _PACKED_A_BYTES = 2**17, 3 * 2**17
 # Panels repay their packing with this many columns, unless a fits in the first-level cache as it is.
@@ -99,7 +101,8 @@ def _tiles(sides: Sides, room: float, run: list[int], direct: list[int]) -> Way:
     )
     stages_b, tile_height = _stages_b(sides), TILE_HEIGHT * sides.lanes
     box, is_streamed = Box(sides), A in direct and not is_compact and width <= 4 and height > 4 * tile_height
-    box.take_terms(_STREAMS if is_streamed else _MOST_TERMS)
+    streams = _STREAMS if sides.vector_bytes > 32 else _NARROW_STREAMS
+    box.take_terms(streams if is_streamed else _MOST_TERMS)
     rows = list(dict.fromkeys([*run, *sides.ordered(sides.rows, sides.largest_first)]))
     columns = sides.ordered(sides.columns, sides.largest_first)
     a_bytes = _PACKED_A_BYTES * (3 if has_panels else 1)  # Only one slab of panels need stay in the cache.
