@@ -5,8 +5,6 @@ import itertools
 import math
 import mmap
 import os
-import re
-import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -272,18 +270,15 @@ def test_a_complex_sum_keeps_an_infinite_part_to_itself(dtype, vector_bytes, rng
             check(rng, problem, config, [source], out, backing, values.sum(1 - kept))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.parametrize("margin", [0, 1, mmap.PAGESIZE, 2**21 - 8])
-def test_a_new_results_pages_are_mapped_and_its_neighbours_are_left_alone(margin, vector_bytes):
-    nbytes, page = 5 * 2**20 + 7, mmap.PAGESIZE
-    memory = mmap.mmap(-1, nbytes + 2 * margin, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    backing = np.frombuffer(memory, "uint8")
-    backing[:margin] = backing[margin + nbytes :] = 7
+def test_mapping_a_new_results_pages_changes_neither_it_nor_its_neighbours(margin, vector_bytes):
+    nbytes, source = 5 * 2**20 + 7, np.array([9], "uint8")
     problem = Problem((nbytes,), (Access((0,), "uint8"),), Access((1,), "uint8"), "uint8")
-    (mapping,) = launch.mapping_launches(problem, vector_bytes, 1e6)
-    mapping.start([0, backing.ctypes.data + margin], 0, 0, 1, 0)
-    states = np.zeros(-(-len(backing) // page), "uint8")
-    assert not ctypes.CDLL(None).mincore(backing.ctypes, ctypes.c_size_t(len(backing)), states.ctypes)
-    can_populate = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
-    assert (states[margin // page + 1 : (margin + nbytes) // page] & 1).mean() >= (1 if can_populate else 1 / 1024)
+    way = ways.ranked(problem, vector_bytes)[0]
+    (step,) = compiled.compile(problem, compiled.offer_of(problem, way).config).launches
+    assert np.frombuffer(step.program, "int64")[4:6].tolist() == [1, nbytes]
+    backing = np.frombuffer(mmap.mmap(-1, nbytes + 2 * margin), "uint8")
+    backing[:margin] = backing[margin + nbytes :] = 7
+    step.start([source.ctypes.data, backing.ctypes.data + margin], 0, 0, 1, 0)
+    assert (backing[margin : margin + nbytes] == 9).all()
     assert (backing[:margin] == 7).all() and (backing[margin + nbytes :] == 7).all()

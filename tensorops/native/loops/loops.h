@@ -11,7 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Raise this with records.py's, so that a stale build is refused.
-enum { RECORD_VERSION = 7 };
+enum { RECORD_VERSION = 8 };
 
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
@@ -23,6 +23,7 @@ enum { COPY, TILES, LANES, DOTS };               // Step.loop
 enum { VECTORS, COLUMNS, OUTER, TERMS, ROLES };  // Mode.role: the table that lists a box's indices of the mode
 enum { UNSCALED, ALPHA, ALPHA_AND_BETA };        // Step.scaling
 enum { NONE = -1 };
+enum { HUGE_PAGE_BYTES = 1 << 21 };
 
 typedef struct {
     Word extent, box, role;
@@ -61,6 +62,7 @@ typedef struct {
 // A job is one block. If the last step sums over the blocks, a job is several, which add up to one part of that sum.
 typedef struct {
     Word blocks, blocks_per_job, step_count, scratch_bytes;
+    Word result, mapped_bytes;  // one of the call's addresses, and how many bytes from there pages.c maps; or 0
 } Program;
 
 // A grouped problem's program has GROUPED in place of `blocks`, and then its count of jobs. grouped/table.h has the rest.
@@ -73,12 +75,6 @@ typedef struct {
 enum { INDEXED = -3 };
 // In place of `blocks`, for a pointwise step. Its count of jobs follows, and pointwise/jobs.h has the rest.
 enum { POINTWISE = -4 };
-// In place of `blocks`, to map a result's pages. Its count of jobs follows.
-enum { PAGES = -5, HUGE_PAGE_BYTES = 1 << 21 };
-typedef struct {
-    Program program;
-    Word address, bytes;
-} Pages;
 
 typedef struct {
     Word first, second;
@@ -189,12 +185,12 @@ struct Call {
 // tables.c
 bool lay_out_box(Shape *shape, const Step *step);
 void free_tables(Shape *shape);
-// pages.c
-void map_pages(const Call *call, Word job);
 // steps.c
 Word job_count(const Program *program);
 bool begin_call(Worker *worker, const Call *call);
 bool run_jobs(Worker *worker, const Call *call, Word first, Word end);
+// pages.c. It tells whether more parts follow.
+bool map_pages(const Call *call, Word part);
 // team.c
 enum { MOST_CORES = 1024 };
 typedef struct { unsigned char bits[MOST_CORES / 8]; } Cores;

@@ -202,10 +202,6 @@ bool run_jobs(Worker *worker, const Call *call, Word first, Word end) {
         call->loops->run_pointwise((const Word *)(program + 1), call->addresses, worker->scratch, first, end);
         return true;
     }
-    if (program->blocks == PAGES) {
-        for (Word job = first; job < end; job++) map_pages(call, job);
-        return true;
-    }
     if (!program->blocks) return run_step(call, first_step(program), worker->cursors, worker->scratch, 0, first, end);
     const Word each = program->blocks_per_job;
     for (Word block = first * each; block < least(end * each, program->blocks); block++) {

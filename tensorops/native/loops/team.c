@@ -19,7 +19,7 @@ typedef struct {
     const Call *call;
     Word jobs, threads;
     fenv_t environment;  // Helpers must round, and flush to zero, as the caller does.
-    _Atomic Word next;
+    _Atomic Word next, next_pages;
     atomic_bool has_failed;
 } Shift;
 
@@ -57,6 +57,7 @@ static void work(Shift *shift) {
     Worker *worker = own_worker();
     if (!worker || !begin_call(worker, shift->call)) return;
     const Program *const program = shift->call->program;
+    while (program->mapped_bytes && map_pages(shift->call, shift->next_pages++)) continue;
     const bool takes_singly = program->blocks == GROUPED && !((const GroupedHead *)program)->is_in_order;
     for (Word first = shift->next; first < shift->jobs;) {
         const Word more = takes_singly ? 0 : (shift->jobs - first) / (3 * shift->threads);

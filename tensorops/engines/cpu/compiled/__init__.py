@@ -14,7 +14,7 @@ from ...base import Candidate, Compiled, Declined
 from ..prices import seconds_of
 from . import fusing, parts, types, ways
 from .fusing import Fusion
-from .launch import StepLauncher, fused_launch, mapping_launches
+from .launch import StepLauncher, fused_launch
 from .ways import Way
 
 # Tuning also tries boxes with this much more or less room.
@@ -74,8 +74,7 @@ def launchers_of(problem: Problem, passes: Passes) -> list[StepLauncher | None]:
 
 def compile(problem: Problem, passes: Passes, launchers: Sequence[StepLauncher | None] = ()) -> Compiled:
     # A call's addresses are the inputs', the output's, and the workspace's.
-    count, offset = len(problem.inputs), 0
-    launches = mapping_launches(problem, passes.first.vector_bytes, passes.first.nanoseconds)
+    count, launches, offset = len(problem.inputs), [], 0
     sources = [(position, 0) for position in range(count)]
     for (own, way), launcher in zip(_problems(problem, passes), launchers or launchers_of(problem, passes)):
         target = (count + 1, offset) if way.parts > 1 else (count, 0)

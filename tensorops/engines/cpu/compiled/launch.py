@@ -26,7 +26,6 @@ from .way import Way
 _JOBS_PER_THREAD = 4
 # Asking whether pages are new takes 2 µs, which a step with a smaller result would feel.
 _LEAST_MAPPED_BYTES = 2**20
-_PAGES, _HUGE_PAGE_BYTES = -5, 2**21
 _BRIEF_NANOSECONDS = 2000
 
 
@@ -86,21 +85,17 @@ class StepLauncher:
     def launch(self, problem: Problem, places: Sequence[tuple[int, int]], input_count: int) -> Launch:
         """`places` are those of the problem's tensors among the addresses of a call with so many inputs."""
         words = self._record.words(problem, [Place(*place) for place in places], Place(input_count + 2))
-        return replace(self._like, program=program_bytes([words], self._record.end_bytes))
+        program = program_bytes([words], self._record.end_bytes, mapped=_mapped(problem, places[-1]))
+        return replace(self._like, program=program)
 
 
-def mapping_launches(problem: Problem, vector_bytes: int, nanoseconds: float) -> list[Launch]:
-    """For a large result, a launch that has the system map its pages. native/loops/pages.c says why."""
-    output = problem.output
-    if (nbytes := problem.size(output) * output.itemsize) < _LEAST_MAPPED_BYTES:
-        return []
+def _mapped(problem: Problem, place: tuple[int, int]) -> tuple[int, int]:
+    """Only a large result with no gaps has its pages mapped. native/loops/pages.c says why that pays."""
+    output, (base, offset_bytes) = problem.output, place
+    if (nbytes := problem.size(output) * output.itemsize) < _LEAST_MAPPED_BYTES or offset_bytes:
+        return 0, 0
     is_dense = all(output.strides[mode] == stride for mode, stride in packed(problem.extents, output.modes).items())
-    # The launch writes to the result, and an elementwise step's first input may lie there.
-    may_read_output = problem.scaling.reads_out or problem.inputs[0].strides == output.strides
-    if not is_dense or may_read_output:
-        return []
-    program = program_bytes([[len(problem.inputs), nbytes]], 0, _PAGES, nbytes // _HUGE_PAGE_BYTES + 2)
-    return [CompiledLaunch(program, vector_bytes, useful_threads(nanoseconds), 0, 0, None)]
+    return base, nbytes if is_dense else 0
 
 
 def fused_launch(problem: Problem, fusion: Fusion) -> Launch:
@@ -111,5 +106,6 @@ def fused_launch(problem: Problem, fusion: Fusion) -> Launch:
             record = StepRecord(Sides(step.problem, way.vector_bytes, way.is_swapped, step.far), way, held_bytes)
             records.append(record.words(step.problem, step.places, neutral))
             scratch_bytes = max(scratch_bytes, record.end_bytes)
-    program = program_bytes(records, scratch_bytes, fusion.blocks, fusion.blocks_per_job)
+    mapped = _mapped(problem, (len(problem.inputs), 0)) if fusion.parts == 1 else (0, 0)
+    program = program_bytes(records, scratch_bytes, fusion.blocks, fusion.blocks_per_job, mapped)
     return _launch(steps[-1].problem, program, fusion.vector_bytes, useful_threads(fusion.nanoseconds), scratch_bytes)

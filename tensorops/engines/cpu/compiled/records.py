@@ -13,7 +13,7 @@ from .terms import walking_order
 from .types import NONE
 from .way import COPY, DOTS, LANES, LINE_BYTES, TILE_HEIGHT, TILES, Way, vector_tensors
 
-_RECORD_VERSION = 7
+_RECORD_VERSION = 8
 _VECTORS, _COLUMNS, _OUTER, _TERMS = range(4)
 # Conversions take 16 elements at a time, and scaling takes a vector.
 _BUFFER_ELEMENTS = 64
@@ -124,9 +124,16 @@ class StepRecord:
 
 
 def program_bytes(
-    steps: Sequence[Sequence[int]], scratch_bytes: int, blocks: int = 0, blocks_per_job: int = 1
+    steps: Sequence[Sequence[int]],
+    scratch_bytes: int,
+    blocks: int = 0,
+    blocks_per_job: int = 1,
+    mapped: tuple[int, int] = (0, 0),
 ) -> bytes:
-    """With `blocks`, the steps of a whole block are followed by those of the last one."""
+    """With `blocks`, the steps of a whole block are followed by those of the last one.
+
+    `mapped` is the result's place among the addresses, and its bytes, if its pages are to be mapped first.
+    """
     if getattr(native.cpu_loops, "RECORD_VERSION", None) != _RECORD_VERSION:
         raise ImportError("the compiled loops were built from other source files; install tensorops again")
     words = [
@@ -134,6 +141,7 @@ def program_bytes(
         blocks_per_job,
         len(steps) // 2 if blocks else 1,
         scratch_bytes,
+        *mapped,
         *(word for step in steps for word in step),
     ]
     return pack(f"{len(words)}q", words)
