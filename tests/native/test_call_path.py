@@ -30,6 +30,7 @@ def make_known(call):
 
 
 def test_known_calls_never_reach_the_dispatcher(spy):
+    to.cache_clear()  # An earlier test may have left these expressions with forms for other extents.
     a, b = np.arange(6.0).reshape(2, 3), np.ones((3, 4))
     calls = {
         lambda x: to.contract("ij,jk->ik", x, b): lambda x: x @ b,
