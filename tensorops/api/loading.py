@@ -14,7 +14,7 @@ from ..builder.placement import described
 from ..calls.binding import planned_binding
 from ..core.errors import OptionError, PlanFileError, ShapeError
 from ..core.options import Options
-from ..cuda.device import device_count, gpu_index
+from ..cuda.device import device_count, is_missing_gpu
 from . import blocks, views
 from .constants import PlanWithConstants
 from .grouped_plans import saved_grouping, with_saved_groups
@@ -57,8 +57,7 @@ def placed_options(options: Options, device: str | None) -> tuple[Options, list[
     if device is not None:
         keeps_engine = engine_fits(options.engine, str(device))
         return checked(options._replace(device=device, engine=options.engine if keeps_engine else None), 0), []
-    wanted = wanted_device(options)
-    if wanted.startswith("cuda") and (gpu_index(wanted) if ":" in wanted else 0) >= device_count():
+    if is_missing_gpu(wanted_device(options)):
         engine = options.engine if device_count() else None
         return options._replace(device="auto", engine=engine), ["asks for a GPU that is not here"]
     return options, []

@@ -4,7 +4,6 @@ Choosing our loops takes milliseconds, and many programs never repeat an express
 keeps an expression until our loops would have saved as much.
 """
 
-import contextvars
 import math
 import re
 from collections.abc import Sequence
@@ -17,23 +16,20 @@ from numpy import einsum as numpy_einsum
 from numpy import matmul as numpy_matmul
 
 from .. import native
+from ..core.dtypes import LONGEST_RUN
 from ..core.notation import Subscripts
 from ..core.options import Options
+from .on_host import quietly
 
 # The set-up, over all the extents that an expression usually meets.
 _SET_UP_MICROSECONDS = 4000
 # What our loops save on a call of NumPy's loop; on a product or a copy; and for each of those calls' elements.
 _SAVED_ON_LOOP, _SAVED_ON_CALL, _SAVED_ON_ELEMENT = 170, 4, 5e-4
-# A longer running total would lose digits.
-_LONGEST_SUM = 1024
 # These bound the work: the product of the sizes in NumPy's loop, and each tensor of a product or a copy.
 _MOST_LOOP_TERMS, _MOST_ELEMENTS = 2**17, 2**16
 _TYPES = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 _LETTERS = re.compile(r"[a-zA-Z,.>-]*")
 _PLAIN = {Options(device=device, casting=casting) for device in ("auto", "cpu") for casting in ("safe", "same_kind")}
-# NumPy keeps its error state in a context variable, and entering a copy of this is far quicker than numpy.errstate.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
 
 
 class _Matrices(NamedTuple):
@@ -74,7 +70,7 @@ class FirstCalls:
         if type(first) is not np.ndarray or type(last) is not np.ndarray or first.dtype != last.dtype:
             return False
         terms = first.size * last.size if len(operands) == 2 else first.size
-        most = _MOST_ELEMENTS if self._matrices else _LONGEST_SUM * (terms <= _MOST_LOOP_TERMS)
+        most = _MOST_ELEMENTS if self._matrices else LONGEST_RUN * (terms <= _MOST_LOOP_TERMS)
         return terms > 0 and first.size <= most and last.size <= most and first.dtype in _TYPES
 
     def run(self, operands: Sequence[np.ndarray]) -> Any:
@@ -103,10 +99,10 @@ class FirstCalls:
             b = operands[1].transpose(orders[1])
             rows, summed, columns = a.shape[:row_axes], b.shape[:summed_axes], b.shape[summed_axes:]
             depth = math.prod(summed)
-            if a.shape[row_axes:] != summed or depth > _LONGEST_SUM or a.size * b.size > _MOST_ELEMENTS * depth**2:
+            if a.shape[row_axes:] != summed or depth > LONGEST_RUN or a.size * b.size > _MOST_ELEMENTS * depth**2:
                 return None
             result = np.empty(rows + columns, a.dtype)
             a, b = a.reshape(-1, depth), b.reshape(depth, -1)
-            _QUIET.copy().run(numpy_matmul, a, b, result.reshape(len(a), -1))
+            quietly(numpy_matmul, a, b, result.reshape(len(a), -1))
         self._saved_microseconds += _SAVED_ON_CALL + _SAVED_ON_ELEMENT * (a.size + operands[-1].size)
         return result if result.ndim else result[()]

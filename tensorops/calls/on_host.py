@@ -12,12 +12,12 @@ from ..thread_limits import for_tensors
 
 
 @np.errstate(all="ignore")  # As in numpy.einsum.
-def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
 def as_host_call(adapter: ArrayAdapter, function: Callable[..., Any]) -> Callable[..., Any]:
     """Make the function run with no floating-point warnings, and with the threads that these arrays get."""
     if isinstance(adapter, TorchAdapter):
-        return partial(for_tensors, _quietly, function)
-    return partial(_quietly, function)
+        return partial(for_tensors, quietly, function)
+    return partial(quietly, function)

@@ -107,6 +107,11 @@ def parse_device(device: Any) -> str:
     return str(device)
 
 
+def is_missing_gpu(device: str) -> bool:
+    """Whether a checked `device` option names a GPU that is not here."""
+    return device.startswith("cuda") and (gpu_index(device) if ":" in device else 0) >= device_count()
+
+
 def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or current_index())
 

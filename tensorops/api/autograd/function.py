@@ -109,17 +109,22 @@ def gradient_step(step: OperatorStep, position: int, operand: torch.Tensor) -> O
     return _gradient_step(step.text, position, axes)
 
 
-def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
+def awaited_looks(ctx: Any, is_large: bool) -> Sequence[Any]:
     """Drop the operands whose gradients this pass will not use, such as weights when only inputs are asked for."""
-    looks = ctx.looks
-    if len(looks) - looks.count(None) < 2 or type(gradient) not in PLAIN or gradient is None:
+    looks, is_awaited = ctx.looks, internals().is_awaited
+    if len(looks) - looks.count(None) < 2:
         return looks
     # Asking about a leaf can take PyTorch a tenth of a millisecond.
-    is_large, is_awaited = gradient.numel() >= _WORTH_ASKING_ELEMENTS, internals().is_awaited
     return [
         look if look is None or (hasattr(node, "variable") and not is_large) or is_awaited(node) else None
         for look, (node, _) in zip(looks, ctx.next_functions)
     ]
+
+
+def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
+    if type(gradient) not in PLAIN or gradient is None:
+        return ctx.looks
+    return awaited_looks(ctx, gradient.numel() >= _WORTH_ASKING_ELEMENTS)
 
 
 def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> list[torch.Tensor | None]:

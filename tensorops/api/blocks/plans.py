@@ -21,7 +21,7 @@ from ...core.errors import DTypeError, OptionError, PlanFileError, ShapeError, S
 from ...core.layout import Layout
 from ...core.notation import Subscripts
 from ...core.options import Options
-from ...cuda.device import device_count
+from ...cuda.device import is_missing_gpu
 from ...planner.blocks.planning import Form, shape_of
 from .. import explanation
 from ..pickling import reduced
@@ -199,8 +199,7 @@ def of_document(
             conj=field(document, "conj", [int]),
         )
         options, is_on_host = checked(options, len(entries)), field(document, "operands_on_host", bool)
-    wanted = options.device if device is None else "auto"
-    if wanted.startswith("cuda") and int(wanted.partition(":")[2] or 0) >= device_count():
+    if device is None and is_missing_gpu(options.device):
         warnings.warn(f"{source} asks for a GPU that is not here; its path is kept", stacklevel=3)
         device = "auto"
     options = options if device is None else checked(options._replace(device=device), len(entries))

@@ -16,7 +16,7 @@ from ...core.notation import Subscripts
 from ...core.options import Options
 from ...core.semirings import ORDINARY
 from ...planner.request import scalar_type
-from ..numpy_like import _check_matmul, _tensordot_modes
+from ..numpy_like import _check_matmul, _matmul_subscripts, _tensordot_modes
 from .stand_in import Number, StandIn
 from .trace import Call, Trace, is_traced
 from .views import copied, diagonal_of
@@ -193,8 +193,7 @@ def _shapes(call: Call, *operands: Any) -> list[tuple[int, ...]]:
 def matmul(call: Call, a: Any, b: Any) -> StandIn:
     first, second = _shapes(call, a, b)
     _check_matmul(first, second)
-    rows, columns = "i" * (len(first) > 1), "j" * (len(second) > 1)
-    result = _product(call, f"...{rows}k,...k{columns}->...{rows}{columns}", a, b)
+    result = _product(call, _matmul_subscripts(len(first), len(second)), a, b)
     result._storage.is_laid_out = len(first) < 3 and len(second) < 3
     return result
 

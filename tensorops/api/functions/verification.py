@@ -53,7 +53,8 @@ def _error(got: np.ndarray, want: np.ndarray) -> float:
 @np.errstate(all="ignore")
 def verify_function(function: Callable[..., Any], arguments: Sequence[Any], given: Mapping[str, Any]) -> Verification:
     """The arguments are left as they are. The error is the largest among the results and the written arrays."""
-    options = {key: value for key, value in given.items() if key in inspect.signature(plan).parameters}
+    names = inspect.signature(plan).parameters
+    options = {key: value for key, value in given.items() if key in names}
     keywords = {key: value for key, value in given.items() if key not in options}
     with sys.modules["torch"].no_grad() if "torch" in sys.modules else nullcontext():
         planned: Any = plan(function, *arguments, **options, **keywords)

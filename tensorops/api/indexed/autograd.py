@@ -20,7 +20,7 @@ from ...core import dtypes
 from ...core.indexed.expression import Expression, Lookup, Term
 from ...core.semirings import ORDINARY
 from .. import autograd as dense
-from ..autograd.function import are_plain
+from ..autograd.function import are_plain, awaited_looks
 from ..autograd.labelled import spread
 from ..autograd.lowering import lowered
 from ..profile.observing import is_wanted, observe
@@ -162,16 +162,9 @@ def remember(ctx: Any, step: Step, tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _awaited(ctx: Any) -> Sequence[Any]:
-    """Drop the operands whose gradients this pass will not use, as forces need none of the weights'."""
-    looks, extents = ctx.looks, ctx.step.extents
-    if len(looks) - looks.count(None) < 2 or is_recorded():
-        return looks
-    # Asking about a leaf can take PyTorch a tenth of a millisecond.
-    is_large = math.prod(extents[len(ctx.step.indices) :]) >= _WORTH_ASKING_TERMS
-    return [
-        look if look is None or (hasattr(node, "variable") and not is_large) or internals().is_awaited(node) else None
-        for look, (node, _) in zip(looks, ctx.next_functions)
-    ]
+    if is_recorded():
+        return ctx.looks
+    return awaited_looks(ctx, math.prod(ctx.step.extents[len(ctx.step.indices) :]) >= _WORTH_ASKING_TERMS)
 
 
 def _gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> list[torch.Tensor | None]:

@@ -24,7 +24,7 @@ from ...core.descriptor import TensorDescriptor
 from ...core.errors import DTypeError, OptionError, ShapeError, SubscriptError
 from ...core.layout import axis_order
 from ...core.options import Options
-from ...cuda.device import device_count, gpu_index
+from ...cuda.device import is_missing_gpu
 from ...program.steps import Program
 from .. import drawing, explanation, indexed
 from ..contraction import contract
@@ -230,7 +230,7 @@ def restored(document: Document, source: Source, device: str | None = None) -> I
         options = options._replace(
             device=device, engine=options.engine if engine_fits(options.engine, str(device)) else None
         )
-    elif wanted_device(options) != "cpu" and _lacks_gpu(wanted_device(options)):
+    elif is_missing_gpu(wanted_device(options)):
         options = options._replace(device="auto", engine=None)
         warnings.warn(f"{source} asks for a GPU that is not here; it is replanned", stacklevel=3)
     options = checked(options, len(stored.inputs))
@@ -249,10 +249,6 @@ def restored(document: Document, source: Source, device: str | None = None) -> I
         out = TensorDescriptor(range(len(shape)), shape, stored.dtype, order="F" if options.order == "F" else "C")
         out_if_typed = None if options.dtype is None else out
         return IndexedPlan(stored.subscripts, operands, out_if_typed, options, indices, sizes, stored.operands_on_host)
-
-
-def _lacks_gpu(wanted: str) -> bool:
-    return wanted.startswith("cuda") and (gpu_index(wanted) if ":" in wanted else 0) >= device_count()
 
 
 copyreg.pickle(IndexedPlan, reduced)

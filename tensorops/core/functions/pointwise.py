@@ -10,7 +10,7 @@ import numpy as np
 from .. import dtypes
 from ..lazy import cached_property
 from ..problem import Problem
-from ..units import ceil_div
+from ..units import ceil_div, round_up
 
 # A tensor that is so many times smaller than the largest has no say in the shape of a box.
 _NEGLIGIBLE = 16
@@ -124,4 +124,4 @@ class Pointwise(Problem):
 def _evened(extent: int, side: int) -> int:
     """A side that leaves less of the last box empty. A long one stays a multiple of 4, to keep whole sectors."""
     even = ceil_div(extent, ceil_div(extent, side))
-    return min(side, 4 * ceil_div(even, 4)) if side >= 8 and extent % even else even
+    return min(side, round_up(even, 4)) if side >= 8 and extent % even else even

@@ -72,14 +72,14 @@ class Box:
         last = [(sides.ordered(sides.problem.kept, sides.largest_first), 2, 2**30)] * bool(sides.problem.kept)
         is_first = True  # The first sizes are needed for speed, so they may overfill the room.
         for waiting in (wishes, last):
-            while waiting and self.sizes != list(self._extents):
+            while waiting:
                 turn, waiting = waiting, list[Any]()
                 for modes, wanted, most in turn:
                     before = self.sizes[:]
                     self.grow(modes, wanted, multiples.get(modes[0], 1))
                     if self.sizes != before and self.nbytes() > room_bytes * (4 if is_first else 1):
                         self.sizes = before
-                    elif wanted < most and wanted < volume(self._extents, modes):
+                    elif wanted < most and wanted < sides.problem.volume(modes):
                         waiting.append((modes, min(2 * max(wanted, sides.run_length(modes, self.sizes)), most), most))
                 is_first = False
 

@@ -1,5 +1,6 @@
 """A problem as the loops see it: always three tensors, a, b and out, with a the one that is read in vectors."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from ....core import dtypes
@@ -83,8 +84,4 @@ class Sides:
 
 
 def volume(box: Sequence[int], modes: Sequence[int]) -> int:
-    # A first call comes here a hundred times, and this loop takes half as long as math.prod.
-    product = 1
-    for mode in modes:
-        product *= box[mode]
-    return product
+    return math.prod([box[mode] for mode in modes])

@@ -17,6 +17,7 @@ from ...base import Compiled
 from ..compiled.launch import CompiledLaunch
 from ..compiled.records import program_bytes
 from ..compiled.types import NONE, conversion, widest_vector_bytes
+from ..compiled.way import LINE_BYTES
 from ..prices import useful_threads
 
 _TYPES = "float32", "complex64", "float64", "complex128"
@@ -27,7 +28,7 @@ _OPERATIONS = (
 )
 _POINTWISE, _HEAD_WORDS = -4, 11
 # A register has whole chunks of the widest kind, and one line more, so that each falls on other sets of the cache.
-_CHUNK_BYTES, _LINE_BYTES = 256, 64
+_CHUNK_BYTES = 256
 # The registers that are in use at once should stay in a near cache, but each must have enough lanes.
 _ALL_REGISTERS_BYTES, _LEAST_REGISTER_BYTES, _MOST_REGISTER_BYTES = 2**16, 2**10, 2**13
 # Runs of lanes are made so many times longer than a box's other sides, since each costs a turn of a loop.
@@ -163,7 +164,7 @@ class InBoxes(NamedTuple):
                 length, stride, offsets = _runs(tensor, sides, problem.lane_order)
                 lists += length, stride, len(offsets), start + len(instructions) + len(tables)
                 tables += offsets
-        register_bytes = round_up(math.prod(box) * _widest(problem), _CHUNK_BYTES) + _LINE_BYTES
+        register_bytes = round_up(math.prod(box) * _widest(problem), _CHUNK_BYTES) + LINE_BYTES
         kept_boxes, summed_boxes = problem.boxes(box, problem.kept), problem.boxes(box, problem.summed)
         head = [len(box), len(problem.kept), len(tensors), register_count, register_bytes, kept_boxes, summed_boxes]
         head += problem.parts, problem.nbytes[-1], start, len(instructions)
