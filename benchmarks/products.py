@@ -58,6 +58,7 @@ if __name__ == "__main__":
     rng = random.Random(0)
     batch("1,000 of 32^3", [[32] * 3] * 1000)
     batch("1,000 of sizes 8 to 64", [[rng.randint(8, 64) for _ in "mnk"] for _ in range(1000)])
+    batch("74 of sizes 16 to 400", [[rng.randint(16, 400) for _ in "mnk"] for _ in range(74)])
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
         large(dtype)
     for dtype in (torch.float32, torch.complex64):

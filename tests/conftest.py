@@ -17,7 +17,7 @@ from support.emulation import needs_compiler
 
 import tensorops
 from tensorops import native
-from tensorops.calls import first_calls
+from tensorops.calls.first_calls import by_numpy, by_pytorch
 from tensorops.engines.cpu.compiled import fusing
 
 
@@ -53,8 +53,9 @@ def without_cpu_fusion(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_first_calls(monkeypatch):
-    """Most tests call an expression once, on tiny arrays, and it is our own loops that they should meet."""
-    monkeypatch.setattr(first_calls, "_SET_UP_MICROSECONDS", 0)
+    """Most tests call an expression once, and it is our own code that they should meet."""
+    monkeypatch.setattr(by_numpy, "_SET_UP_MICROSECONDS", 0)
+    monkeypatch.setattr(by_pytorch, "_SET_UP_SECONDS", 0)
 
 
 @pytest.fixture

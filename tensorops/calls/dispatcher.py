@@ -18,7 +18,8 @@ from ..planner.request import MANY_CALLS, Aliases
 from .binding import Binding, CallForm, planned_binding, scalar_type_of
 from .cache import bindings, editing
 from .compiled import SHARED, Arguments, Published, Table, run_known
-from .first_calls import FirstCalls
+from .first_calls.by_numpy import NumpyCalls
+from .first_calls.by_pytorch import PytorchCalls
 from .new_extents import take_up
 from .scalars import BorrowedArray, fetched, scaling_of
 from .tiers import TieredBinding
@@ -125,15 +126,16 @@ class EinsumDispatcher(Dispatcher):
 
     def __init__(self, subscripts: Subscripts, options: Options, calls: int, check: ShapeCheck | None) -> None:
         self.subscripts, self.options, self.calls, self.check = subscripts, options, calls, check
-        self._book, self._first_calls = RecipeBook(subscripts, options), FirstCalls(subscripts, options)
+        self._book = RecipeBook(subscripts, options)
+        self._by_numpy, self._by_pytorch = NumpyCalls(subscripts, options), PytorchCalls()
 
     def first_call(self, operands: Sequence[Any]) -> Any:
-        if self.calls > 1 or not self._first_calls.takes(operands):
+        if self.calls > 1 or not self._by_numpy.takes(operands):
             return None
         if self.check:
             self.check(*(operand.shape for operand in operands))
-        bindings.get(self._first_calls, Published)  # `cache_info` counts these calls too.
-        return self._first_calls.run(operands)
+        bindings.get(self._by_numpy, Published)  # `cache_info` counts these calls too.
+        return self._by_numpy.run(operands)
 
     def _call_on_new_extents(self, call: Arguments, form: CallForm) -> Any:
         if not call.operands:  # Reading the subscripts says what is wrong.
@@ -147,6 +149,10 @@ class EinsumDispatcher(Dispatcher):
         if self.check:
             self.check(*(array.layout.shape for array in arrays[:count]))
         find_recipe = partial(self._book.find, arrays, form.has_out, form.scaling)
+        is_fresh = not form.has_out and not form.scaling
+        if is_fresh and (result := self._by_pytorch.run(call.operands, arrays, find_recipe)) is not None:
+            bindings.get(self._by_pytorch, Published)
+            return result
         return run_known(*call) if take_up(call, arrays, find_recipe) else None
 
     def binding(self, form: CallForm) -> Binding:

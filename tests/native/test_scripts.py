@@ -11,7 +11,8 @@ from support.tiers import settle
 import tensorops as to
 from tensorops import native
 from tensorops.arrays import to_host
-from tensorops.calls import cache, dispatcher, first_calls
+from tensorops.calls import cache, dispatcher
+from tensorops.calls.first_calls import by_numpy
 
 pytestmark = pytest.mark.skipif(not (native.call_path and native.cpu_loops), reason="needs the extensions")
 KINDS = ["numpy-cpu", "torch-cpu", *(pytest.param(kind, marks=needs_gpu) for kind in ("torch-cuda", "cupy-cuda"))]
@@ -133,9 +134,9 @@ def test_a_subclass_takes_the_compiled_path_only_if_it_just_carries_tags(spy):
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_first_calls_on_tiny_arrays_are_like_the_later_ones(dtype, rng, monkeypatch, spy):
-    monkeypatch.setattr(first_calls, "_SET_UP_MICROSECONDS", 2 * first_calls._SAVED_ON_LOOP)
+    monkeypatch.setattr(by_numpy, "_SET_UP_MICROSECONDS", 2 * by_numpy._SAVED_ON_LOOP)
     to.cache_clear()
-    first = spy(first_calls.FirstCalls, "run")
+    first = spy(by_numpy.NumpyCalls, "run")
     for _ in range(40):
         case = make_case(rng, *random_expression(rng, int(rng.integers(1, 3)), (1, 2, 3), 4), dtype, strided=True)
         results = [to.contract(case.subscripts, *case.operands) for _ in range(5)]
@@ -148,8 +149,8 @@ def test_first_calls_on_tiny_arrays_are_like_the_later_ones(dtype, rng, monkeypa
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_first_products_and_copies_are_like_the_later_ones(dtype, rng, monkeypatch, spy):
-    monkeypatch.setattr(first_calls, "_SET_UP_MICROSECONDS", first_calls._SAVED_ON_CALL)
-    first = spy(first_calls.FirstCalls, "_by_matrices")
+    monkeypatch.setattr(by_numpy, "_SET_UP_MICROSECONDS", by_numpy._SAVED_ON_CALL)
+    first = spy(by_numpy.NumpyCalls, "_by_matrices")
     for _ in range(150):
         case = make_case(rng, *random_expression(rng, int(rng.integers(1, 3)), (1, 2, 3), 4), dtype, strided=True)
         a, b = case.operands[0], case.operands[-1]

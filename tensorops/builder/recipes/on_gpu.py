@@ -53,7 +53,7 @@ class GpuRecipe(Recipe):
     ) -> None:
         super().__init__(structure, stride_orders, options, scaling, order)
         self.toolbox, self._is_half = toolbox, structure.dtype in dtypes.HALVES
-        self._may_stand_in = (
+        self.may_stand_in = (
             toolbox.has_stand_ins
             and not (options.deterministic or options.is_steady)
             and not scaling
@@ -74,7 +74,7 @@ class GpuRecipe(Recipe):
         # For 16-bit types, whole vectors decide between cuBLAS's quick and slow kernels.
         is_whole = self._is_half and tuple([not extent % 8 for extent in extents])
         key = likeness(extents, self.options.deterministic), is_whole, order
-        for means in (Means.LOADED_KERNELS, Means.STAND_INS) if self._may_stand_in else (Means.ANY_KERNELS,):
+        for means in (Means.LOADED_KERNELS, Means.STAND_INS) if self.may_stand_in else (Means.ANY_KERNELS,):
             has_kernels = means is not Means.STAND_INS
             if (form := self._forms.get((key, has_kernels), False)) is False:
                 form = self._forms.keep((key, has_kernels), self._choose(numbers.plain(), order, has_kernels))

@@ -58,7 +58,7 @@ def _source(config: Config) -> str:
         + constants("constexpr int", PART_THREADS=_PART_THREADS)
         + constants("constexpr bool", CONJUGATES_LEFT=config.conj[0], CONJUGATES_RIGHT=config.conj[1])
         + constants("constexpr bool", LEFT_ALONG_TERMS=config.along_terms[0], RIGHT_ALONG_TERMS=config.along_terms[1])
-        + header("indexed/divisor")
+        + header("common/divisor")
         + header("grouped/picked")
     )
     if config.tile:

@@ -203,5 +203,5 @@ class _Printer:
 def source_of(config: Config) -> str:
     printer, element = _Printer(config), Access((), config.dtype)
     start = prelude(Problem((), (element, element), element, config.dtype), config.has_wide_indices)
-    start += printer.constants() + header("indexed/divisor") + header("indexed/values")
+    start += printer.constants() + header("common/divisor") + header("indexed/values")
     return start + printer.places() + printer.passes() + header("indexed/walking")

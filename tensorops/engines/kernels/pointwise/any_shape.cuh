@@ -1,13 +1,12 @@
 // A pointwise step whose shape and numbers arrive at run time, so one compilation serves all with the same instructions.
-// A thread takes one point. Needs: Sum, Result, RANK, LOADS, NUMBERS, THREADS, evaluate().
-struct Axis { unsigned extent, magic, shift; };
+// A thread takes one point. Needs: Sum, Result, RANK, LOADS, NUMBERS, THREADS, evaluate(), divisor.cuh.
 struct Walk { int offset, strides[RANK]; };
 struct Arguments {
     ScalarBlock<Sum> unused;
     char* tensors[LOADS + 1];
     unsigned long long numbers[NUMBERS + 1][2];
     unsigned points;
-    Axis axes[RANK];
+    Divisor axes[RANK];
     Walk walks[LOADS + 1];  // The last is the output's.
 };
 
@@ -29,11 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const __grid_con
     const bool is_inside = rest < p.points;
     Point point{p};
 #pragma unroll
-    for (int axis = 0; axis < RANK; axis++) {
-        const unsigned whole = rest;
-        rest = (__umulhi(whole, p.axes[axis].magic) + whole) >> p.axes[axis].shift;
-        point.digits[axis] = whole - rest * p.axes[axis].extent;
-    }
+    for (int axis = 0; axis < RANK; axis++) point.digits[axis] = p.axes[axis].take(rest);
     await_predecessor();
     if (!is_inside) return;
     Result results[1];

@@ -98,6 +98,7 @@ class AnyShape(NamedTuple):
             + printing.constants("constexpr int", RANK=self.rank, LOADS=len(loads), NUMBERS=len(numbers))
             + printing.constants(THREADS=ANY_SHAPE_THREADS)
             + _evaluate(problem, leaf)
+            + printing.header("common/divisor")
             + printing.header("pointwise/any_shape")
         )
         padding, points = self.rank - len(problem.extents), math.prod(problem.extents)

@@ -15,11 +15,11 @@ import numpy as np
 from numpy import einsum as numpy_einsum
 from numpy import matmul as numpy_matmul
 
-from .. import native
-from ..core.dtypes import LONGEST_RUN
-from ..core.notation import Subscripts
-from ..core.options import Options
-from .on_host import quietly
+from ... import native
+from ...core.dtypes import LONGEST_RUN
+from ...core.notation import Subscripts
+from ...core.options import Options
+from ..on_host import quietly
 
 # The set-up, over all the extents that an expression usually meets.
 _SET_UP_MICROSECONDS = 4000
@@ -54,7 +54,7 @@ def _as_matrices(subscripts: Subscripts) -> _Matrices | None:
     return _Matrices(tuple(tuple(map(term.index, order)) for term, order in zip(terms, wanted)), len(rows), len(summed))
 
 
-class FirstCalls:
+class NumpyCalls:
     """One dispatcher's. Without the extensions NumPy keeps the small calls, since our Python is then slower."""
 
     def __init__(self, subscripts: Subscripts, options: Options) -> None:
