@@ -62,6 +62,11 @@ def convolution(small: bool, device: str) -> Model:
     return Model("e3nn's convolution", module, partial(module, *inputs))
 
 
+def all_models(given: Any) -> Iterator[Model]:
+    yield from language_models(given.small, given.device)
+    yield convolution(given.small, given.device)
+
+
 def one_pass(model: Model) -> list[torch.Tensor]:
     result = model.forward()
     weights = torch.arange(result.shape[-1], device=result.device).sin()
@@ -97,15 +102,25 @@ def measure(model: Model, given: Any) -> bool:
     return max(errors) < MOST_ERROR and ours > 0
 
 
+def kernel_seconds(model: Model, is_patched: bool) -> float:
+    """The GPU's own time for a pass, without its waits for the host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        seconds(partial(passes, model, is_patched), "cuda")
+    return sum(event.device_time_total for event in profiler.key_averages()) / 1e6
+
+
 def main() -> int:
     parser = harness.new_parser(__doc__)
     harness.add_run_options(parser)
-    parser.add_argument("--settle", type=float, default=2.5, help="the seconds that a model runs before it is timed")
+    parser.add_argument("--settle", type=float, default=5, help="the seconds that a model runs before it is timed")
     given = parser.parse_args()
     torch.manual_seed(0)
     print(harness.device_name(given.device))
-    are_right = [measure(model, given) for model in language_models(given.small, given.device)]
-    are_right.append(measure(convolution(given.small, given.device), given))
+    are_right = [measure(model, given) for model in all_models(given)]
+    # PyTorch's profiler slows all later launches, so it comes last.
+    for model in all_models(given) if given.device == "cuda" else ():
+        theirs, ours = (1e3 * kernel_seconds(model, is_patched) for is_patched in (False, True))
+        print(f"{model.name:22} {theirs:7.2f} ms of kernels, patched {ours:7.2f} ms: {theirs / ours:.2f}x", flush=True)
     return int(not all(are_right))
 
 

@@ -1,5 +1,6 @@
 """patch() reaches every caller of PyTorch's einsum and tensordot, and changes nothing else."""
 
+import math
 import threading
 import warnings
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from tensorops.api.torch import compiling  # noqa: E402
+from tensorops.api.torch.equations import work_of_one_kernel  # noqa: E402
 from tensorops.torch import einsum, patch  # noqa: E402
 
 pytestmark = [
@@ -266,12 +268,37 @@ def test_a_checkpointed_transformers_model_runs_on_us(device):
 @pytest.mark.parametrize("function", [torch.einsum, einsum])
 def test_small_calls_with_gradients_go_back_to_pytorch(function, device, monkeypatch):
     monkeypatch.undo()
-    for rows, is_ours in (3, False), (2**19, True):
+    for rows, is_ours in (3, False), (2**19, device == "cpu"), (2**20, True):
         operands = whole((rows, 4), device), whole((4, 5), device)
         assert (same_when_patched(lambda *x: function("ij,jk->ki", *x), operands) > 0) == is_ours
         with patch():
             torch.testing.assert_close(function("ij,jk->ki", *operands), dot(*operands))
         assert einsum("ij,jk->ki", *operands).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "work"),
+    [
+        ("bij,bjk->bik", [(10, 65, 17), (10, 17, 3)], 10 * 128 * 64 * 32),
+        ("...ji,...kj->...ki", [(2, 5, 17, 65), (2, 5, 3, 17)], 10 * 128 * 64 * 32),
+        ("ilj,jkm->ilkm", [(5, 13, 17), (17, 1, 3)], 128 * 64 * 32),
+        ("eji,ekj->eik", [(9, 1, 8), (9, 3, 1)], 0),
+        ("ibj,bjk->bik", [(4, 5, 6), (5, 6, 7)], math.inf),
+        ("bij,bjk->ibk", [(4, 5, 6), (4, 6, 7)], math.inf),
+        ("ijl,ljk->ik", [(4, 5, 6), (6, 5, 7)], math.inf),
+        ("ij,jk->ik", [(4, 1), (5, 6)], math.inf),
+        ("ij,jk->ik", [(4,), (5, 6)], math.inf),
+    ],
+)
+def test_pytorchs_work_is_counted_only_where_it_copies_nothing(equation, shapes, work):
+    assert work_of_one_kernel(equation, *shapes) == work
+
+
+def test_second_derivatives_are_right_once_the_first_take_the_compiled_path():
+    a, b = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 4), (4, 5)))
+    for _ in range(20):
+        einsum("ij,jk->ki", a, b).square().sum().backward()
+    assert torch.autograd.gradgradcheck(lambda *x: einsum("ij,jk->ki", *x), (a, b))
 
 
 @pytest.mark.parametrize("function", [torch.einsum, einsum])

@@ -127,6 +127,13 @@ def _awaited(ctx: Any, gradient: torch.Tensor | None) -> Sequence[Any]:
     return awaited_looks(ctx, gradient.numel() >= _WORTH_ASKING_ELEMENTS)
 
 
+def _apply_in_backward_pass(step: OperatorStep, tensors: Sequence[torch.Tensor], where: str) -> torch.Tensor:
+    if not is_wanted():
+        return apply(step, *tensors)
+    where = f"{where} (backward)" if where else "a backward pass"
+    return observe((step.terms, step.output), tensors, partial(apply, step, *tensors), where=where)
+
+
 def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> list[torch.Tensor | None]:
     found: list[torch.Tensor | None] = [None] * len(ctx.looks)
     if gradient is None:
@@ -138,25 +145,21 @@ def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> 
         return semirings.gradients(step, saved, gradient, [look is not None for look in looks])
     if dtypes.is_complex(step.options.dtype):
         saved = [tensor if tensor is None else tensor.conj() for tensor in saved]
-    is_observed = is_wanted()
+    is_symbolic = type(gradient) not in PLAIN
     for position, look in enumerate(looks):
         if look is None:
             continue
         (shape, strides, dtype, device), term = look, step.terms[position]
-        is_symbolic = type(gradient) not in PLAIN
         axes = (
             _long_axes(*(tuple(map(hint, sizes)) for sizes in look[:2])) if is_symbolic else _long_axes(shape, strides)
         )
         own = _gradient_step(step.text, position, axes)
-        others = *saved[:position], *saved[position + 1 :]
+        tensors = gradient, *saved[:position], *saved[position + 1 :]
         if is_vectorised:
-            values = lowered(own, (gradient, *others))
-        elif is_observed:
-            where = f"{ctx.where} (backward)" if ctx.where else "a backward pass"
-            call = partial(apply, own, gradient, *others)
-            values = observe((own.terms, own.output), (gradient, *others), call, where=where)
-        else:
-            values = apply(own, gradient, *others)
+            values = lowered(own, tensors)
+        # The compiled path declines a call that wants a gradient itself, or that anyone watches.
+        elif (values := run_known((own.text, "step"), tensors, ignores_autocast=True)) is None:
+            values = _apply_in_backward_pass(own, tensors, ctx.where)
         if values.dtype != dtype or values.device != device:
             values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)
         is_whole = own.output == term and values.shape == shape

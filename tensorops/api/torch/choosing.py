@@ -26,6 +26,8 @@ OPTIONS = {
 # Our derivatives are written in Python and PyTorch's in C++. Two operands repay that from so many elements, on the
 # CPU and on a GPU. For more operands, PyTorch's search for a path takes longer still.
 _FEWEST_WITH_GRADIENTS = 2**15, 2**21
+# A GPU does so many multiply-adds in less time than our derivatives cost the host.
+_MOST_IN_A_SHORT_PRODUCT = 2**30
 SMALL = "it is small and needs gradients"
 # For each checkpoint, the calls that ran on us in its first run.
 _first_runs: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
@@ -40,6 +42,11 @@ def is_small_with_gradients(a: torch.Tensor, b: torch.Tensor) -> bool:
     return _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
 
 
+def _is_short_with_gradients(equation: str, a: torch.Tensor, b: torch.Tensor) -> bool:
+    has_shapes = a.is_cuda and _needs_gradient(a, b) and not (a.is_nested or b.is_nested)
+    return has_shapes and equations.work_of_one_kernel(equation, a.shape, b.shape) < _MOST_IN_A_SHORT_PRODUCT
+
+
 def why_pytorch_is_quicker(equation: str, operands: Sequence[Any]) -> str:
     """Empty if it is not. The answer takes a microsecond, and depends on no earlier call."""
     is_pair = len(operands) == 2 and type(operands[0]) in PLAIN and type(operands[1]) in PLAIN
@@ -48,7 +55,8 @@ def why_pytorch_is_quicker(equation: str, operands: Sequence[Any]) -> str:
         has_derivatives = is_pair and _needs_gradient(*operands) and operands[0].is_cpu
         if not (has_derivatives and equations.is_outer_product(equation)):
             return equations.ONE_OPERATION
-    return SMALL if is_pair and is_small_with_gradients(*operands) else ""
+    is_small = is_pair and (is_small_with_gradients(*operands) or _is_short_with_gradients(equation, *operands))
+    return SMALL if is_small else ""
 
 
 def contract_or_hand_back(

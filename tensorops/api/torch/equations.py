@@ -1,5 +1,6 @@
 """torch.einsum's arguments in our terms. PyTorch takes whatever is unusual or wrong."""
 
+import math
 import re
 import string
 from collections import Counter
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 
 from ... import caches
+from ...calls.first_calls.by_pytorch import CUBLAS_TILE
 from ...core import dtypes, notation
 from ...core.errors import SubscriptError
+from ...core.units import round_up
 
 Term = tuple[int, ...]
 Equation = tuple[tuple[Term, ...], Term]
@@ -104,6 +107,29 @@ def read(equation: str, ranks: tuple[int, ...]) -> Equation | str:
         return ONE_OPERATION
     numbered_terms, numbered_output, _ = notation.numbered(terms, kept)
     return tuple(numbered_terms), numbered_output
+
+
+@caches.bounded(4096)
+def work_of_one_kernel(equation: str, *shapes: tuple[int, ...]) -> float:
+    """The multiply-adds of cuBLAS, if PyTorch takes two operands as they lie. Infinite if it would copy a tensor.
+
+    Where each summed mode has the extent 1, it runs an elementwise product, which counts as no work.
+    """
+    if isinstance(subscripts := read(equation, tuple(map(len, shapes))), str):
+        return math.inf
+    terms, output = subscripts
+    extents = {mode: n for term, shape in zip(terms, shapes) for mode, n in zip(term, shape) if n != 1}
+    a, b = ([mode for mode, n in zip(term, shape) if n != 1] for term, shape in zip(terms, shapes))
+    kept = [mode for mode in output if mode in extents]
+    if not (summed := [mode for mode in dict.fromkeys(a + b) if mode not in kept]):
+        return 0
+    batch = [mode for mode in kept if mode in a and mode in b]
+    rows, columns = ([mode for mode in kept if mode not in other] for other in (b, a))
+    matrices = (a, rows, summed), (b, summed, columns), (kept, rows, columns)
+    if not all(modes in (batch + x + y, batch + y + x) for modes, x, y in matrices):
+        return math.inf
+    count, *sides = (math.prod(extents[mode] for mode in modes) for modes in (batch, rows, columns, summed))
+    return count * math.prod(map(round_up, sides, CUBLAS_TILE))
 
 
 def unfit(operands: Sequence[Any], types: Any = _PLAIN) -> str:

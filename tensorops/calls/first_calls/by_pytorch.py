@@ -37,7 +37,7 @@ _FEWEST_TERMS = 2**22
 # PyTorch copies most tensors on their way into or out of a product, and its copies are slow.
 _PASSES_OVER_MEMORY = 5
 # cuBLAS works on whole tiles, with so many rows, columns and terms.
-_TILE = 64, 64, 16
+CUBLAS_TILE = 64, 64, 16
 # With fewer tiles than this for each processor, cuBLAS may cut a sum into parts, unless it is this short.
 _TILES_FOR_WHOLE_SUMS, _SHORT_SUM = 4, 128
 # PyTorch has a switch that adds float16 up in its own type, and it holds intermediates so.
@@ -70,8 +70,8 @@ def _step_seconds(tree: StepTree, step: int, dtype: str, target: Target) -> floa
     seconds = nbytes / target.bytes_per_second
     if not (summed := (a | b) - kept):
         return seconds
-    rows, columns, terms = map(round_up, map(tree.volume, (a - b, b - a, summed)), _TILE)
-    batch, tile = tree.volume(a & b & kept), _TILE[0] * _TILE[1]
+    rows, columns, terms = map(round_up, map(tree.volume, (a - b, b - a, summed)), CUBLAS_TILE)
+    batch, tile = tree.volume(a & b & kept), CUBLAS_TILE[0] * CUBLAS_TILE[1]
     tiles = batch * rows * columns // tile
     # PyTorch lets cuBLAS round such parts to bfloat16.
     if dtype == "bfloat16" and terms > _SHORT_SUM and tiles < _TILES_FOR_WHOLE_SUMS * target.processors:
