@@ -20,6 +20,7 @@ _VARIABLES = (
 
 # A call on PyTorch's tensors gets the threads that PyTorch's own operators get, whatever holds for NumPy.
 _is_on_tensors = ContextVar("is_on_tensors", default=False)
+is_on_tensors = _is_on_tensors.get
 
 
 def for_tensors(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -54,7 +55,7 @@ def allowed_threads() -> int:
     limit = torch.get_num_threads() if torch else sys.maxsize  # A DataLoader limits its workers through PyTorch alone.
     if limit > 1:
         limit = min(limit, usable_cores())
-    return limit if limit == 1 or _is_on_tensors.get() else min(limit, _numpy_threads())
+    return limit if limit == 1 or is_on_tensors() else min(limit, _numpy_threads())
 
 
 @contextmanager

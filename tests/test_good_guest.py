@@ -130,22 +130,41 @@ for name in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS":
 
 
 @with_helpers
-def test_tensors_get_the_threads_that_pytorch_gets_also_where_openmp_pins_the_caller():
+def test_tensors_get_pytorchs_threads_and_arrays_get_ours_where_openmp_pins_the_caller():
     pytest.importorskip("torch")
     code = """
 import torch
 x = torch.ones(48, 160, 160)
 torch.set_num_threads(2)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+x.sin()
 before = set(os.listdir("/proc/self/task"))
-print(threads(x), threads())
+print(threads(x), threads(), set(os.listdir("/proc/self/task")) == before)
+del os.environ["OPENBLAS_NUM_THREADS"]
+threads()
 helpers = set(os.listdir("/proc/self/task")) - before
 print(all(len(os.sched_getaffinity(int(helper))) > len(os.sched_getaffinity(0)) for helper in helpers), bool(helpers))
-del os.environ["OPENBLAS_NUM_THREADS"]
 torch.set_num_threads(1)
 print(threads(x), threads())
 """
-    assert printed(CALL + code, **TWO, OMP_PROC_BIND="close") == ["2", "1", "True", "True", "1", "1"]
+    assert printed(CALL + code, **TWO, OMP_PROC_BIND="close") == ["2", "1", "True", "True", "True", "1", "1"]
+
+
+@with_helpers
+@pytest.mark.parametrize(("before", "after"), [("threads(x)", "x.sin(), threads(x)"), ("x.sin()", "threads(x)")])
+def test_a_fork_leaves_nobody_waiting_for_openmps_threads(before, after):
+    pytest.importorskip("torch")
+    code = f"""
+import signal, torch
+x = torch.from_numpy(np.ones((48, 160, 160), "float32"))
+{before}
+if not os.fork():
+    signal.alarm(20)
+    {after}
+    os._exit(0)
+print(os.wait()[1], threads(x))
+"""
+    assert printed(CALL + code, **TWO, PYTHONWARNINGS="ignore") == ["0", "2"]
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")

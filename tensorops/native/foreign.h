@@ -57,4 +57,4 @@ typedef struct {
 
 // `run_program` in loops/module.c. False if memory is short.
 typedef bool RunLoops(long vector_bytes, const void *program, char *const *addresses, const char *scalars, int threads,
-                      const char *core_bits, size_t core_bytes);
+                      const char *core_bits, size_t core_bytes, uintptr_t parallel);

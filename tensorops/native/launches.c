@@ -131,21 +131,23 @@ static bool start_gemm(const Gemm *g, PyObject *thread_handle, void *const *addr
     return is_success(status, cublas_failure);
 }
 
-// `team` gives the number of threads, and their cores as the bits of a bytes object.
+// `team` gives the number of threads, their cores as the bits of a bytes object, and the way to OpenMP's threads.
 static bool start_loops(const Record *record, PyObject *team, void **addresses, const char *scalars) {
     const Loops *loops = details_of(record);
     int threads = 1;
     const char *cores = "";
     Py_ssize_t core_bytes = 0;
+    unsigned long long parallel = 0;
     PyObject *answer = loops->has_threads ? PyObject_CallNoArgs(team) : NULL;
-    if (loops->has_threads && (!answer || !PyArg_ParseTuple(answer, "iy#", &threads, &cores, &core_bytes))) {
+    if (loops->has_threads && (!answer || !PyArg_ParseTuple(answer, "iy#K", &threads, &cores, &core_bytes, &parallel))) {
         Py_XDECREF(answer);
         return false;
     }
     addresses[record->place_count] = (void *)loops->neutral;
     // Taking the interpreter's lock back from another thread can take milliseconds.
     PyThreadState *state = loops->is_brief ? NULL : PyEval_SaveThread();
-    const bool has_run = run_loops(loops->vector_bytes, loops->program, (char *const *)addresses, scalars, threads, cores, core_bytes);
+    const bool has_run =
+        run_loops(loops->vector_bytes, loops->program, (char *const *)addresses, scalars, threads, cores, core_bytes, parallel);
     if (state) PyEval_RestoreThread(state);
     Py_XDECREF(answer);
     return has_run || PyErr_NoMemory();

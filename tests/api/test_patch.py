@@ -1,6 +1,5 @@
 """patch() reaches every caller of PyTorch's einsum and tensordot, and changes nothing else."""
 
-import math
 import threading
 import warnings
 from contextlib import nullcontext
@@ -19,7 +18,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from tensorops.api.torch import compiling  # noqa: E402
-from tensorops.api.torch.equations import work_of_one_kernel  # noqa: E402
+from tensorops.api.torch.equations import as_one_product  # noqa: E402
 from tensorops.torch import einsum, patch  # noqa: E402
 
 pytestmark = [
@@ -277,21 +276,34 @@ def test_small_calls_with_gradients_go_back_to_pytorch(function, device, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("equation", "shapes", "work"),
+    ("equation", "shapes", "product"),
     [
-        ("bij,bjk->bik", [(10, 65, 17), (10, 17, 3)], 10 * 128 * 64 * 32),
-        ("...ji,...kj->...ki", [(2, 5, 17, 65), (2, 5, 3, 17)], 10 * 128 * 64 * 32),
-        ("ilj,jkm->ilkm", [(5, 13, 17), (17, 1, 3)], 128 * 64 * 32),
-        ("eji,ekj->eik", [(9, 1, 8), (9, 3, 1)], 0),
-        ("ibj,bjk->bik", [(4, 5, 6), (5, 6, 7)], math.inf),
-        ("bij,bjk->ibk", [(4, 5, 6), (4, 6, 7)], math.inf),
-        ("ijl,ljk->ik", [(4, 5, 6), (6, 5, 7)], math.inf),
-        ("ij,jk->ik", [(4, 1), (5, 6)], math.inf),
-        ("ij,jk->ik", [(4,), (5, 6)], math.inf),
+        ("bij,bjk->bik", [(10, 65, 17), (10, 17, 3)], (10, 65, 3, 17)),
+        ("...ji,...kj->...ki", [(2, 5, 17, 65), (2, 5, 3, 17)], (10, 65, 3, 17)),
+        ("ilj,jkm->ilkm", [(5, 13, 17), (17, 1, 3)], (1, 65, 3, 17)),
+        ("eji,ekj->kei", [(9, 1, 8), (9, 3, 1)], (9, 8, 3, 1)),
+        ("ibj,bjk->bik", [(4, 5, 6), (5, 6, 7)], ()),
+        ("bij,bjk->ibk", [(4, 5, 6), (4, 6, 7)], ()),
+        ("ijl,ljk->ik", [(4, 5, 6), (6, 5, 7)], ()),
+        ("ij,jk->ik", [(4, 1), (5, 6)], ()),
+        ("ij,jk->ik", [(4,), (5, 6)], ()),
     ],
 )
-def test_pytorchs_work_is_counted_only_where_it_copies_nothing(equation, shapes, work):
-    assert work_of_one_kernel(equation, *shapes) == work
+def test_a_call_is_one_product_only_where_pytorch_copies_nothing(equation, shapes, product):
+    assert as_one_product(equation, *shapes) == product
+
+
+@pytest.mark.parametrize("function", [torch.einsum, einsum])
+def test_plain_products_on_the_cpu_go_back_to_pytorchs_blas(function, monkeypatch):
+    monkeypatch.undo()
+    for equation, shape, is_ours in (
+        ("bij,bkj->bki", (16, 64, 64), False),
+        ("ibj,kbj->bki", (64, 16, 64), True),
+        ("bij,bkj->bki", (16, 256, 8), True),
+    ):
+        operands = whole(shape), whole(shape)
+        assert (same_when_patched(partial(function, equation), operands) > 0) == is_ours
+        assert einsum(equation, *operands).is_contiguous()
 
 
 def test_second_derivatives_are_right_once_the_first_take_the_compiled_path():

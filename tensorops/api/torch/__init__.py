@@ -10,7 +10,7 @@ from torch.overrides import has_torch_function
 
 from ...arrays.torch_private import internals
 from . import equations
-from .choosing import SMALL, contract_or_hand_back, why_pytorch_is_quicker
+from .choosing import ONE_PRODUCT, SMALL, contract_or_hand_back, why_pytorch_is_quicker
 from .symbolic import einsum_for_any_extents
 
 
@@ -32,7 +32,7 @@ def _by_pytorch(args: Sequence[Any], equation: str, operands: Sequence[Any]) -> 
         return einsum_for_any_extents(equation, operands)
     result = torch_einsum(*args)
     # A result's layout must not change with its size.
-    return result.contiguous() if why_pytorch_is_quicker(equation, operands) is SMALL else result
+    return result.contiguous() if why_pytorch_is_quicker(equation, operands) in (SMALL, ONE_PRODUCT) else result
 
 
 # torch.compile leaves the function's own frames alone. Given the partial, it still reads the function.

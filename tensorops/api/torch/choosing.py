@@ -1,5 +1,6 @@
 """Who runs a call of the drop-in or of the patch: we, or PyTorch and why."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,8 +11,10 @@ import torch
 from ...arrays.torch_private import internals, is_recorded, wants_gradient
 from ...calls import notes
 from ...calls.compiled import run_known
+from ...calls.first_calls.by_pytorch import CUBLAS_TILE
 from ...core.errors import ArrayError, OutOfMemoryError, ShapeError
 from ...core.options import Options
+from ...core.units import round_up
 from ..autograd.labelled import PLAIN
 from ..contraction import contract_behind
 from ..profile.observing import is_wanted, observe
@@ -28,7 +31,11 @@ OPTIONS = {
 _FEWEST_WITH_GRADIENTS = 2**15, 2**21
 # A GPU does so many multiply-adds in less time than our derivatives cost the host.
 _MOST_IN_A_SHORT_PRODUCT = 2**30
-SMALL = "it is small and needs gradients"
+# PyTorch's BLAS is ahead of the CPU's loops on matrices with such sides, once its call is repaid.
+_LEAST_BLAS_SIDE, _LEAST_BLAS_WORK = 64, 2**22
+# Asking about the shapes takes a microsecond, which smaller operands would feel.
+_FEWEST_IN_A_PRODUCT = 2**15
+SMALL, ONE_PRODUCT = "it is small and needs gradients", "it is one product that needs no copy"
 # For each checkpoint, the calls that ran on us in its first run.
 _first_runs: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 _private = internals()
@@ -42,9 +49,14 @@ def is_small_with_gradients(a: torch.Tensor, b: torch.Tensor) -> bool:
     return _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
 
 
-def _is_short_with_gradients(equation: str, a: torch.Tensor, b: torch.Tensor) -> bool:
-    has_shapes = a.is_cuda and _needs_gradient(a, b) and not (a.is_nested or b.is_nested)
-    return has_shapes and equations.work_of_one_kernel(equation, a.shape, b.shape) < _MOST_IN_A_SHORT_PRODUCT
+def _is_product_for_pytorch(equation: str, a: torch.Tensor, b: torch.Tensor) -> bool:
+    may_be = a.numel() + b.numel() >= _FEWEST_IN_A_PRODUCT and (a.is_cpu or _needs_gradient(a, b))
+    if not may_be or a.is_nested or b.is_nested or not (found := equations.as_one_product(equation, a.shape, b.shape)):
+        return False
+    batch, *sides = found
+    if a.is_cpu:
+        return min(sides) >= _LEAST_BLAS_SIDE and math.prod(found) >= _LEAST_BLAS_WORK
+    return sides[-1] == 1 or batch * math.prod(map(round_up, sides, CUBLAS_TILE)) < _MOST_IN_A_SHORT_PRODUCT
 
 
 def why_pytorch_is_quicker(equation: str, operands: Sequence[Any]) -> str:
@@ -55,8 +67,9 @@ def why_pytorch_is_quicker(equation: str, operands: Sequence[Any]) -> str:
         has_derivatives = is_pair and _needs_gradient(*operands) and operands[0].is_cpu
         if not (has_derivatives and equations.is_outer_product(equation)):
             return equations.ONE_OPERATION
-    is_small = is_pair and (is_small_with_gradients(*operands) or _is_short_with_gradients(equation, *operands))
-    return SMALL if is_small else ""
+    if is_pair and is_small_with_gradients(*operands):
+        return SMALL
+    return ONE_PRODUCT if is_pair and not _private.is_tracing() and _is_product_for_pytorch(equation, *operands) else ""
 
 
 def contract_or_hand_back(

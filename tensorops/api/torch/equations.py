@@ -10,10 +10,8 @@ from typing import Any
 import torch
 
 from ... import caches
-from ...calls.first_calls.by_pytorch import CUBLAS_TILE
 from ...core import dtypes, notation
 from ...core.errors import SubscriptError
-from ...core.units import round_up
 
 Term = tuple[int, ...]
 Equation = tuple[tuple[Term, ...], Term]
@@ -110,26 +108,23 @@ def read(equation: str, ranks: tuple[int, ...]) -> Equation | str:
 
 
 @caches.bounded(4096)
-def work_of_one_kernel(equation: str, *shapes: tuple[int, ...]) -> float:
-    """The multiply-adds of cuBLAS, if PyTorch takes two operands as they lie. Infinite if it would copy a tensor.
+def as_one_product(equation: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch, rows, columns and terms, if PyTorch multiplies two operands as they lie. Empty if it copies a tensor.
 
-    Where each summed mode has the extent 1, it runs an elementwise product, which counts as no work.
+    With one term, PyTorch runs an elementwise product, which takes any layout.
     """
     if isinstance(subscripts := read(equation, tuple(map(len, shapes))), str):
-        return math.inf
+        return ()
     terms, output = subscripts
     extents = {mode: n for term, shape in zip(terms, shapes) for mode, n in zip(term, shape) if n != 1}
     a, b = ([mode for mode, n in zip(term, shape) if n != 1] for term, shape in zip(terms, shapes))
     kept = [mode for mode in output if mode in extents]
-    if not (summed := [mode for mode in dict.fromkeys(a + b) if mode not in kept]):
-        return 0
-    batch = [mode for mode in kept if mode in a and mode in b]
+    batch, summed = [mode for mode in kept if mode in a and mode in b], [mode for mode in extents if mode not in kept]
     rows, columns = ([mode for mode in kept if mode not in other] for other in (b, a))
     matrices = (a, rows, summed), (b, summed, columns), (kept, rows, columns)
-    if not all(modes in (batch + x + y, batch + y + x) for modes, x, y in matrices):
-        return math.inf
-    count, *sides = (math.prod(extents[mode] for mode in modes) for modes in (batch, rows, columns, summed))
-    return count * math.prod(map(round_up, sides, CUBLAS_TILE))
+    if summed and not all(modes in (batch + x + y, batch + y + x) for modes, x, y in matrices):
+        return ()
+    return tuple(math.prod(extents[mode] for mode in modes) for modes in (batch, rows, columns, summed))
 
 
 def unfit(operands: Sequence[Any], types: Any = _PLAIN) -> str:

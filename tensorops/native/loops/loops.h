@@ -11,7 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Raise this with records.py's, so that a stale build is refused.
-enum { RECORD_VERSION = 8 };
+enum { RECORD_VERSION = 9 };
 
 typedef int64_t Word;
 enum { A, B, OUT, TENSORS };
@@ -195,7 +195,10 @@ bool map_pages(const Call *call, Word part);
 enum { MOST_CORES = 1024 };
 typedef struct { unsigned char bits[MOST_CORES / 8]; } Cores;
 bool set_up_team(void);
-bool run_on_team(const Call *call, int threads, const Cores *cores);
+// OpenMP's GOMP_parallel, which calls a function on each of its threads.
+typedef void Parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
+// With `parallel`, the helpers are OpenMP's threads and not ours.
+bool run_on_team(const Call *call, int threads, const Cores *cores, Parallel *parallel);
 
 // Into the second-level cache, which can wait for several times as many lines at once as the first.
 INLINE void ask_for(const char *address) { __builtin_prefetch(address, 0, 2); }

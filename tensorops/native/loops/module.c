@@ -21,22 +21,23 @@ static const Loops *loops_for(long vector_bytes) {
 
 // It needs no interpreter. The call path has its address, and native/foreign.h its type.
 static bool run_program(long vector_bytes, const void *program, char *const *addresses, const char *scalars, int threads,
-                        const char *core_bits, size_t core_bytes) {
+                        const char *core_bits, size_t core_bytes, uintptr_t parallel) {
     const Call call = {loops_for(vector_bytes), program, addresses, scalars};
     Cores cores = {{0}};
     memcpy(cores.bits, core_bits, (size_t)least((Word)core_bytes, sizeof cores.bits));
-    return run_on_team(&call, threads, &cores);
+    return run_on_team(&call, threads, &cores, (Parallel *)parallel);
 }
 
 // Takes the bytes of a vector, a program, a tuple of addresses, alpha and beta as bytes, the most threads,
-// and their cores as the bits of a bytes object.
+// their cores as the bits of a bytes object, and the address of a Parallel or zero.
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 6) return PyErr_Format(PyExc_TypeError, "run takes six arguments");
+    if (count != 7) return PyErr_Format(PyExc_TypeError, "run takes seven arguments");
     char *addresses[MOST_ADDRESSES];
     const long vector_bytes = PyLong_AsLong(arguments[0]), threads = PyLong_AsLong(arguments[4]);
     const char *program = PyBytes_AsString(arguments[1]), *scalars = PyBytes_AsString(arguments[3]);
     const char *core_bits = PyBytes_AsString(arguments[5]);
     const Py_ssize_t address_count = PyTuple_Size(arguments[2]), core_bytes = PyBytes_Size(arguments[5]);
+    const uintptr_t parallel = (uintptr_t)PyLong_AsVoidPtr(arguments[6]);
     for (Py_ssize_t n = 0; n < least(address_count, MOST_ADDRESSES); n++)
         addresses[n] = PyLong_AsVoidPtr(PyTuple_GetItem(arguments[2], n));
     if (PyErr_Occurred()) return NULL;
@@ -44,7 +45,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     if (address_count > MOST_ADDRESSES)
         return PyErr_Format(PyExc_ValueError, "a program takes at most %d addresses", MOST_ADDRESSES);
     PyThreadState *state = PyEval_SaveThread();
-    const bool has_run = run_program(vector_bytes, program, addresses, scalars, (int)threads, core_bits, (size_t)core_bytes);
+    const bool has_run = run_program(vector_bytes, program, addresses, scalars, (int)threads, core_bits, (size_t)core_bytes, parallel);
     PyEval_RestoreThread(state);
     return has_run ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }

@@ -1,4 +1,4 @@
-// The threads that share a call's jobs. The caller works too, and never waits for a helper that has yet to wake.
+// The threads that share a call's jobs. The caller works too, and never waits for one of ours that has yet to wake.
 // So a call is hardly slowed when another library's threads, or a refusal to start ours, leave it short of cores.
 #define _GNU_SOURCE
 #include "loops.h"
@@ -19,7 +19,7 @@ typedef struct {
     const Call *call;
     Word jobs, threads;
     fenv_t environment;  // Helpers must round, and flush to zero, as the caller does.
-    _Atomic Word next, next_pages;
+    _Atomic Word next, next_pages, arrivals;
     atomic_bool has_failed;
 } Shift;
 
@@ -167,11 +167,27 @@ static void work_with_helpers(Shift *shift, int helpers, const Cores *cores) {
     pthread_mutex_unlock(&team.lock);
 }
 
-bool run_on_team(const Call *call, int threads, const Cores *cores) {
+// All of OpenMP's threads come, since a smaller team would end the others. They keep their own way of rounding.
+static void work_as_guest(void *pointer) {
+    Shift *shift = pointer;
+    if (shift->arrivals++ >= shift->threads) return;
+    fenv_t own;
+    fegetenv(&own);
+    fesetenv(&shift->environment);
+    work(shift);
+    fesetenv(&own);
+}
+
+bool run_on_team(const Call *call, int threads, const Cores *cores, Parallel *parallel) {
     Shift shift = {.call = call, .jobs = job_count(call->program), .threads = 1};
-    if (least(threads, shift.jobs) > 1 && !atomic_exchange(&team.is_taken, true)) {
-        shift.threads = least(least(threads, shift.jobs), MOST_HELPERS + 1);
-        work_with_helpers(&shift, (int)shift.threads - 1, cores);
+    const Word wanted = least(least(threads, shift.jobs), MOST_HELPERS + 1);
+    if (wanted > 1 && parallel) {
+        shift.threads = wanted;
+        fegetenv(&shift.environment);
+        parallel(work_as_guest, &shift, 0, 0);
+    } else if (wanted > 1 && !atomic_exchange(&team.is_taken, true)) {
+        shift.threads = wanted;
+        work_with_helpers(&shift, (int)wanted - 1, cores);
         team.is_taken = false;
     } else {
         work(&shift);

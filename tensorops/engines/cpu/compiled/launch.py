@@ -15,7 +15,7 @@ from ....core.process_limits import own_cores
 from ....thread_limits import allowed_threads
 from ...base import Launch
 from ..prices import useful_threads
-from . import types
+from . import openmp, types
 from .boxes import shared_out
 from .fusing import Fusion, steps_of
 from .records import Place, StepRecord, program_bytes
@@ -50,10 +50,10 @@ class CompiledLaunch(Launch):
     scalar_types: tuple[np.dtype, np.dtype] | None  # the problem's and the lanes', if the step scales
     is_brief: bool = False  # other threads can wait for the interpreter's lock until it ends
 
-    def team(self) -> tuple[int, bytes]:
-        """Tell how many threads a call may have now, and on which cores."""
+    def team(self) -> tuple[int, bytes, int]:
+        """Tell how many threads a call may have now, on which cores, and how to reach OpenMP's if it takes those."""
         threads = 1 if self.most_threads == 1 else min(self.most_threads, allowed_threads())
-        return threads, _as_bits(own_cores()) if threads > 1 else b""
+        return (threads, _as_bits(own_cores()), openmp.parallel_address()) if threads > 1 else (1, b"", 0)
 
     def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         scalars = np.array([alpha, beta], own[0]).astype(own[1]).tobytes() if (own := self.scalar_types) else b""

@@ -13,7 +13,7 @@ from .terms import walking_order
 from .types import NONE
 from .way import COPY, DOTS, LANES, LINE_BYTES, TILE_HEIGHT, TILES, Way, vector_tensors
 
-_RECORD_VERSION = 8
+_RECORD_VERSION = 9
 _VECTORS, _COLUMNS, _OUTER, _TERMS = range(4)
 # Conversions take 16 elements at a time, and scaling takes a vector.
 _BUFFER_ELEMENTS = 64
