@@ -282,7 +282,8 @@ def test_small_calls_with_gradients_go_back_to_pytorch(function, device, monkeyp
         ("...ji,...kj->...ki", [(2, 5, 17, 65), (2, 5, 3, 17)], (10, 65, 3, 17)),
         ("ilj,jkm->ilkm", [(5, 13, 17), (17, 1, 3)], (1, 65, 3, 17)),
         ("eji,ekj->kei", [(9, 1, 8), (9, 3, 1)], (9, 8, 3, 1)),
-        ("ibj,bjk->bik", [(4, 5, 6), (5, 6, 7)], ()),
+        ("ibj,bjk->bik", [(4, 5, 6), (5, 6, 7)], (5, 4, 7, 6)),
+        ("ijb,bjk->bik", [(4, 6, 5), (5, 6, 7)], ()),
         ("bij,bjk->ibk", [(4, 5, 6), (4, 6, 7)], ()),
         ("ijl,ljk->ik", [(4, 5, 6), (6, 5, 7)], ()),
         ("ij,jk->ik", [(4, 1), (5, 6)], ()),
@@ -298,7 +299,7 @@ def test_plain_products_on_the_cpu_go_back_to_pytorchs_blas(function, monkeypatc
     monkeypatch.undo()
     for equation, shape, is_ours in (
         ("bij,bkj->bki", (16, 64, 64), False),
-        ("ibj,kbj->bki", (64, 16, 64), True),
+        ("ijb,kjb->bki", (64, 64, 16), True),
         ("bij,bkj->bki", (16, 256, 8), True),
     ):
         operands = whole(shape), whole(shape)

@@ -121,8 +121,10 @@ def as_one_product(equation: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     kept = [mode for mode in output if mode in extents]
     batch, summed = [mode for mode in kept if mode in a and mode in b], [mode for mode in extents if mode not in kept]
     rows, columns = ([mode for mode in kept if mode not in other] for other in (b, a))
-    matrices = (a, rows, summed), (b, summed, columns), (kept, rows, columns)
-    if summed and not all(modes in (batch + x + y, batch + y + x) for modes, x, y in matrices):
+    # The batch may lie between the rows of an operand's matrices, but not between their elements.
+    operands = (a, rows, summed), (b, summed, columns)
+    are_matrices = all(own in (batch + x + y, batch + y + x, x + batch + y, y + batch + x) for own, x, y in operands)
+    if summed and not (are_matrices and kept in (batch + rows + columns, batch + columns + rows)):
         return ()
     return tuple(math.prod(extents[mode] for mode in modes) for modes in (batch, rows, columns, summed))
 
