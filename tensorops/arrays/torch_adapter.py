@@ -18,7 +18,7 @@ from ..core.units import round_up
 from ..cuda.device import get_device
 from .adapter import ALIGNMENTS, HOST, LOW_BITS, Allocator, ArrayAdapter, ArrayInfo, Column, Key, Maker
 from .host import out_of_host_memory
-from .torch_private import internals
+from .torch_private import internals, loaded_torch
 
 
 class TracedTensorError(ArrayError):
@@ -38,6 +38,16 @@ def _span(tensor: Any) -> float:
     if tensor.is_contiguous():
         return count
     return 1 + sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
+
+
+def misleads_bmm(tensor: Any) -> bool:
+    """Whether this is a complex tensor with two long axes of stride 1, as `unfold` makes them.
+
+    PyTorch's `bmm` on a GPU conjugates such windows in a copy, and reads it as if it had kept their layout.
+    """
+    if not tensor.is_complex() or tensor.is_nested or tensor.layout is not loaded_torch().strided:
+        return False
+    return sum(extent > 1 and stride == 1 for extent, stride in zip(tensor.shape, tensor.stride())) > 1
 
 
 def _stored(tensor: Any) -> int:

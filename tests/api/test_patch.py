@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from tensorops.api.torch import compiling  # noqa: E402
 from tensorops.api.torch.equations import as_one_product  # noqa: E402
+from tensorops.calls.first_calls import by_pytorch  # noqa: E402
 from tensorops.torch import einsum, patch  # noqa: E402
 
 pytestmark = [
@@ -267,6 +268,7 @@ def test_a_checkpointed_transformers_model_runs_on_us(device):
 @pytest.mark.parametrize("function", [torch.einsum, einsum])
 def test_small_calls_with_gradients_go_back_to_pytorch(function, device, monkeypatch):
     monkeypatch.undo()
+    monkeypatch.setattr(by_pytorch, "_FEWEST_TERMS", 2**62)  # An expression's first calls would go back too.
     for rows, is_ours in (3, False), (2**19, device == "cpu"), (2**20, True):
         operands = whole((rows, 4), device), whole((4, 5), device)
         assert (same_when_patched(lambda *x: function("ij,jk->ki", *x), operands) > 0) == is_ours
@@ -305,6 +307,26 @@ def test_plain_products_on_the_cpu_go_back_to_pytorchs_blas(function, monkeypatc
         operands = whole(shape), whole(shape)
         assert (same_when_patched(partial(function, equation), operands) > 0) == is_ours
         assert einsum(equation, *operands).is_contiguous()
+
+
+@pytest.mark.parametrize("rows", [2, 64, 600])
+@pytest.mark.parametrize("function", [torch.einsum, einsum, to.contract])
+def test_complex_windows_stay_with_us_since_pytorch_misreads_their_conjugates(function, rows, device, monkeypatch):
+    monkeypatch.undo()
+    a, seed, signal = (
+        torch.view_as_complex(whole((*shape, 2), device).detach())
+        for shape in ((60, rows, 64), (60, rows, 128), (60 + 128 * 64,))
+    )
+    windows = signal.as_strided((60, 128, 64), (1, 64, 1))
+    for b in windows, windows.conj():
+        dense = b.contiguous().resolve_conj()
+        expected = a.detach() @ dense.mT, seed @ dense.conj()
+        with patch(), to.profile() as report:
+            result = function("bak,bdk->bad", a.requires_grad_(), b)
+            (gradient,) = torch.autograd.grad(result, a, seed, retain_graph=True)
+        assert not any(row.reason for row in report.rows)
+        (batched,) = torch.autograd.grad(result, a, seed[None], is_grads_batched=True)
+        torch.testing.assert_close((result, gradient, batched[0]), (*expected, expected[1]))
 
 
 def test_second_derivatives_are_right_once_the_first_take_the_compiled_path():

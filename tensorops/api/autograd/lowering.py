@@ -116,7 +116,8 @@ def _matrix_product(a: _Value, b: _Value, kept: Collection[int]) -> _Value:
 
     def matrices(value: _Value, *groups: list[int]) -> torch.Tensor:
         shape = [math.prod(extents[mode] for mode in group) for group in groups]
-        return _arranged(value, [mode for group in groups for mode in group]).reshape(shape)
+        tensor = _arranged(value, [mode for group in groups for mode in group]).reshape(shape)
+        return tensor.contiguous() if tensor.is_complex() else tensor  # `misleads_bmm` says why.
 
     product, modes = matrices(a, batch, rows, summed).bmm(matrices(b, batch, summed, columns)), batch + rows + columns
     return _Value(product.reshape([extents[mode] for mode in modes]), tuple(modes))

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ...arrays.torch_adapter import misleads_bmm
 from ...arrays.torch_private import internals, is_recorded, wants_gradient
 from ...calls import notes
 from ...calls.compiled import run_known
@@ -46,12 +47,15 @@ def _needs_gradient(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def is_small_with_gradients(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
+    is_small = _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
+    return is_small and not (misleads_bmm(a) or misleads_bmm(b))
 
 
 def _is_product_for_pytorch(equation: str, a: torch.Tensor, b: torch.Tensor) -> bool:
     may_be = a.numel() + b.numel() >= _FEWEST_IN_A_PRODUCT and (a.is_cpu or _needs_gradient(a, b))
-    if not may_be or a.is_nested or b.is_nested or not (found := equations.as_one_product(equation, a.shape, b.shape)):
+    if not may_be or a.is_nested or b.is_nested or misleads_bmm(a) or misleads_bmm(b):
+        return False
+    if not (found := equations.as_one_product(equation, a.shape, b.shape)):
         return False
     batch, *sides = found
     if a.is_cpu:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ... import caches
 from ...arrays import HOST, ArrayInfo
-from ...arrays.torch_adapter import TorchAdapter
+from ...arrays.torch_adapter import TorchAdapter, misleads_bmm
 from ...arrays.torch_private import internals, is_watched
 from ...builder.recipes.on_gpu import GpuRecipe
 from ...builder.recipes.recipe import Recipe
@@ -129,7 +129,9 @@ class PytorchCalls:
         self, operands: Sequence[Any], arrays: Sequence[ArrayInfo], find_recipe: Callable[[], Recipe | None]
     ) -> Any:
         """None leaves the call to our own roads."""
-        if not _are_large_plain_tensors(operands, arrays) or not isinstance(recipe := find_recipe(), GpuRecipe):
+        if not _are_large_plain_tensors(operands, arrays) or any(map(misleads_bmm, operands)):
+            return None
+        if not isinstance(recipe := find_recipe(), GpuRecipe):
             return None
         if (extents := recipe.structure.extents([array.layout for array in arrays])) is None:
             return None
