@@ -60,12 +60,11 @@ def apply(step: OperatorStep, *tensors: torch.Tensor) -> torch.Tensor:
 
 
 def _compute(step: OperatorStep, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    call_key = step.text, "step"
-    if (result := run_known(call_key, tensors, ignores_autocast=True)) is not None:
+    if (result := run_known(step.call_key, tensors, ignores_autocast=True)) is not None:
         return result
     if are_plain(tensors):
         try:
-            return run(step, tensors, call_key)
+            return run(step, tensors, step.call_key)
         except TracedTensorError:  # A wrapper that has outlived its transform, which an operator unwraps.
             pass
     return as_operator(step, tensors)
@@ -158,7 +157,7 @@ def gradients(ctx: Any, gradient: torch.Tensor | None, looks: Sequence[Any]) -> 
         if is_vectorised:
             values = lowered(own, tensors)
         # The compiled path declines a call that wants a gradient itself, or that anyone watches.
-        elif (values := run_known((own.text, "step"), tensors, ignores_autocast=True)) is None:
+        elif (values := run_known(own.call_key, tensors, ignores_autocast=True)) is None:
             values = _apply_in_backward_pass(own, tensors, ctx.where)
         if values.dtype != dtype or values.device != device:
             values = (values if dtype.is_complex or not values.is_complex() else values.real).to(device, dtype)

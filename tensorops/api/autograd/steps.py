@@ -66,6 +66,11 @@ class OperatorStep:
         """The argument of the custom operator. Exported programs hold it, so its fields and their order are fixed."""
         return repr((self.terms, self.output, *(getattr(self.options, name) for name in _IN_TEXT), self.is_planned))
 
+    @cached_property
+    def call_key(self) -> tuple[str, str]:
+        """What the compiled path knows this step's calls by."""
+        return self.text, "step"
+
     @staticmethod
     @caches.bounded(512)
     def parse(text: str) -> "OperatorStep":

@@ -52,8 +52,10 @@ class CompiledLaunch(Launch):
 
     def team(self) -> tuple[int, bytes, int]:
         """Tell how many threads a call may have now, on which cores, and how to reach OpenMP's if it takes those."""
-        threads = 1 if self.most_threads == 1 else min(self.most_threads, allowed_threads())
-        return (threads, _as_bits(own_cores()), openmp.parallel_address()) if threads > 1 else (1, b"", 0)
+        if self.most_threads == 1 or (allowed := allowed_threads()) == 1:
+            return 1, b"", 0
+        parallel = openmp.parallel_address(allowed)
+        return min(self.most_threads, allowed), b"" if parallel else _as_bits(own_cores()), parallel
 
     def start(self, addresses: Sequence[int], workspace: int, stream: int, alpha: Any, beta: Any) -> None:
         scalars = np.array([alpha, beta], own[0]).astype(own[1]).tobytes() if (own := self.scalar_types) else b""

@@ -8,7 +8,6 @@ import os
 import sys
 from functools import cache, partial
 
-from ....core.process_limits import usable_cores
 from ....thread_limits import is_on_tensors
 
 _PAUSE_SOFTLY = 1
@@ -26,8 +25,8 @@ def _address() -> int:
     return ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
 
 
-def parallel_address() -> int:
+def parallel_address(allowed_threads: int) -> int:
     """The function that starts a parallel region. Zero if this call is to have our own threads."""
     # PyTorch may have started its threads before a fork. And a region waits for all, even if they outnumber the cores.
     is_safe = is_on_tensors() and os.getpid() == _IMPORTING_PROCESS
-    return _address() if is_safe and sys.modules["torch"].get_num_threads() <= usable_cores() else 0
+    return _address() if is_safe and sys.modules["torch"].get_num_threads() <= allowed_threads else 0
