@@ -1,11 +1,11 @@
 """The list of caches in memory, so that `cache_clear` can empty them all.
 
-What `functools.cache` holds elsewhere is a constant or a live resource, and stays.
+What `functools.cache` or `lasting` holds is a constant or a live resource, and stays.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -28,6 +28,21 @@ def bounded(maxsize: int, *, typed: bool = False) -> Callable[[_Function], _Func
         return cast(_Function, cached)
 
     return decorate
+
+
+def lasting(make: _Function) -> _Function:
+    """`functools.cache`, for a value whose identity or address counts. Every caller gets the first that was made.
+
+    `functools.cache` alone gives threads that ask at once a value each, and keeps only one of them alive.
+    """
+    first: dict[tuple[Any, ...], Any] = {}
+
+    @cache
+    @wraps(make, updated=())
+    def shared(*arguments: Any) -> Any:
+        return first.setdefault(arguments, make(*arguments))
+
+    return cast(_Function, shared)
 
 
 class Bounded(dict[_Key, _Value]):

@@ -2,6 +2,8 @@
 
 import gc
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
@@ -43,3 +45,12 @@ def test_cache_clear_empties_them_all(rng):
 def test_a_bounded_dictionary_drops_its_oldest_entry():
     held = caches.Bounded(2)
     assert [held.keep(n, -n) for n in range(3)] == [0, -1, -2] and held == {1: -1, 2: -2}
+
+
+def test_threads_that_ask_at_once_get_one_lasting_value():
+    meeting = threading.Barrier(3, timeout=60)
+    value_for = caches.lasting(lambda key: [key, meeting.wait()])
+    with ThreadPoolExecutor(3) as pool:
+        values = list(pool.map(value_for, "aaa"))
+    to.cache_clear()
+    assert all(value is value_for("a") for value in values)

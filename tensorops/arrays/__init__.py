@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 
+from .. import caches
 from ..core import dtypes
 from ..core.errors import ArrayError
 from ..cuda import streams
@@ -37,9 +37,9 @@ __all__ = [
 ]
 
 _FRAMEWORKS: tuple[tuple[str, str, Callable[[], ArrayAdapter]], ...] = (
-    ("torch", "Tensor", cache(TorchAdapter)),
-    ("cupy", "ndarray", cache(CuPyAdapter)),
-    ("jax", "Array", cache(JaxAdapter)),
+    ("torch", "Tensor", caches.lasting(TorchAdapter)),
+    ("cupy", "ndarray", caches.lasting(CuPyAdapter)),
+    ("jax", "Array", caches.lasting(JaxAdapter)),
     ("h5py", "Dataset", lambda: STORED),
 )
 _readers: dict[type, Callable[[Any], tuple[Any, int, Key]]] = {DeviceArray: DEVICE_ARRAY.read}

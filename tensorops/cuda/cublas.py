@@ -6,9 +6,9 @@ They are reached through ctypes, because importing nvmath would add a third of a
 import ctypes
 import threading
 from collections import defaultdict
-from functools import cache
 from typing import Any
 
+from .. import caches
 from ..core.errors import LibraryError
 from .device import Device
 
@@ -85,7 +85,7 @@ class Library:
         return handle
 
 
-@cache
+@caches.lasting
 def library() -> Library:
     """The copy that a framework has already loaded, if there is one."""
     from cuda.pathfinder import load_nvidia_dynamic_lib

@@ -3,16 +3,16 @@
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
+from .. import caches
 from ..core import needs
 from ..core.errors import DeviceError
 from . import lifetimes, streams
 from .device import Device, check, driver
 
 
-@cache
+@caches.lasting
 def _pool(device: Device) -> Any:
     if reason := needs.unmet("own memory", device.target):
         raise DeviceError(f"cuda:{device.index} cannot hold the arrays: {reason}")

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import caches
 from ..core import dtypes
 from ..core.errors import LibraryError
 from ..core.layout import FULL_ALIGNMENT
@@ -114,7 +114,7 @@ def propose(problem: Problem, target: Target, search: bool) -> list[Candidate] |
     return candidates
 
 
-@cache
+@caches.lasting
 def _handle(device: Device) -> int:
     from nvmath.bindings import cutensor as ct
 

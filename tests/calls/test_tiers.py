@@ -67,6 +67,8 @@ def test_random_problems_across_changes_of_tier_under_threads(kind, call_path, h
     backend = make_backend(kind)
     types = ["float32", "float64", "complex64", "bfloat16"] * (1 if "cuda" in kind else 6)
     calls = [caller(random_case(rng, dtype, negative=False, sizes=(2, 3, 4, 5)), backend) for dtype in types]
+    for call in calls:  # First calls that come together may leave a spare binding, which no later call reaches.
+        call()
     failures, is_over = [], threading.Event()
 
     def keep_calling():

@@ -2,11 +2,11 @@
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import numpy as np
 
+from ... import caches
 from ...cuda import streams
 from ...cuda.device import get_device
 from .. import HOST, ArrayAdapter, to_device, to_host
@@ -112,10 +112,10 @@ class WithTorch(_OnGpu):
 
 
 ON_HOST = OnHost()
-_uploading = cache(Uploading)  # All such libraries share one set of tables.
+_uploading = caches.lasting(Uploading)  # All such libraries share one set of tables.
 
 
-@cache
+@caches.lasting
 def library_for(adapter: ArrayAdapter, device: int) -> OnHost:
     if device == HOST:
         return ON_HOST

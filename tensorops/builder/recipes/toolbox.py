@@ -1,9 +1,10 @@
 """What a recipe launches on one GPU, for the arrays of one framework."""
 
 import math
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+from ... import caches
 from ...arrays import ArrayAdapter
 from ...arrays.torch_adapter import TorchAdapter
 from ...core import dtypes
@@ -83,7 +84,7 @@ class Toolbox:
         return TorchLaunch(problem, self._adapter, self._device.index)
 
 
-toolbox_for = cache(Toolbox)
+toolbox_for = caches.lasting(Toolbox)
 
 
 def is_compiling() -> bool:

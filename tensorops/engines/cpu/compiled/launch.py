@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ _LEAST_MAPPED_BYTES = 2**20
 _BRIEF_NANOSECONDS = 2000
 
 
-@cache
+@caches.lasting
 def _neutral(lane_type: str, combine: str) -> np.ndarray:
     """A vector that stands in for a second input. It lives as long as the process."""
     return np.full(64, 1 if combine == "mul" else -0.0).astype(dtypes.to_numpy(lane_type))
