@@ -14,7 +14,7 @@ from ...calls.compiled import run_known
 from ..profile.observing import is_wanted, observe
 from .function import Contraction, Transformable, remember, run
 from .labelled import hint
-from .steps import OperatorStep
+from .steps import OperatorStep, call_key_of
 
 _library = torch.library.Library("tensorops", "FRAGMENT")
 _library.define("contract_step(str step, Tensor[] tensors) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
@@ -23,7 +23,7 @@ step_operator = torch.ops.tensorops.contract_step.default
 
 def _run_known(text: str, tensors: list[torch.Tensor]) -> torch.Tensor | None:
     """The compiled call path declines whatever PyTorch must see, gradients too. It takes no list."""
-    return run_known((text, "step"), tuple(tensors), ignores_autocast=True)
+    return run_known(call_key_of(text), tuple(tensors), ignores_autocast=True)
 
 
 def _compute(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -32,7 +32,7 @@ def _compute(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:
     step = OperatorStep.parse(text)
     if is_wanted():
         return observe((step.terms, step.output), tensors, partial(_compute, text, tensors))
-    return run(step, tuple(tensors), (text, "step"))
+    return run(step, tuple(tensors), call_key_of(text))
 
 
 def _outline(text: str, tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -38,6 +38,11 @@ _LIBRARY_BYTES, _MOST_COPIES = 2**26, 8
 _IN_TEXT = ("dtype", "order", "optimize", "memory_limit", "precision", "device", "engine", "tune", "semiring")
 
 
+def call_key_of(text: str) -> tuple[str, str]:
+    """What the compiled path knows a step's calls by."""
+    return text, "step"
+
+
 @dataclass(frozen=True)
 class OperatorStep:
     """One call of contract, as plain data. Modes are numbered, and the options name the type."""
@@ -68,8 +73,7 @@ class OperatorStep:
 
     @cached_property
     def call_key(self) -> tuple[str, str]:
-        """What the compiled path knows this step's calls by."""
-        return self.text, "step"
+        return call_key_of(self.text)
 
     @staticmethod
     @caches.bounded(512)
