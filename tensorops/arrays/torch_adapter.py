@@ -43,7 +43,7 @@ def _span(tensor: Any) -> float:
 def misleads_bmm(tensor: Any) -> bool:
     """Whether this is a complex tensor with two long axes of stride 1, as `unfold` makes them.
 
-    PyTorch's `bmm` on a GPU conjugates such windows in a copy, and reads it as if it had kept their layout.
+    PyTorch's `bmm` on a GPU conjugates a batch of such windows in a copy, and reads it as if it had kept their layout.
     """
     if not tensor.is_complex() or tensor.is_nested or tensor.layout is not loaded_torch().strided:
         return False

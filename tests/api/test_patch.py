@@ -311,22 +311,38 @@ def test_plain_products_on_the_cpu_go_back_to_pytorchs_blas(function, monkeypatc
 
 @pytest.mark.parametrize("rows", [2, 64, 600])
 @pytest.mark.parametrize("function", [torch.einsum, einsum, to.contract])
-def test_complex_windows_stay_with_us_since_pytorch_misreads_their_conjugates(function, rows, device, monkeypatch):
+def test_conjugated_windows_that_pytorch_misreads_give_right_values(function, rows, device, monkeypatch):
     monkeypatch.undo()
-    a, seed, signal = (
+    a, b, seed, signal = (
         torch.view_as_complex(whole((*shape, 2), device).detach())
-        for shape in ((60, rows, 64), (60, rows, 128), (60 + 128 * 64,))
+        for shape in ((60, rows, 64), (60, 64, 128), (60, rows, 128), (60 + 200 * max(rows, 64),))
     )
-    windows = signal.as_strided((60, 128, 64), (1, 64, 1))
-    for b in windows, windows.conj():
-        dense = b.contiguous().resolve_conj()
-        expected = a.detach() @ dense.mT, seed @ dense.conj()
-        with patch(), to.profile() as report:
-            result = function("bak,bdk->bad", a.requires_grad_(), b)
-            (gradient,) = torch.autograd.grad(result, a, seed, retain_graph=True)
-        assert not any(row.reason for row in report.rows)
-        (batched,) = torch.autograd.grad(result, a, seed[None], is_grads_batched=True)
+
+    def windows(like):
+        return signal.as_strided(like.shape, (1, 200, 1))
+
+    for operand, incoming in (windows(b), seed), (windows(b).conj(), seed), (b, windows(seed).conj()):
+        dense, dense_incoming = (x.contiguous().resolve_conj() for x in (operand, incoming))
+        expected = a.detach() @ dense, dense_incoming @ dense.mH
+        with patch():
+            result = function("bak,bkd->bad", a.requires_grad_(), operand)
+            (gradient,) = torch.autograd.grad(result, a, incoming, retain_graph=True)
+        (batched,) = torch.autograd.grad(result, a, incoming[None], is_grads_batched=True)
         torch.testing.assert_close((result, gradient, batched[0]), (*expected, expected[1]))
+
+
+def test_small_complex_calls_go_back_but_for_batches_on_a_gpu(device, monkeypatch):
+    monkeypatch.undo()
+    for equation, shapes, is_batch in (
+        ("...ab,...bc->...ac", [(2, 2), (2, 3)], False),
+        ("...ab,...bc->...ac", [(2, 2), (4, 2, 3)], False),
+        ("...ab,...bc->...ac", [(4, 2, 2), (4, 2, 3)], True),
+        ("anb,bn->na", [(2, 4, 3), (3, 4)], True),
+    ):
+        operands = [torch.ones(shape, dtype=torch.complex64, device=device, requires_grad=True) for shape in shapes]
+        with to.profile() as report:
+            einsum(equation, *operands)
+        assert [bool(row.reason) for row in report.rows] == [not is_batch or device == "cpu"], (equation, shapes)
 
 
 def test_second_derivatives_are_right_once_the_first_take_the_compiled_path():

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ...arrays.torch_adapter import misleads_bmm
 from ...arrays.torch_private import internals, is_recorded, wants_gradient
 from ...calls import notes
 from ...calls.compiled import run_known
@@ -47,13 +46,17 @@ def _needs_gradient(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def is_small_with_gradients(a: torch.Tensor, b: torch.Tensor) -> bool:
-    is_small = _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
-    return is_small and not (misleads_bmm(a) or misleads_bmm(b))
+    return _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
+
+
+def _may_mislead_bmm(equation: str, a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A gradient that comes later may be what `misleads_bmm` describes, so the operands' strides cannot rule it out."""
+    return a.is_cuda and a.is_complex() and equations.has_batch(equation, (a.ndim, b.ndim))
 
 
 def _is_product_for_pytorch(equation: str, a: torch.Tensor, b: torch.Tensor) -> bool:
     may_be = a.numel() + b.numel() >= _FEWEST_IN_A_PRODUCT and (a.is_cpu or _needs_gradient(a, b))
-    if not may_be or a.is_nested or b.is_nested or misleads_bmm(a) or misleads_bmm(b):
+    if not may_be or a.is_nested or b.is_nested:
         return False
     if not (found := equations.as_one_product(equation, a.shape, b.shape)):
         return False
@@ -71,9 +74,11 @@ def why_pytorch_is_quicker(equation: str, operands: Sequence[Any]) -> str:
         has_derivatives = is_pair and _needs_gradient(*operands) and operands[0].is_cpu
         if not (has_derivatives and equations.is_outer_product(equation)):
             return equations.ONE_OPERATION
-    if is_pair and is_small_with_gradients(*operands):
+    if not is_pair or _may_mislead_bmm(equation, *operands):
+        return ""
+    if is_small_with_gradients(*operands):
         return SMALL
-    return ONE_PRODUCT if is_pair and not _private.is_tracing() and _is_product_for_pytorch(equation, *operands) else ""
+    return ONE_PRODUCT if not _private.is_tracing() and _is_product_for_pytorch(equation, *operands) else ""
 
 
 def contract_or_hand_back(
