@@ -121,4 +121,4 @@ def on_gpu(request):
 def no_call_is_small(monkeypatch):
     """The drop-in would hand the tests' tiny tensors back to PyTorch where they need gradients, and plain products."""
     monkeypatch.setattr("tensorops.api.torch.choosing._FEWEST_WITH_GRADIENTS", (0, 0))
-    monkeypatch.setattr("tensorops.api.torch.choosing._FEWEST_IN_A_PRODUCT", 2**62)
+    monkeypatch.setattr("tensorops.api.torch.choosing._FEWEST_IN_A_PRODUCT", (2**62, 2**62))

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from tensorops.api.torch import compiling  # noqa: E402
+from tensorops.api.torch.choosing import ONE_PRODUCT  # noqa: E402
 from tensorops.api.torch.equations import as_one_product  # noqa: E402
 from tensorops.calls.first_calls import by_pytorch  # noqa: E402
 from tensorops.torch import einsum, patch  # noqa: E402
@@ -266,15 +267,23 @@ def test_a_checkpointed_transformers_model_runs_on_us(device):
 
 
 @pytest.mark.parametrize("function", [torch.einsum, einsum])
-def test_small_calls_with_gradients_go_back_to_pytorch(function, device, monkeypatch):
+def test_small_einsums_with_gradients_go_back_to_pytorch_on_the_cpu_alone(function, device, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(by_pytorch, "_FEWEST_TERMS", 2**62)  # An expression's first calls would go back too.
-    for rows, is_ours in (3, False), (2**19, device == "cpu"), (2**20, True):
+    for rows, is_ours in (3, device != "cpu"), (2**14, True), (2**20, True):
         operands = whole((rows, 4), device), whole((4, 5), device)
         assert (same_when_patched(lambda *x: function("ij,jk->ki", *x), operands) > 0) == is_ours
         with patch():
             torch.testing.assert_close(function("ij,jk->ki", *operands), dot(*operands))
         assert einsum("ij,jk->ki", *operands).is_contiguous()
+
+
+def test_small_tensordots_with_gradients_go_back_to_pytorch(device, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(by_pytorch, "_FEWEST_TERMS", 2**62)
+    for rows, is_ours in (3, False), (2**14, device == "cpu"), (2**20, True):
+        operands = whole((rows, 4), device), whole((4, 5), device)
+        assert (same_when_patched(partial(torch.tensordot, dims=1), operands) > 0) == is_ours
 
 
 @pytest.mark.parametrize(
@@ -331,18 +340,16 @@ def test_conjugated_windows_that_pytorch_misreads_give_right_values(function, ro
         torch.testing.assert_close((result, gradient, batched[0]), (*expected, expected[1]))
 
 
-def test_small_complex_calls_go_back_but_for_batches_on_a_gpu(device, monkeypatch):
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_plain_products_go_back_but_for_complex_batches_on_a_gpu(dtype, batch, device, monkeypatch):
     monkeypatch.undo()
-    for equation, shapes, is_batch in (
-        ("...ab,...bc->...ac", [(2, 2), (2, 3)], False),
-        ("...ab,...bc->...ac", [(2, 2), (4, 2, 3)], False),
-        ("...ab,...bc->...ac", [(4, 2, 2), (4, 2, 3)], True),
-        ("anb,bn->na", [(2, 4, 3), (3, 4)], True),
-    ):
-        operands = [torch.ones(shape, dtype=torch.complex64, device=device, requires_grad=True) for shape in shapes]
-        with to.profile() as report:
-            einsum(equation, *operands)
-        assert [bool(row.reason) for row in report.rows] == [not is_batch or device == "cpu"], (equation, shapes)
+    shapes = (batch, 2**15 // batch, 64), (batch, 64, 64)
+    operands = [torch.ones(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+    with to.profile() as report:
+        einsum("bij,bjk->bik", *operands)
+    is_kept = device != "cpu" and dtype.is_complex and batch > 1
+    assert [row.reason == ONE_PRODUCT for row in report.rows] == [not is_kept]
 
 
 def test_second_derivatives_are_right_once_the_first_take_the_compiled_path():

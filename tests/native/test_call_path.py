@@ -154,6 +154,19 @@ def test_known_differentiated_calls_keep_their_meaning(spy):
         to.einsum("ij,jk->ik", a, torch.randn(5, 7))
 
 
+@pytest.mark.parametrize("second", ["float32", "bfloat16", "bool"])
+def test_known_calls_under_autocast_give_the_right_values_and_gradients(second):
+    torch = pytest.importorskip("torch")
+    a = torch.randn(5, 6, requires_grad=True)
+    b = torch.randint(2, (6, 7)).to(getattr(torch, second))
+    expected = a.detach().bfloat16().double() @ b.double(), b.double().sum(1).expand(5, 6)
+    for _ in range(4):
+        with torch.autocast("cpu", torch.bfloat16):
+            result = to.contract("ij,jk->ik", a, b)
+        (gradient,) = torch.autograd.grad(result.sum(), a)
+        torch.testing.assert_close((result, gradient), (expected[0].bfloat16(), expected[1].float()))
+
+
 def test_eager_gradients_do_not_load_the_compiler():
     pytest.importorskip("torch")
     script = """

@@ -145,11 +145,16 @@ def _follow_known(prepared: _Prepared, *operands: torch.Tensor) -> torch.Tensor 
         return None
 
 
+def _cast_and_apply(casts: dict[int, torch.dtype], step: OperatorStep, *operands: torch.Tensor) -> torch.Tensor | None:
+    """The usual call under autocast."""
+    return apply_known(step, *[x.to(casts[n]) if n in casts else x for n, x in enumerate(operands)])
+
+
 def _known_function(prepared: _Prepared, has_gradient: bool) -> Callable[..., torch.Tensor | None]:
     reads, step = prepared.steps[0]
-    is_bare = not (prepared.casts or prepared.conjugated or prepared.guards_signs or prepared.strips_exponent)
+    is_bare = step.options.semiring == ORDINARY and not (prepared.conjugated or prepared.strips_exponent)
     if has_gradient and is_bare and len(prepared.steps) == 1 and tuple(reads) == (0, 1):
-        return partial(apply_known, step)
+        return partial(_cast_and_apply, prepared.casts, step) if prepared.casts else partial(apply_known, step)
     return partial(_follow_known, prepared)
 
 

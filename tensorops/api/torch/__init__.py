@@ -24,15 +24,16 @@ def _einsum(*args: Any) -> torch.Tensor:
     if equation is None or not operands:
         return torch_einsum(*args)
     is_overridden = has_torch_function(operands) and not internals().has_only_device_modes()
-    return contract_or_hand_back(equation, operands, is_overridden, _by_pytorch, args, equation, operands)
+    why = why_pytorch_is_quicker(equation, operands)
+    return contract_or_hand_back(equation, operands, why, is_overridden, _by_pytorch, args, equation, operands, why)
 
 
-def _by_pytorch(args: Sequence[Any], equation: str, operands: Sequence[Any]) -> torch.Tensor:
+def _by_pytorch(args: Sequence[Any], equation: str, operands: Sequence[Any], why_quicker: str) -> torch.Tensor:
     if len(operands) > 2 and torch.compiler.is_exporting():
         return einsum_for_any_extents(equation, operands)
     result = torch_einsum(*args)
     # A result's layout must not change with its size.
-    return result.contiguous() if why_pytorch_is_quicker(equation, operands) in (SMALL, ONE_PRODUCT) else result
+    return result.contiguous() if why_quicker in (SMALL, ONE_PRODUCT) else result
 
 
 # torch.compile leaves the function's own frames alone. Given the partial, it still reads the function.

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ... import caches
 from ...arrays.torch_private import internals, is_recorded, wants_gradient
 from ...calls import notes
 from ...calls.compiled import run_known
@@ -27,14 +28,15 @@ OPTIONS = {
     for is_allowed in (False, True)
 }
 # Our derivatives are written in Python and PyTorch's in C++. Two operands repay that from so many elements, on the
-# CPU and on a GPU. For more operands, PyTorch's search for a path takes longer still.
+# CPU and on a GPU. For more operands, PyTorch's search for a path takes longer still. On a GPU the limit is for
+# tensordot alone: einsum records so many views that it costs the host more than we do.
 _FEWEST_WITH_GRADIENTS = 2**15, 2**21
 # A GPU does so many multiply-adds in less time than our derivatives cost the host.
 _MOST_IN_A_SHORT_PRODUCT = 2**30
 # PyTorch's BLAS is ahead of the CPU's loops on matrices with such sides, once its call is repaid.
 _LEAST_BLAS_SIDE, _LEAST_BLAS_WORK = 64, 2**22
-# Asking about the shapes takes a microsecond, which smaller operands would feel.
-_FEWEST_IN_A_PRODUCT = 2**15
+# Products of fewer elements are quicker with us, on the CPU and on a GPU.
+_FEWEST_IN_A_PRODUCT = 2**15, 2**21
 SMALL, ONE_PRODUCT = "it is small and needs gradients", "it is one product that needs no copy"
 # For each checkpoint, the calls that ran on us in its first run.
 _first_runs: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
@@ -46,52 +48,62 @@ def _needs_gradient(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def is_small_with_gradients(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
+    is_plain = type(a) in PLAIN and type(b) in PLAIN
+    return is_plain and _needs_gradient(a, b) and a.numel() + b.numel() < _FEWEST_WITH_GRADIENTS[a.is_cuda]
 
 
-def _may_mislead_bmm(equation: str, a: torch.Tensor, b: torch.Tensor) -> bool:
-    """A gradient that comes later may be what `misleads_bmm` describes, so the operands' strides cannot rule it out."""
-    return a.is_cuda and a.is_complex() and equations.has_batch(equation, (a.ndim, b.ndim))
-
-
-def _is_product_for_pytorch(equation: str, a: torch.Tensor, b: torch.Tensor) -> bool:
-    may_be = a.numel() + b.numel() >= _FEWEST_IN_A_PRODUCT and (a.is_cpu or _needs_gradient(a, b))
-    if not may_be or a.is_nested or b.is_nested:
-        return False
-    if not (found := equations.as_one_product(equation, a.shape, b.shape)):
+@caches.bounded(4096)
+def _is_product_for_pytorch(equation: str, is_cuda: bool, is_complex: bool, *shapes: tuple[int, ...]) -> bool:
+    if not (found := equations.as_one_product(equation, *shapes)):
         return False
     batch, *sides = found
-    if a.is_cpu:
+    if not is_cuda:
         return min(sides) >= _LEAST_BLAS_SIDE and math.prod(found) >= _LEAST_BLAS_WORK
+    # A later gradient may be what `misleads_bmm` describes, so the operands' strides cannot rule that out.
+    if is_complex and batch > 1:
+        return False
     return sides[-1] == 1 or batch * math.prod(map(round_up, sides, CUBLAS_TILE)) < _MOST_IN_A_SHORT_PRODUCT
 
 
 def why_pytorch_is_quicker(equation: str, operands: Sequence[Any]) -> str:
-    """Empty if it is not. The answer takes a microsecond, and depends on no earlier call."""
-    is_pair = len(operands) == 2 and type(operands[0]) in PLAIN and type(operands[1]) in PLAIN
-    if equations.is_one_operation(equation):
-        # For each derivative of an outer product, PyTorch writes all the terms and then sums them.
-        has_derivatives = is_pair and _needs_gradient(*operands) and operands[0].is_cpu
-        if not (has_derivatives and equations.is_outer_product(equation)):
-            return equations.ONE_OPERATION
-    if not is_pair or _may_mislead_bmm(equation, *operands):
+    """Empty if it is not. The answer depends on no earlier call."""
+    is_one_operation = equations.is_one_operation(equation)
+    if len(operands) != 2 or type(operands[0]) not in PLAIN or type(operands[1]) not in PLAIN:
+        return equations.ONE_OPERATION if is_one_operation else ""
+    a, b = operands
+    has_derivatives, is_cuda = _needs_gradient(a, b), a.is_cuda
+    # For each derivative of an outer product, PyTorch writes all the terms and then sums them.
+    if is_one_operation and not (has_derivatives and a.is_cpu and equations.is_outer_product(equation)):
+        return equations.ONE_OPERATION
+    if is_cuda and not has_derivatives:
         return ""
-    if is_small_with_gradients(*operands):
+    elements = a.numel() + b.numel()
+    if has_derivatives and not is_cuda and elements < _FEWEST_WITH_GRADIENTS[is_cuda]:
         return SMALL
-    return ONE_PRODUCT if not _private.is_tracing() and _is_product_for_pytorch(equation, *operands) else ""
+    if elements < _FEWEST_IN_A_PRODUCT[is_cuda] or a.is_nested or b.is_nested or _private.is_tracing():
+        return ""
+    return ONE_PRODUCT if _is_product_for_pytorch(equation, is_cuda, a.is_complex(), a.shape, b.shape) else ""
 
 
 def contract_or_hand_back(
-    equation: str, operands: Sequence[Any], is_overridden: bool, by_pytorch: Callable[..., Any], *arguments: Any
+    equation: str,
+    operands: Sequence[Any],
+    why_quicker: str,
+    is_overridden: bool,
+    by_pytorch: Callable[..., Any],
+    *arguments: Any,
 ) -> torch.Tensor:
-    """`is_overridden` tells that a subclass or a mode has a rule of its own. `by_pytorch` takes the `arguments`."""
-    outcome: torch.Tensor | str = why_pytorch_is_quicker(equation, operands)
+    """`why_quicker` is the answer of `why_pytorch_is_quicker`, and `by_pytorch` takes the `arguments`.
+
+    `is_overridden` tells that a subclass or a mode has a rule of its own.
+    """
+    outcome: torch.Tensor | str = why_quicker
     is_saved_by_hooks = _private.may_recompute()
     is_usual = not (outcome or is_saved_by_hooks or is_overridden)
     if is_usual and (result := run_known((equation, _private.allows_tf32(), "torch"), operands)) is not None:
         return result
     if is_wanted():
-        again = partial(contract_or_hand_back, equation, operands, is_overridden, by_pytorch, *arguments)
+        again = partial(contract_or_hand_back, equation, operands, why_quicker, is_overridden, by_pytorch, *arguments)
         return observe(equation, operands, again)
     if not outcome and is_saved_by_hooks:
         outcome = _in_checkpoint(equation, operands, is_overridden)

@@ -107,15 +107,6 @@ def read(equation: str, ranks: tuple[int, ...]) -> Equation | str:
     return tuple(numbered_terms), numbered_output
 
 
-def has_batch(equation: str, ranks: tuple[int, int]) -> bool:
-    """Whether both operands of a contraction have a mode that its output keeps."""
-    if isinstance(subscripts := read(equation, ranks), str):
-        return False
-    terms, output = subscripts
-    return bool(set(output).intersection(*terms))
-
-
-@caches.bounded(4096)
 def as_one_product(equation: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The batch, rows, columns and terms, if PyTorch multiplies two operands as they lie. Empty if it copies a tensor.
 

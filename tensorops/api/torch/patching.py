@@ -20,7 +20,7 @@ from ...calls import notes
 from ...core.version import __version__
 from ..autograd.labelled import PLAIN
 from . import equations
-from .choosing import contract_or_hand_back, is_small_with_gradients, why_pytorch_is_quicker
+from .choosing import SMALL, contract_or_hand_back, is_small_with_gradients, why_pytorch_is_quicker
 from .symbolic import flattened, path_for
 
 # In inference mode a call skips the first two.
@@ -67,7 +67,9 @@ def _by_pytorch(equation: str, operands: Sequence[torch.Tensor], path: list[int]
     return _pytorchs_einsum(equation, operands, path=path)
 
 
-def _run(equation: str, operands: tuple[torch.Tensor, ...], by_pytorch: Callable[..., Any], *arguments: Any) -> Any:
+def _run(
+    equation: str, operands: tuple[torch.Tensor, ...], why_quicker: str, by_pytorch: Callable[..., Any], *arguments: Any
+) -> Any:
     if not PLAIN.issuperset(map(type, operands)) and _may_lower(operands):
         from .compiling import lowered
 
@@ -78,7 +80,7 @@ def _run(equation: str, operands: tuple[torch.Tensor, ...], by_pytorch: Callable
             _lowering.is_under_way = False
     if _private.may_recompute():
         _patch_second_run()
-    return contract_or_hand_back(equation, operands, False, by_pytorch, *arguments)
+    return contract_or_hand_back(equation, operands, why_quicker, False, by_pytorch, *arguments)
 
 
 def _may_lower(operands: Sequence[torch.Tensor]) -> bool:
@@ -91,14 +93,16 @@ def _may_lower(operands: Sequence[torch.Tensor]) -> bool:
 def _einsum_kernel(equation: str, operands: Sequence[torch.Tensor], path: list[int] | None = None) -> torch.Tensor:
     if not operands:
         return _pytorchs_einsum(equation, operands, path=path)
-    return _run(equation, tuple(operands), _by_pytorch, equation, operands, path)
+    why = why_pytorch_is_quicker(equation, operands)
+    return _run(equation, tuple(operands), why, _by_pytorch, equation, operands, path)
 
 
 def _tensordot_kernel(a: torch.Tensor, b: torch.Tensor, first_axes: Any, second_axes: Any) -> torch.Tensor:
     equation = equations.of_tensordot((a.ndim, b.ndim), tuple(first_axes), tuple(second_axes))
     if equation is None:
         return _pytorchs_tensordot(a, b, first_axes, second_axes)
-    return _run(equation, (a, b), _pytorchs_tensordot, a, b, first_axes, second_axes)
+    why = SMALL if is_small_with_gradients(a, b) else why_pytorch_is_quicker(equation, (a, b))
+    return _run(equation, (a, b), why, _pytorchs_tensordot, a, b, first_axes, second_axes)
 
 
 def _may_skip_dispatcher(operands: Any) -> bool:
@@ -111,9 +115,11 @@ def _einsum_binding(equation: Any, operands: Any, *arguments: Any, **options: An
     """Stands for the C++ function that torch.einsum calls."""
     if arguments or type(equation) is not str or not _may_skip_dispatcher(operands):
         return _BINDINGS["einsum"](equation, operands, *arguments, **options)
-    if not notes.profiles and not options and why_pytorch_is_quicker(equation, operands):
+    if options or not operands:
+        return _einsum_kernel(equation, operands, **options)
+    if (why := why_pytorch_is_quicker(equation, operands)) and not notes.profiles:
         return _pytorchs_einsum(equation, operands)
-    return _einsum_kernel(equation, operands, **options)
+    return _run(equation, operands, why, _pytorchs_einsum, equation, operands)
 
 
 def _tensordot_binding(a: Any, b: Any, first_axes: Any, second_axes: Any, **options: Any) -> torch.Tensor:
