@@ -13,6 +13,7 @@ from .lazy import cached_property
 
 Sections = tuple[tuple[int, ...], ...]
 MOST_ELEMENTS = 2**62
+_FEW_ROWS = 200
 
 
 def numbers_of(coordinates: np.ndarray, counts: Sequence[int]) -> np.ndarray:
@@ -30,7 +31,9 @@ def shapes_of(coordinates: np.ndarray, sections: Sequence[Any]) -> np.ndarray:
 
 
 def volumes_of(shapes: np.ndarray, dtype: type = np.int64) -> np.ndarray:
-    """The product of each row. NumPy's own is slow along a short axis."""
+    """The product of each row. NumPy's own is slow along a short axis, unless the rows are few."""
+    if len(shapes) < _FEW_ROWS:
+        return np.multiply.reduce(shapes, 1, dtype)
     volumes: np.ndarray = np.ones(len(shapes), dtype)
     for extents in shapes.T:
         volumes *= extents

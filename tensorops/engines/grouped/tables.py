@@ -64,18 +64,22 @@ def _jobs(problem: Grouped, spans: Sequence[Spans], firsts: np.ndarray, in_order
         order = problem.blocks[-1][starts_of(problem.kinds[ROWS].counts * problem.kinds[COLUMNS].counts), 0].argsort()
     else:
         order = np.argsort(-problem.sizes.prod(axis=0) / counts.prod(axis=0), kind="stable")
-    owners, places = runs_of(counts.prod(axis=0)[order])
-    owners = order[owners]
-    jobs = np.empty((len(owners), 14), np.int32)
+    tables = [_narrowed(own.table + np.array([first, 0, 0])) for own, first in zip(spans, firsts)]
+    # Each job starts as its product's first, since most kinds have one span in every product.
+    starts = counts.cumsum(axis=1) - counts
+    first_jobs = np.zeros((problem.product_count, 14), np.int32)
+    first_jobs[:, 0] = np.arange(problem.product_count)
+    first_jobs[:, 2:] = np.hstack([table.take(start, axis=0) for table, start in zip(tables, starts)])
+    totals = counts.prod(axis=0)[order]
+    jobs, places = first_jobs[order].repeat(totals, axis=0), runs_of(totals)[1]
     # Jobs that run at one time then share the smaller operand, which stays in the cache.
     sides = sorted((ROWS, COLUMNS), key=lambda kind: problem.sizes[kind] @ problem.sizes[TERMS])
     for kind in (*sides, BATCH, TERMS):
-        own: Any = 0
-        if len(spans[kind].table) > problem.product_count:
-            places, own = np.divmod(places, counts[kind][owners])
-        table = _narrowed(spans[kind].table + np.array([firsts[kind], 0, 0]))
-        jobs[:, 2 + 3 * kind : 5 + 3 * kind] = table.take(starts_of(counts[kind])[owners] + own, axis=0)
-    jobs[:, 0], jobs[:, 1] = owners, own
+        if len(tables[kind]) > problem.product_count:
+            places, own = np.divmod(places, counts[kind][order].repeat(totals))
+            jobs[:, 2 + 3 * kind : 5 + 3 * kind] = tables[kind].take(starts[kind][order].repeat(totals) + own, axis=0)
+            if kind == TERMS:
+                jobs[:, 1] = own
     return jobs
 
 
@@ -124,4 +128,4 @@ def tables_of(
         *(*digits, *starts_of(np.array(digits)), 1 + sum(digits), groups.shape[1]),
         *(len(problem.inputs), problem.scaling, *conjugated, *problem.along_terms, lanes, 0),
     )
-    return Tables(len(jobs), header, b"".join([piece.tobytes() for piece in pieces]))
+    return Tables(len(jobs), header, b"".join([np.ascontiguousarray(piece).data for piece in pieces]))

@@ -78,8 +78,10 @@ class _Stored:
         self._term, self._form, self._sections = term, form, [network.sections[mode] for mode in term]
         modes = tuple(dict.fromkeys(term))
         if isinstance(form, Structure):
-            is_on_diagonal = (form.blocks == form.blocks[:, list(map(term.index, term))]).all(axis=1)
-            self._used = np.flatnonzero(is_on_diagonal & (form.sizes > 0))
+            is_used = form.sizes > 0
+            if len(modes) < len(term):
+                is_used &= (form.blocks == form.blocks[:, list(map(term.index, term))]).all(axis=1)
+            self._used = is_used.nonzero()[0]
             blocks = form.blocks[self._used][:, list(map(term.index, modes))]
         else:
             choices = [np.flatnonzero(network.sections[mode]) for mode in modes]
