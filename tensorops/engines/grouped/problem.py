@@ -17,7 +17,6 @@ A_SIDES, B_SIDES, C_SIDES = (ROWS, TERMS), (COLUMNS, TERMS), (ROWS, COLUMNS)
 TILES, THIN, ELEMENTS, COPY = METHODS = "tiles", "thin", "elements", "copy"
 # The offset of a block of b that is all zeros and lies nowhere. Only TILES and THIN take one.
 HOLE = -(2**63)
-_ZERO = np.zeros(1, np.int64)
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:
@@ -40,7 +39,7 @@ def grid_of(heights: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def totals_of(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The sum of each run."""
-    sums, ends = np.concatenate([_ZERO, values.cumsum()]), counts.cumsum()
+    sums, ends = np.concatenate([[0], values.cumsum()]), counts.cumsum()
     return sums[ends] - sums[ends - counts]
 
 

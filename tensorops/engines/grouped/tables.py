@@ -65,8 +65,8 @@ def _jobs(problem: Grouped, spans: Sequence[Spans], firsts: np.ndarray, in_order
     else:
         order = np.argsort(-problem.sizes.prod(axis=0) / counts.prod(axis=0), kind="stable")
     tables = [_narrowed(own.table + np.array([first, 0, 0])) for own, first in zip(spans, firsts)]
+    starts = [starts_of(own.counts) for own in spans]
     # Each job starts as its product's first, since most kinds have one span in every product.
-    starts = counts.cumsum(axis=1) - counts
     first_jobs = np.zeros((problem.product_count, 14), np.int32)
     first_jobs[:, 0] = np.arange(problem.product_count)
     first_jobs[:, 2:] = np.hstack([table.take(start, axis=0) for table, start in zip(tables, starts)])
