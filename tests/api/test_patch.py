@@ -270,7 +270,7 @@ def test_a_checkpointed_transformers_model_runs_on_us(device):
 def test_small_einsums_with_gradients_go_back_to_pytorch_on_the_cpu_alone(function, device, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(by_pytorch, "_FEWEST_TERMS", 2**62)  # An expression's first calls would go back too.
-    for rows, is_ours in (3, device != "cpu"), (2**14, True), (2**20, True):
+    for rows, is_ours in (3, device != "cpu"), (2**14, True), (2**19, device == "cpu"), (2**20, True):
         operands = whole((rows, 4), device), whole((4, 5), device)
         assert (same_when_patched(lambda *x: function("ij,jk->ki", *x), operands) > 0) == is_ours
         with patch():
